@@ -1,0 +1,26 @@
+"""Lightning callbacks that name the line, the sample and the rank when training breaks.
+
+Only the names in ``__all__`` are public. Every submodule is private.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from lightning_gradguard.finding import Finding, GradGuardError
+
+if TYPE_CHECKING:
+    from lightning_gradguard.callbacks.guards import AutogradGuard, GradGuard, NonFiniteGuard, ScalerGuard
+
+__all__ = ["AutogradGuard", "Finding", "GradGuard", "GradGuardError", "NonFiniteGuard", "ScalerGuard"]
+
+
+def __getattr__(name: str) -> Any:
+    # Every Trainer in the environment imports this package through its entry point, so the callbacks load on demand.
+    if name in __all__:
+        from lightning_gradguard.callbacks import guards
+
+        return getattr(guards, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The callbacks and their seams: the only code that imports Lightning."""

@@ -1,0 +1,76 @@
+"""One fit under guard. However many guards a Trainer has, they share one of these."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_gradguard.callbacks.checkpoints import CheckpointShield
+from lightning_gradguard.callbacks.coverage import Coverage
+from lightning_gradguard.callbacks.host import TrainerHost
+from lightning_gradguard.callbacks.seam import Seam
+from lightning_gradguard.engine.run import Run
+from lightning_gradguard.finding import Finding
+from lightning_gradguard.options import Options, Policy
+from lightning_gradguard.response.peers import ChannelLost, Peers
+from lightning_gradguard.response.reporter import Reporter
+
+STATE_VERSION = 1
+_SLACK = 30.0  # seconds that a rank waits for its peers, beyond their time limit
+
+
+class Session:
+    def __init__(
+        self,
+        trainer: Any,
+        module: Any,
+        coverage: Coverage,
+        guards: Sequence[Options],
+        record: Callable[[Finding], None],
+    ) -> None:
+        policy, lost = Policy(guards), None
+        log_dir = trainer.log_dir  # a broadcast, so every rank asks, and before anything that could fail on one
+        peers = Peers(trainer.global_rank, trainer.world_size)
+        if trainer.world_size > 1 and torch.distributed.is_available() and torch.distributed.is_initialized():
+            from lightning_gradguard.response.ranks import Ranks
+
+            peers = ranks = Ranks(max(guard.time_limit for guard in guards) + _SLACK)
+            try:
+                ranks.open()
+            except ChannelLost as error:
+                lost = error
+        local = log_dir if log_dir is not None and "://" not in str(log_dir) else Path.cwd()
+        reporter = Reporter(policy, Path(local, "gradguard"), peers, record)
+        self.run = Run(TrainerHost(trainer, module, coverage.unreplayable), policy, peers, reporter)
+        if lost is not None:
+            self.run.report_internal("opening its channel to the other ranks", lost)
+        self.seam = Seam(trainer, self.run)
+        self.engine = self.seam.engine
+        self._shield = CheckpointShield(trainer, self.engine)
+
+    def open(self, state: dict[str, Any] | None) -> None:
+        if state is not None:
+            self.run.attempt("resuming its counters", self._load, state)
+        try:
+            self.seam.install()
+            self._shield.install()
+        except Exception:
+            self.seam.remove()
+            self._shield.remove()
+            raise
+
+    def close(self) -> None:
+        self.seam.remove()
+        self._shield.may_raise = False
+        self.engine.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": STATE_VERSION, **self.engine.gate.state_dict()}
+
+    def _load(self, state: dict[str, Any]) -> None:
+        if state["version"] > STATE_VERSION:
+            raise ValueError(f"they were saved by a newer release (version {state['version']}), and start afresh")
+        self.engine.gate.load_state_dict(state)

@@ -1,0 +1,105 @@
+"""What to change, for each way in which an op stops being finite."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from lightning_gradguard.trace.provenance import Cause
+
+_BY_TOPIC = {
+    "log": "keep the input above zero, as in `x.clamp_min({eps}).log()`; if it is a probability, start from the logits "
+    "with `log_softmax`, `logsigmoid` or `binary_cross_entropy_with_logits`",
+    "log_domain": "a logarithm needs a positive input: find out why this one is negative, or use `x.clamp_min({eps})`",
+    "log1p": "keep the input above -1 with a clamp, or start from the logits: `log1p(-sigmoid(z))` is `logsigmoid(-z)`",
+    "log1p_domain": "`log1p` needs an input above -1: check the range of the data, or use `x.clamp_min(0)` for counts",
+    "sqrt": "keep the input away from zero, as in `(x + {eps}).sqrt()`; for a length or a distance, "
+    "`torch.linalg.vector_norm` has a finite slope at zero",
+    "sqrt_domain": "a root needs an input of zero or more, and rounding can push a difference just below: "
+    "use `x.clamp_min({eps}).sqrt()`",
+    "pow": "keep the base away from zero, as in `x.clamp_min({eps}) ** p`, or use an exponent of 1 or more",
+    "pow_domain": "a fractional power needs a base of zero or more: use `x.clamp_min({eps}) ** p`",
+    "division": "keep the divisor away from zero, as in `a / b.clamp_min({eps})`, or `clamp_min(1)` for a count; "
+    "`F.normalize` does this for unit vectors",
+    "division_tiny": "keep the divisor away from zero, as in `a / b.clamp_min({eps})`",
+    "division_number": "give the Python number a floor, as in `max(value, 1e-6)`: a tensor divides by zero silently",
+    "exp": "stay in log space (`logsumexp`, `softplus`, `log_softmax`), subtract the maximum first, or clamp the input",
+    "softmax": "leave at least one position unmasked in every row, such as a token's own; or mask with "
+    "`torch.finfo(dtype).min`; `F.scaled_dot_product_attention`, and `nn.MultiheadAttention` with "
+    "`need_weights=False`, give zeros for such rows",
+    "acos": "clamp the input to just inside the range, as in `x.clamp(-1 + {eps}, 1 - {eps})`",
+    "acosh": "keep the input above 1, as in `x.clamp_min(1 + {eps})`",
+    "acosh_domain": "keep the input above 1, as in `x.clamp_min(1 + {eps})`",
+    "logit": "pass `eps`, as in `torch.logit(x, eps={eps})`",
+    "empty": "a mean of nothing is 0/0: use `x.sum() / max(x.numel(), 1)`, or leave the term out when it is empty",
+    "ignored": "a mean over no targets is 0/0: make sure that each batch has one, or use `reduction='sum'` and divide "
+    "by the count of targets, clamped to at least 1",
+    "variance": "the unbiased variance of one value is 0/0: pass `correction=0`, or drop groups of one "
+    "(`drop_last=True` for a last short batch)",
+    "atan2": "the angle of a zero vector has no slope: add `{eps}` to one input, or leave such entries out first",
+    "spectrum": "the vectors have no derivative where values repeat: add distinct small numbers to the diagonal, "
+    "or use `eigvalsh` or `svdvals` if only the values are needed",
+}
+_LINALG = (
+    "the matrix is singular or nearly so: add `1e-6 * torch.eye(n)` before the call, work in float64, "
+    "or use `torch.linalg.lstsq` or `pinv`"
+)
+_HALF_RANGE = (
+    "fp16 ends at 65504: train in bf16, which has the range of fp32, or run this op in fp32 "
+    "(`torch.autocast(..., enabled=False)` and `.float()`), or scale its inputs down first"
+)
+_OVERFLOW = (
+    "the values grew past the range of their type: normalise the inputs, or look for divergence "
+    "(a lower learning rate, a warm-up, gradient clipping)"
+)
+_MASK_ARITHMETIC = (
+    "0 * inf and inf - inf are NaN: apply the mask with `masked_fill` or `torch.where` after the arithmetic, "
+    "or mask with `torch.finfo(dtype).min`"
+)
+_MASK_LEAK = (
+    "a masked position was used: check that no target or selected entry points at one, and leave them out of sums"
+)
+_CUSTOM = "rewrite this function's `backward` so that no intermediate value overflows, or let autograd derive it"
+_NORM = "a length or spread of exactly zero has no finite slope here: add a small constant inside the root"
+_WRITTEN = "this value was put in by the program: keep it out of the loss with a mask, or use a finite one"
+_OTHER = "check this op's inputs against its domain, and clamp them or compute it in a wider type"
+_EPSILON = {torch.float16: "1e-3", torch.bfloat16: "1e-2", torch.float64: "1e-12"}
+_ROUNDING = "; in {name}, 1 - 1e-6 rounds to 1, so convert with `.float()` before such a clamp"
+_NEAR_ONE = ("log", "log1p", "acos", "logit", "pow")
+
+
+def overflowed_half(cause: Cause) -> bool:
+    """Whether fp16's narrow range is to blame, and nothing about the op's domain."""
+    benign = cause.hazard is None or cause.hazard.topic in ("exp", "division_tiny")
+    return cause.values.dtype is torch.float16 and cause.mask is None and benign and _is_overflow(cause)
+
+
+def _is_overflow(cause: Cause) -> bool:
+    """Sums of overflowed terms give NaN as well as infinities, so NaN counts when the operands are huge."""
+    sizes = [max(abs(o.lowest or 0), abs(o.highest or 0)) for o in cause.operands]
+    huge = max(sizes, default=0) > math.sqrt(torch.finfo(cause.values.dtype).max) / 4
+    return cause.how == "computed" and (huge or not cause.values.nan)
+
+
+def advice_for(cause: Cause, op_name: str) -> str:
+    hazard = cause.hazard
+    if cause.op is not None and cause.op.custom_node:
+        return _CUSTOM
+    if overflowed_half(cause):
+        return _HALF_RANGE
+    if hazard is not None:
+        dtype = cause.values.dtype if hazard.operand is None else hazard.operand.dtype
+        advice = _BY_TOPIC[hazard.topic].replace("{eps}", _EPSILON.get(dtype, "1e-6"))
+        if hazard.topic in _NEAR_ONE and dtype in (torch.float16, torch.bfloat16):
+            advice += _ROUNDING.format(name="fp16" if dtype is torch.float16 else "bf16")
+        return advice
+    if cause.mask is not None:
+        return _MASK_LEAK if cause.is_mask else _MASK_ARITHMETIC
+    if cause.how == "written":
+        return _WRITTEN
+    if ("norm" in op_name.split("_")[-1:] and "linalg" in op_name) or op_name in ("std", "cdist", "hypot", "angle"):
+        return _OVERFLOW if not cause.values.nan else _NORM
+    if "linalg" in op_name or op_name in ("cholesky", "inverse", "logdet", "triangular_solve"):
+        return _LINALG
+    return _OVERFLOW if _is_overflow(cause) else _MASK_ARITHMETIC if op_name.startswith("mul") else _OTHER

@@ -1,0 +1,20 @@
+"""`internal_error`: the guard could not do part of its job."""
+
+from __future__ import annotations
+
+import traceback
+
+from lightning_gradguard.finding import Finding
+
+
+def finding_for(check: str, error: BaseException) -> Finding:
+    reason = str(error).strip().partition("\n")[0]
+    return Finding(
+        "internal_error",
+        "warning",
+        f"the guard could not finish {check}: {type(error).__name__}{f': {reason}' if reason else ''}",
+        "training goes on under the checks that still work; if the cause is not the machine's, please report it with "
+        "this finding.json",
+        "observed",
+        evidence={"check": check, "traceback": traceback.format_exception(error)[-12:]},
+    )

@@ -1,0 +1,71 @@
+"""`optimizer_without_gradients`: an optimizer steps, and none of its parameters has a gradient."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Literal
+
+from lightning_gradguard.finding import Finding, Span
+
+Reason = Literal["stale", "frozen", "toggled", "cleared", "no backward", "unreached"]
+
+_REASONS: dict[Reason, tuple[str, str]] = {
+    "stale": (
+        "its parameters are no longer the module's: they were replaced, or copied, after it was built",
+        "build the optimizer from the parameters that the forward pass uses, after any layer is swapped",
+    ),
+    "frozen": (
+        "all of its parameters have `requires_grad=False`",
+        "unfreeze them with `requires_grad_(True)`; an adapter that was loaded for inference comes frozen",
+    ),
+    "toggled": (
+        "its parameters were frozen during the forward pass",
+        "toggle this optimizer, not another, before its forward pass, and untoggle each one after its step",
+    ),
+    "cleared": (
+        "backward gave it gradients, and they were set to None before the step",
+        'call `zero_grad` before backward or after the step; to drop a bad step, use `action="skip"`',
+    ),
+    "no backward": (
+        "no backward had run before the step",
+        "call `self.manual_backward(loss)` first, and step only on the batches that do",
+    ),
+    "unreached": (
+        "no loss that was backpropagated depends on its parameters",
+        "backpropagate this optimizer's loss before its step, or step it only when its part of the model has run",
+    ),
+}
+
+
+def finding_for(
+    index: int, reason: Reason, names: Sequence[str], origin: Span | None, step: tuple[Span, ...]
+) -> Finding:
+    why, help = _REASONS[reason]
+    return Finding(
+        "optimizer_without_gradients",
+        "error",
+        _summary(index),
+        help,
+        "observed" if origin is None else "reproduced",
+        origin=origin,
+        related=step,
+        optimizer=index,
+        parameters=tuple(names),
+        evidence={"reason": reason},
+        notes=(why,),
+    )
+
+
+def because_of_cut(index: int, cut: Finding, step: tuple[Span, ...]) -> Finding:
+    return dataclasses.replace(
+        cut,
+        kind="optimizer_without_gradients",
+        summary=f"{_summary(index)}, because its loss is cut from the graph",
+        related=(*cut.related, *step),
+        optimizer=index,
+    )
+
+
+def _summary(index: int) -> str:
+    return f"optimizer {index} steps with no gradient at all"

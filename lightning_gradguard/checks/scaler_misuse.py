@@ -1,0 +1,144 @@
+"""`scaler_misuse`: the loss scaler's protocol was broken."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lightning_gradguard.finding import Certainty, Finding, Severity, Span
+from lightning_gradguard.trace.gradients import Clip
+from lightning_gradguard.trace.stack import Locator, Stack
+
+_IN_HOOK = "in `on_before_optimizer_step`, where Lightning has already unscaled them (unless the optimizer is fused)"
+
+
+class Misuse:
+    """The findings about one optimizer. ``factor`` is the gradient that it applied over the true one."""
+
+    def __init__(self, locator: Locator, index: int | None, scale: float | None) -> None:
+        self._locator, self._index, self._scale = locator, index, scale
+
+    def bypassed_scaling(self, backward: Stack, severity: Severity) -> Finding:
+        return self._finding(
+            severity,
+            "a backward bypassed the loss scaler",
+            "call `self.manual_backward(loss)`, or `scaler.scale(loss).backward()` with a scaler of your own",
+            self._locator.span(backward, "these gradients are never scaled, yet the step divides them by the scale"),
+            factor=1 / self._scale if self._scale else None,
+            certainty="reproduced",
+        )
+
+    def raw_step(self, step: Stack, backward: Stack | None) -> Finding:
+        return self._finding(
+            "error",
+            "an optimizer steps on gradients that are still scaled",
+            "step the optimizer that `self.optimizers()` returns, not the one inside it; with a scaler of your own, "
+            "call `scaler.step(optimizer)`",
+            self._locator.span(step, "this step neither unscales nor skips an overflow"),
+            related=self._locator.related(backward, "the loss is scaled here", "backward"),
+            factor=self._scale,
+        )
+
+    def clipped_while_scaled(self, clip: Clip) -> Finding:
+        limit = f"{clip.limit:g}" + (f", which is {clip.limit / self._scale:.3g} once unscaled" if self._scale else "")
+        return self._finding(
+            "warning",
+            "gradients are clipped while they still carry the loss scale",
+            f"clip them {_IN_HOOK}; with a scaler of your own, call `scaler.unscale_(optimizer)` first",
+            self._locator.span(clip.stack, f"this limits the scaled gradients to {limit}"),
+            factor=1 / self._scale if self._scale else None,
+            certainty="reproduced",
+        )
+
+    def unscaled_twice(self, sites: Sequence[Stack], own: Stack | None, *, raised: bool) -> Finding:
+        """``own`` is the call of `unscale_` that the user's code made itself."""
+        others = [site for site in sites if site is not own]
+        return self._finding(
+            "error" if raised else "warning",
+            "an optimizer's gradients are unscaled twice",
+            f"remove this `unscale_`, and read or clip the gradients {_IN_HOOK}",
+            self._locator.span(own, "this unscales them, and so does the step"),
+            related=self._locator.related(others[0], "they are also unscaled here", "unscale") if others else (),
+            factor=None if raised or not self._scale else 1 / self._scale,
+        )
+
+    def step_left_unfinished(self, earlier: Stack) -> Finding:
+        return self._finding(
+            "error",
+            "an earlier step unscaled its gradients and never reached `scaler.update()`",
+            "let exceptions from `optimizer.step()` and its hooks through, or call `scaler.update()` after catching one",
+            self._locator.span(earlier, "this step was abandoned after unscaling"),
+        )
+
+    def stepped_twice(self, step: Stack, earlier: Stack) -> Finding:
+        return self._finding(
+            "warning",
+            "an optimizer steps again on gradients that were already unscaled",
+            "run a new backward before each step, and call `zero_grad` after it",
+            self._locator.span(step, "this step divides them by the scale a second time"),
+            related=self._locator.related(earlier, "they were used here", "step"),
+            factor=1 / self._scale if self._scale else None,
+        )
+
+    def scale_changed(self, backward: Stack, before: float, update: Stack, step: Stack) -> Finding:
+        assert self._scale
+        return self._finding(
+            "warning",
+            f"the loss scale changed from {before:g} to {self._scale:g} between a backward and its step",
+            "Lightning updates the scale after every optimizer's step: let each backward be followed by its own step, "
+            "or put all parameters in one optimizer with several groups",
+            self._locator.span(update, "this updates the scale"),
+            related=(
+                *self._locator.related(backward, f"these gradients were scaled by {before:g}", "backward"),
+                *self._locator.related(step, f"this step divides them by {self._scale:g}", "step"),
+            ),
+            factor=before / self._scale,
+        )
+
+    def update_without_step(self, update: Stack, earlier: Stack | None) -> Finding:
+        return self._finding(
+            "error",
+            "`scaler.update()` is called with no step since the last update",
+            "remove this call: Lightning's `optimizer.step()` updates the scaler itself; with a scaler of your own, "
+            "update only after `scaler.step`",
+            self._locator.span(update, "no optimizer has stepped since the last update"),
+            related=self._locator.related(earlier, "the scaler was last updated here", "update"),
+        )
+
+    def half_weights(self, names: Sequence[str], severity: Severity) -> Finding:
+        return Finding(
+            "scaler_misuse",
+            severity,
+            "trainable parameters are in fp16, whose gradients a scaler cannot unscale",
+            "keep what trains in fp32 (`parameter.data = parameter.data.float()`) and cast only frozen weights to half; "
+            "autocast runs the ops in fp16 either way",
+            "observed",
+            optimizer=self._index,
+            parameters=tuple(names),
+        )
+
+    def _finding(
+        self,
+        severity: Severity,
+        summary: str,
+        help: str,
+        origin: Span | None,
+        *,
+        related: tuple[Span, ...] = (),
+        factor: float | None = None,
+        certainty: Certainty = "observed",
+    ) -> Finding:
+        evidence: dict[str, object] = {"scale": self._scale}
+        if factor:
+            size = f"{factor:g} times too large" if factor > 1 else f"{1 / factor:g} times too small"
+            evidence |= {"factor": factor, "effect": f"the gradient that reaches the optimizer is {size}"}
+        return Finding(
+            "scaler_misuse",
+            severity,
+            summary,
+            help,
+            certainty,
+            origin=origin,
+            related=related,
+            optimizer=self._index,
+            evidence=evidence,
+        )

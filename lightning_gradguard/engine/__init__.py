@@ -1,0 +1,1 @@
+"""Turns the sentinel's symptoms into replays, findings and responses."""

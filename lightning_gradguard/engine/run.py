@@ -1,0 +1,125 @@
+"""What all parts of the engine share during one fit."""
+
+from __future__ import annotations
+
+import dataclasses
+import socket
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn, ParamSpec, TypeVar
+
+from lightning_gradguard.checks import internal_error
+from lightning_gradguard.engine.window import Window
+from lightning_gradguard.finding import Finding, GradGuardError
+from lightning_gradguard.options import Policy
+from lightning_gradguard.replay.deadline import Deadline
+from lightning_gradguard.replay.host import Host, Moment
+from lightning_gradguard.replay.sandbox import Sandbox
+from lightning_gradguard.replay.snapshot import Step
+from lightning_gradguard.response.peers import Peers
+from lightning_gradguard.response.reporter import Reporter
+from lightning_gradguard.response.rollback import Rollback
+from lightning_gradguard.sentinel.reading import Reading, Stamp
+from lightning_gradguard.trace.stack import Locator, Stack
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+_MOST_FAILED_DIAGNOSES = 3
+
+
+@dataclass(eq=False)
+class Update:
+    """One optimizer step, from its call to its return."""
+
+    optimizer: Any
+    index: int
+    site: Stack
+    scaler: Any  # the one that will take the step, if any
+    by_lightning: bool
+    handle: Any  # the object that the scaler is given: the optimizer, or Lightning's wrapper of it
+    rollback: Rollback | None = None
+    reading: Reading | None = None  # before hooks and clipping
+    final: Reading | None = None  # after them
+    stamp: Stamp | None = None
+    edited_late: bool = False
+    unscaled: bool = False
+    vetoed: bool = False
+    overflowed: bool = False
+
+
+class Run:
+    def __init__(self, host: Host, policy: Policy, peers: Peers, reporter: Reporter) -> None:
+        self.host, self.policy, self.peers, self.reporter = host, policy, peers, reporter
+        self.inventory = host.inventory
+        self.locator = Locator(host.inventory)
+        self.window = Window(host)
+        self.sandbox = Sandbox(host)
+        self.sandbox.gather_for = peers.gather_for
+        self.broken: set[str] = set()
+        self.watching = False
+        self.clean_checkpoint: str | None = None
+        self.replay_failure: str | None = None  # why the last diagnosis was cut short
+        self._failed_diagnoses: Counter[str] = Counter()
+
+    def attempt(self, check: str, action: Callable[_P, _R], *args: _P.args, **kwargs: _P.kwargs) -> _R | None:
+        """Run one of the guard's checks. If it fails, say so once and go on without it."""
+        if check in self.broken:
+            return None
+        try:
+            return action(*args, **kwargs)
+        except GradGuardError:
+            raise
+        except Exception as error:
+            self.broken.add(check)
+            self.report_internal(check, error)
+            return None
+
+    def diagnose(self, kind: str, search: Callable[_P, _R], *args: _P.args, **kwargs: _P.kwargs) -> _R | None:
+        """Run a search under the time limit. One that fails is tried again on a later fault, a few times."""
+        if self._failed_diagnoses[kind] >= _MOST_FAILED_DIAGNOSES:
+            return None
+        self.sandbox.deadline, self.replay_failure = Deadline(self.policy.options(kind).time_limit), None
+        try:
+            self.inventory.refresh()
+            return search(*args, **kwargs)
+        except Exception as error:
+            self._failed_diagnoses[kind] += 1
+            self.replay_failure = f"the diagnosis did not finish: {str(error).partition(chr(10))[0] or repr(error)}"
+            self.report_internal("a diagnosis", error)
+            return None
+
+    def why_no_replay(self, step: Step | None, *, together: bool = False) -> str | None:
+        if self.host.unreplayable is not None:
+            return self.host.unreplayable
+        if self.host.sharded and not (together and self.peers.in_agreement):
+            return "sharded weights can only be replayed by all ranks together"
+        if step is None:
+            return "no snapshot of the step was kept"
+        return "the step overwrote a large batch tensor before it could be copied" if step.batch_was_altered else None
+
+    def stamp(self, finding: Finding, moment: Moment | None = None) -> Finding:
+        """Add where and when. By default, that is the step that ran last."""
+        step = self.window.latest
+        moment = moment or (self.host.moment() if step is None else step.moment)
+        place = {"rank": self.peers.rank, "world_size": self.peers.world_size, "host": socket.gethostname()}
+        return dataclasses.replace(finding, **place, **dataclasses.asdict(moment))
+
+    def report_internal(self, check: str, error: BaseException) -> None:
+        if ("internal_error", None) not in self.policy.options("internal_error").ignore:
+            self.reporter.publish_own(self.stamp(internal_error.finding_for(check, error)))
+
+    def report(self, finding: Finding) -> None:
+        """Act on a stamped finding that this rank made by itself, and that no skip can cure."""
+        if self.policy.ignores(finding):
+            return
+        if finding.severity == "error" and self.policy.options(finding.kind).action != "warn":
+            self.peers.begin_failure()
+            self.stop_alone(self.peers.end_failure(finding) or finding)
+        self.reporter.publish_own(finding)
+
+    def stop_alone(self, finding: Finding) -> NoReturn:
+        self.reporter.publish(finding, show=finding.rank == self.peers.rank, again=True)
+        self.peers.release(abort=True)
+        raise self.reporter.error_for(finding)

@@ -1,0 +1,91 @@
+"""The record of one fault, and the kinds of fault."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+SCHEMA = 1
+
+Severity = Literal["info", "warning", "error"]
+Certainty = Literal["observed", "reproduced", "unlocated"]
+
+NONFINITE_KINDS = ("nonfinite_input", "nonfinite_forward", "nonfinite_backward", "nonfinite_state", "gradient_spike")
+AUTOGRAD_KINDS = ("inplace_conflict", "graph_cut", "graph_freed", "unused_parameters", "unoptimized_parameters")
+SCALER_KINDS = ("optimizer_without_gradients", "scaler_misuse", "scale_collapse")
+KINDS = (*NONFINITE_KINDS, *AUTOGRAD_KINDS, *SCALER_KINDS, "internal_error")
+
+
+@dataclass(frozen=True)
+class Span:
+    """A place in the source. It carries its own text, so that a finding can be read on another machine."""
+
+    file: str | None = None
+    line: int | None = None
+    function: str | None = None
+    op: str | None = None
+    module: str | None = None
+    role: str = "origin"
+    label: str = ""
+    module_type: str | None = None
+    column: int | None = None
+    end_line: int | None = None
+    end_column: int | None = None
+    source: tuple[str, ...] = ()
+    source_start: int | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault: what happened, where and when it began, and what to change.
+
+    The fields are those of ``finding.json``, which docs/findings.md describes.
+    """
+
+    kind: str
+    severity: Severity
+    summary: str
+    help: str
+    certainty: Certainty
+    rank: int = 0
+    world_size: int = 1
+    host: str = ""
+    epoch: int | None = None
+    batch_idx: int | None = None
+    global_step: int | None = None
+    origin: Span | None = None
+    related: tuple[Span, ...] = ()
+    optimizer: int | None = None
+    parameters: tuple[str, ...] = ()
+    samples: tuple[int, ...] = ()
+    evidence: dict[str, Any] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    replacement: str | None = None
+    weights: str = ""
+    schema: int = SCHEMA
+
+
+class GradGuardError(RuntimeError):
+    """The guard stopped the run, because going on would harm it. ``finding`` says why."""
+
+    def __init__(self, message: str, finding: Finding) -> None:
+        super().__init__(message)
+        self.finding = finding
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.args[0], self.finding), self.__dict__
+
+
+def with_notes(finding: Finding, *notes: str) -> Finding:
+    return dataclasses.replace(finding, notes=(*finding.notes, *notes))
+
+
+def cause_key(finding: Finding) -> tuple[object, ...]:
+    """What two findings share when they have one cause."""
+    if finding.origin is not None and finding.origin.line is not None:
+        return finding.kind, finding.severity, finding.origin.file, finding.origin.line
+    subject = finding.evidence.get("field") or finding.evidence.get("check")
+    # With no line, which gradients a NaN reached varies from batch to batch and says nothing about its cause.
+    reached = finding.kind in NONFINITE_KINDS and finding.kind != "nonfinite_state"
+    return finding.kind, finding.severity, finding.optimizer, subject, () if reached else finding.parameters

@@ -1,0 +1,151 @@
+"""A guard's options, checked at construction and forgiving of how people type YAML."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from lightning_gradguard.finding import KINDS, Finding
+
+ACTIONS = ("raise", "skip", "warn")
+_FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+@dataclass(frozen=True)
+class Options:
+    """The checked arguments of one callback, with the kinds that it reports."""
+
+    kinds: tuple[str, ...]
+    action: str
+    report_dir: str | None
+    ignore: tuple[tuple[str, str | None], ...]
+    audit: bool
+    spike_factor: float
+    time_limit: float
+    skip_spikes: bool
+    hold_scheduler: bool
+    max_consecutive_skips: int
+    max_skip_share: float
+
+
+class Policy:
+    """What a Trainer's guards ask for together. For each kind, the first guard that covers it decides."""
+
+    def __init__(self, guards: Sequence[Options]) -> None:
+        self._guards = guards
+        self._by_kind = {kind: guard for guard in reversed(guards) for kind in guard.kinds}
+
+    def options(self, kind: str) -> Options:
+        return self._by_kind.get(kind, self._guards[0])
+
+    def wants(self, *kinds: str) -> bool:
+        return any(kind in self._by_kind and (kind, None) not in self._by_kind[kind].ignore for kind in kinds)
+
+    def ignores_name(self, kind: str, name: str) -> bool:
+        """Whether a glob matches this name, or a module that contains it."""
+        parts = name.split(".")
+        names = [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
+        globs = [glob for ignored, glob in self.options(kind).ignore if ignored == kind and glob is not None]
+        return any(fnmatchcase(candidate, glob) for glob in globs for candidate in names)
+
+    def ignores(self, finding: Finding) -> bool:
+        kind, module = finding.kind, finding.origin.module if finding.origin else None
+        if not self.wants(kind) or (module is not None and self.ignores_name(kind, module)):
+            return True
+        return bool(finding.parameters) and all(self.ignores_name(kind, name) for name in finding.parameters)
+
+
+def _not_one_of(what: str, value: object, valid: Collection[str]) -> str:
+    close = difflib.get_close_matches(str(value), valid, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return f"{value!r} is not {what}.{hint} Choose from: {', '.join(valid)}."
+
+
+def reject_unknown(owner: str, unknown: Mapping[str, object], valid: Collection[str]) -> None:
+    for name in unknown:
+        raise TypeError(_not_one_of(f"an option of {owner}", name, valid))
+
+
+def parse_action(value: object) -> str:
+    action = value.strip().lower() if isinstance(value, str) else value
+    if not isinstance(action, str) or action not in ACTIONS:
+        yaml = " YAML reads a bare on, off, yes or no as a boolean." if isinstance(value, bool) else ""
+        raise ValueError(_not_one_of("a valid action", value, ACTIONS) + yaml)
+    return action
+
+
+def parse_flag(name: str, value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in _FLAGS:
+        raise ValueError(f"{name} must be true or false, not {value!r}.")
+    return _FLAGS[word]
+
+
+def parse_number(name: str, value: object, *, above: float, at_most: float = math.inf) -> float:
+    try:
+        number = float(str(value))  # YAML 1.1 hands over 1e3 as a string
+    except ValueError:
+        number = math.nan
+    if not above < number <= at_most:
+        limit = f" and at most {at_most:g}" if math.isfinite(at_most) else ""
+        raise ValueError(f"{name} must be a number above {above:g}{limit}, not {value!r}.")
+    return number
+
+
+def parse_count(name: str, value: object, *, least: int = 1) -> int:
+    try:
+        number = parse_number(name, value, above=least - 1)
+    except ValueError:
+        number = math.nan
+    if not number.is_integer():
+        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    return int(number)
+
+
+def parse_directory(name: str, value: object) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
+        raise ValueError(f"{name} must be a folder's path or None, not {value!r}.")
+    path = os.path.expanduser(value)
+    if "://" in path:
+        raise ValueError(f"{name} must be a local folder, not the URL {path!r}.")
+    return str(path)
+
+
+def parse_ignore(value: object) -> tuple[tuple[str, str | None], ...]:
+    """Read ``kind`` and ``kind:glob`` entries from a list, or from one string with commas."""
+    if value is None:
+        return ()
+    if isinstance(value, Mapping):  # YAML reads `kind: glob`, with a space, as a mapping
+        value = [f"{kind}:{glob}" for kind, globs in value.items() for glob in _as_list(globs)]
+    rules: list[tuple[str, str | None]] = []
+    for entry in _as_list(value):
+        if isinstance(entry, Mapping):
+            rules += parse_ignore(entry)
+        elif isinstance(entry, str):
+            rules += [_parse_rule(text) for text in re.split(r"[,\n]", entry) if text.strip()]
+        else:
+            raise ValueError(f"ignore takes 'kind' or 'kind:glob' strings, not {entry!r}.")
+    return tuple(rules)
+
+
+def _as_list(value: object) -> list[object]:
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def _parse_rule(text: str) -> tuple[str, str | None]:
+    written, colon, glob = (part.strip() for part in text.partition(":"))
+    kind = written.lower().replace("-", "_")
+    if kind not in KINDS:
+        raise ValueError(_not_one_of("a kind that ignore knows", written, KINDS))
+    if colon and not glob:
+        raise ValueError(
+            f"the ignore entry {text.strip()!r} has no glob after its colon; write {kind!r} for all names."
+        )
+    return kind, glob or None

@@ -1,0 +1,1 @@
+"""Snapshots of a step, and the sandbox that runs it again."""

@@ -1,0 +1,106 @@
+"""Stand-ins for collectives. A replay must reach no real one, since its peers may never join it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_gradguard.support import torch_private
+from lightning_gradguard.support.tensors import tensors_in
+from lightning_gradguard.trace.tracer import OpCall, run_op
+
+# Given this rank's tensor, every rank's in order; None when the peers' cannot be had.
+Gather = Callable[[Tensor], list[Tensor] | None]
+
+_REDUCTIONS: dict[object, Callable[[Tensor], Tensor]] = {
+    key: reduce
+    for keys, reduce in (
+        ((0, "sum"), lambda stack: stack.sum(0)),
+        ((1, "avg"), lambda stack: stack.sum(0) / len(stack)),
+        ((2, "product"), lambda stack: stack.prod(0)),
+        ((3, "min"), lambda stack: stack.amin(0)),
+        ((4, "max"), lambda stack: stack.amax(0)),
+    )
+    for key in keys
+}
+
+
+class Collectives:
+    """Computes each collective locally: from the peers' own replays if they share them, else from this rank's data."""
+
+    def __init__(self, gather: Gather | None) -> None:
+        self._gather = gather
+        self.guessed = False  # some peer's part was stood in for by our own
+
+    def execute(self, call: OpCall) -> Any:
+        if call.signature.namespace == "c10d":
+            return self._in_place(call)
+        if call.signature.namespace == "_c10d_functional" and "group_name" in call.signature.arguments:
+            return self._functional(call)
+        return run_op(call)
+
+    def _everyones(self, tensor: Tensor, size: int) -> list[Tensor]:
+        whole_world = size == torch.distributed.get_world_size()
+        parts = self._gather(tensor) if self._gather is not None and whole_world else None
+        self.guessed |= parts is None and size > 1
+        return parts or [tensor.clone()] * size
+
+    def _reduced(self, tensor: Tensor, size: int, reduction: object) -> Tensor:
+        return _REDUCTIONS.get(reduction, _REDUCTIONS[0])(torch.stack(self._everyones(tensor, size))).to(tensor.dtype)
+
+    def _in_place(self, call: OpCall) -> Any:
+        name, first = call.op.name.strip("_"), call.args[0]
+        if (boxed := call.argument("process_group")) is None:
+            return run_op(call)
+        group = torch.distributed.ProcessGroup.unbox(boxed)
+        size, rank, targets = group.size(), group.rank(), list(tensors_in(first))
+        reduction = None if call.argument("reduce_op") is None else call.argument("reduce_op").op()
+        sources = list(tensors_in(call.args[1]))
+        if name.startswith(("allreduce", "reduce")) and not sources:
+            results = [self._reduced(tensor, size, reduction) for tensor in targets]
+        elif name == "broadcast":
+            results = [self._everyones(tensor, size)[call.argument("root_rank")] for tensor in targets]
+        elif sources:
+            mine = torch.cat([source.flatten() for source in sources])
+            if "reduce" in name:
+                results = [self._reduced(mine, size, reduction).chunk(size)[rank]]
+            elif "gather" in name:
+                results = self._everyones(mine, size)
+            else:
+                results = [part.chunk(size)[rank] for part in self._everyones(mine, size) if part.numel() >= size]
+        else:
+            results = []
+            self.guessed |= "barrier" not in name
+        _fill(targets if "barrier" not in name and name != "send" else [], results)
+        work, returns = torch_private.finished_work(first), torch_private.op_schema(call.function).returns
+        return (None, work, (first, work))[len(returns)]
+
+    def _functional(self, call: OpCall) -> Any:
+        name, size = call.op.name, call.argument("group_size") or torch.distributed.get_world_size()
+
+        def result(tensor: Tensor) -> Tensor:
+            if "all_gather" in name:
+                return torch.cat(self._everyones(tensor, size))
+            if "reduce" not in name:
+                self.guessed = True
+                return tensor.clone()
+            reduced = self._reduced(tensor, size, call.argument("reduce_op"))
+            return reduced.chunk(size)[torch.distributed.get_rank() % size].clone() if "scatter" in name else reduced
+
+        results = [result(tensor) for tensor in tensors_in(call.args[0])]
+        if call.written:
+            _fill(call.written, results)
+            results = call.written
+        return results if isinstance(call.args[0], list) else results[0]
+
+
+def _fill(targets: list[Tensor], results: list[Tensor]) -> None:
+    """Write the results, end to end, over the targets."""
+    flat = torch.cat([result.flatten() for result in results]) if results else torch.empty(0)
+    sizes = [target.numel() for target in targets]
+    fits = flat.numel() == sum(sizes)
+    for index, target in enumerate(targets):
+        target.copy_(flat.split(sizes)[index].view(target.shape) if fits else torch.zeros_like(target))

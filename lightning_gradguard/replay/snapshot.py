@@ -1,0 +1,230 @@
+"""What is kept of each step, so that it can be run again or taken back.
+
+Copying everything on every step is too dear. While watching, the recorder compares all reachable state before and
+after the step; from then on it copies only what it has seen change.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from lightning_gradguard.replay.host import Host, Moment
+from lightning_gradguard.replay.memento import Holder, Memento, global_generators, holders_of
+from lightning_gradguard.replay.reachable import Reachable, reachable
+from lightning_gradguard.support import torch_private
+from lightning_gradguard.support.nested import map_arrays
+from lightning_gradguard.support.tensors import overwrite, values_of
+
+_SMALL_BATCH_FIELD = 2**20  # bytes; a larger one is copied only if steps are seen to write to their batch
+_LARGE_BATCH_FIELD = 2**28
+_SMALL_BUFFER = 2**14  # elements
+_LARGEST_LEARNED = 2**26  # bytes of one tensor
+_LONGEST_LEARNED = 4096  # items of one container
+
+
+def copy_arguments(arguments: tuple[Any, ...], limit: int, shared: list[tuple[Tensor, int]]) -> tuple[Any, ...]:
+    """A copy of a step's arguments. Tensors above ``limit`` bytes are not copied, and are listed in ``shared``."""
+    copies: dict[int, Any] = {}
+
+    def copy(array: Any) -> Any:
+        if id(array) not in copies:
+            if isinstance(array, np.ndarray):
+                copies[id(array)] = array.copy() if array.nbytes <= limit else array
+            elif array.numel() * array.element_size() > limit or array.grad_fn is not None:
+                shared.append((array, torch_private.version(array)))
+                copies[id(array)] = array
+            else:
+                copies[id(array)] = array.detach().clone().requires_grad_() if array.requires_grad else array.clone()
+        return copies[id(array)]
+
+    return tuple(map_arrays(argument, copy) for argument in arguments)
+
+
+class TensorCopies:
+    """Copies of tensors, made with one op for each dtype and device."""
+
+    def __init__(self, tensors: list[Tensor], recycled: TensorCopies | None) -> None:
+        self.tensors = tensors
+        if recycled is not None and recycled._fits(tensors):
+            self.copies: list[Tensor] = recycled.copies
+            self._groups: list[list[int]] = recycled._groups
+        else:
+            self.copies = [torch.empty_like(tensor, requires_grad=False) for tensor in tensors]
+            groups: dict[tuple[torch.dtype, torch.device], list[int]] = {}
+            for index, tensor in enumerate(tensors):
+                groups.setdefault((tensor.dtype, tensor.device), []).append(index)
+            self._groups = list(groups.values())
+        if tensors:
+            with torch.no_grad():
+                for group in self._groups:
+                    torch_private.foreach_copy([self.copies[i] for i in group], [tensors[i] for i in group])
+
+    def _fits(self, tensors: list[Tensor]) -> bool:
+        return len(tensors) == len(self.copies) and all(
+            a.shape == b.shape and a.dtype is b.dtype for a, b in zip(tensors, self.copies, strict=True)
+        )
+
+    def pairs(self) -> list[tuple[Tensor, Tensor]]:
+        return [(t, copy) for t, copy in zip(self.tensors, self.copies, strict=True) if t.shape == copy.shape]
+
+
+@dataclass(eq=False)
+class Step:
+    """One run of `training_step`: the state before it, and what it was seen to do."""
+
+    moment: Moment
+    arguments: tuple[Any, ...]
+    shared: list[tuple[Tensor, int]]
+    state: Memento
+    global_streams: Memento
+    device_stream: Tensor | None
+    buffers: list[Tensor | None]  # what each of the inventory's slots held
+    buffer_slots: list[tuple[str, dict[str, Tensor | None], str]]
+    copies: TensorCopies
+    trainable: list[tuple[Tensor, bool]]
+    grad_enabled: bool
+    unread_losses: list[Tensor] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)
+    updates: list[int] = field(default_factory=list)  # the optimizers that have updated their weights in it
+
+    @property
+    def batch(self) -> Any:
+        return self.arguments[0] if self.arguments else None
+
+    @property
+    def batch_was_altered(self) -> bool:
+        return any(torch_private.version(tensor) != version for tensor, version in self.shared)
+
+    def saved_buffer(self, name: str) -> Tensor | None:
+        """A buffer's values before this step, if they were kept."""
+        held = next((b for (slot, _, _), b in zip(self.buffer_slots, self.buffers, strict=True) if slot == name), None)
+        return next((copy for tensor, copy in self.copies.pairs() if tensor is held), None)
+
+    def restore_buffers(self, only: set[str] | None = None) -> None:
+        copies = {id(tensor): copy for tensor, copy in self.copies.pairs()}
+        for (name, slots, key), buffer in zip(self.buffer_slots, self.buffers, strict=True):
+            if only is None or name in only:
+                slots[key] = buffer
+                if buffer is not None and id(buffer) in copies:
+                    overwrite(buffer, copies[id(buffer)])
+
+
+def device_stream(device: torch.device) -> Tensor | None:
+    if device.type == "cpu":
+        return None
+    state: Tensor = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def set_device_stream(device: torch.device, state: Tensor | None) -> None:
+    if state is not None:
+        torch.get_device_module(device).set_rng_state(state, device)
+
+
+class Recorder:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._changing: dict[int, Holder] = {}
+        self._changing_tensors: set[int] = set()
+        self._always: list[Holder] = []
+        self._tensors: list[Tensor] = []
+        self._copied_slots: list[int] = []
+        self._copied_buffers: list[tuple[str, dict[str, Tensor | None], str]] = []
+        self._slots = host.inventory.buffer_slots
+        self._batch_limit = _SMALL_BATCH_FIELD
+        self._global_streams = Memento(())
+        self._watch: tuple[Memento, list[tuple[Tensor, int]], list[Any]] | None = None
+        self._spare: list[TensorCopies] = []
+        self._first = True
+
+    @property
+    def copied_buffers(self) -> list[tuple[str, dict[str, Tensor | None], str]]:
+        return self._copied_buffers
+
+    def survey(self) -> Reachable:
+        return reachable(self._host.stateful(), self._host.inventory.ownership)
+
+    def watch(self, found: Reachable) -> None:
+        """Compare everything before and after the next step."""
+        host = self._host
+        # A metric's state is large, changes in every step, and does not feed the loss.
+        metrics = tuple(f"{name}." for name, module in host.inventory.modules if isinstance(module, Metric))
+        tensors = [
+            tensor
+            for path, tensor in found.tensors.values()
+            if not isinstance(tensor, nn.Parameter) and not path.startswith(metrics) and values_of(tensor) is tensor
+        ]
+        holders = [holder for holder in found.holders if holder.size <= _LONGEST_LEARNED]
+        alive = {id(holder.target) for holder in holders} | {id(holder.target) for holder in global_generators()}
+        self._changing = {key: holder for key, holder in self._changing.items() if key in alive}
+        self._changing_tensors &= {id(tensor) for tensor in tensors}
+        self._global_streams = Memento(global_generators())
+        versions = [(tensor, torch_private.version(tensor)) for tensor in tensors]
+        self._watch = Memento([*holders, *global_generators()]), versions, holders
+        self._plan(tensors)
+
+    def begin(self, arguments: tuple[Any, ...]) -> Step:
+        host, shared = self._host, list[tuple[Tensor, int]]()
+        slots = self._slots
+        buffers = [registry.get(key) for _, registry, key in slots]
+        tensors = [buffer for index in self._copied_slots if (buffer := buffers[index]) is not None] + self._tensors
+        limit = _LARGE_BATCH_FIELD if self._first else self._batch_limit
+        parameters = () if host.automatic else host.inventory.parameters.values()
+        return Step(
+            moment=host.moment(),
+            arguments=copy_arguments(arguments, limit, shared) if host.unreplayable is None else (),
+            shared=shared,
+            state=Memento(self._always) if self._watch is None else self._watched_state(),
+            global_streams=self._global_streams,
+            device_stream=device_stream(host.device),
+            buffers=buffers,
+            buffer_slots=slots,
+            copies=TensorCopies(tensors, self._spare.pop() if self._spare else None),
+            trainable=[(parameter, parameter.requires_grad) for parameter in parameters],
+            grad_enabled=host.automatic or torch.is_grad_enabled(),
+        )
+
+    def end(self, step: Step) -> None:
+        self._first = False
+        if step.shared and step.batch_was_altered:
+            self._batch_limit = _LARGE_BATCH_FIELD
+        if self._watch is not None:
+            (before, versions, _), self._watch = self._watch, None
+            self._changing.update((id(holder.target), holder) for holder in before.changed())
+            self._changing_tensors.update(id(t) for t, version in versions if torch_private.version(t) != version)
+            self._plan([tensor for tensor, _ in versions])
+
+    def release(self, step: Step) -> None:
+        """A step will not be needed again, so the next one can use its memory."""
+        if step.copies.copies:
+            self._spare.append(step.copies)
+
+    def _watched_state(self) -> Memento:
+        assert self._watch is not None
+        return Memento([*self._watch[2], *global_generators(), *holders_of([torch.default_generator])])
+
+    def _plan(self, tensors: list[Tensor]) -> None:
+        inventory = self._host.inventory
+        # The user's own modules are cheap to copy, and may begin to change an attribute at any time.
+        own = [vars(m) for _, m in inventory.modules if m is inventory.module or inventory.ownership.owns_type(type(m))]
+        holders = [*holders_of([torch.default_generator, *own]), *self._changing.values()]
+        self._always = list({id(h.target): h for h in holders if h.size <= _LONGEST_LEARNED}.values())
+
+        def worth_copying(tensor: Tensor | None, always: bool) -> bool:
+            if tensor is None or values_of(tensor) is not tensor:
+                return False
+            changing = id(tensor) in self._changing_tensors and tensor.nbytes <= _LARGEST_LEARNED
+            return changing or (always and tensor.numel() <= _SMALL_BUFFER)
+
+        buffers = [registry.get(key) for _, registry, key in inventory.buffer_slots]
+        self._slots = inventory.buffer_slots
+        self._copied_slots = [index for index, buffer in enumerate(buffers) if worth_copying(buffer, True)]
+        self._copied_buffers = [inventory.buffer_slots[index] for index in self._copied_slots]
+        registered = {id(buffer) for buffer in buffers}
+        self._tensors = [t for t in tensors if id(t) not in registered and worth_copying(t, self._watch is not None)]

@@ -1,0 +1,109 @@
+"""What optimizers, scalers and the autograd engine do during a replay."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_gradguard.replay.host import Host
+from lightning_gradguard.replay.undo import Quarantine
+from lightning_gradguard.sentinel.inventory import parameters_of, raw_optimizer
+from lightning_gradguard.support import torch_private
+from lightning_gradguard.support.patches import Patches
+from lightning_gradguard.trace.gradients import SCALED
+from lightning_gradguard.trace.graph import hides_leaves, leaves_of, nodes_of
+from lightning_gradguard.trace.tracer import Tracer
+
+
+class StandIns:
+    """Updates move no weight and scalers keep no record, but observers still learn of both."""
+
+    def __init__(self, host: Host, tracer: Tracer, quarantine: Quarantine) -> None:
+        self._host, self._tracer, self._quarantine = host, tracer, quarantine
+        self.loss_scale = 1.0
+
+    def install(self, patches: Patches, scalers: Sequence[Any]) -> None:
+        for optimizer in self._host.optimizers:
+            patches.set(optimizer, "step", partial(self.step, optimizer))
+        for scaler in scalers:
+            patches.set(scaler, "scale", self._scale_own)
+            patches.set(scaler, "unscale_", self.unscale)
+            patches.set(scaler, "step", self._scaler_step)
+            patches.set(scaler, "update", lambda *args, **kwargs: None)
+            patches.set(scaler, "get_scale", lambda: self.loss_scale)
+        # These two have no instance to hook, and the live step never sees them patched.
+        patches.set(torch.autograd, torch_private.ENGINE_ENTRY, partial(self._backward, torch_private.run_engine))
+        patches.set(nn.Parameter, "__new__", staticmethod(partial(self._new_parameter, nn.Parameter.__new__)))
+
+    def note_loss(self, loss: Tensor) -> None:
+        self._tracer.announce("on_loss", loss)
+
+    def scale(self, loss: Tensor) -> Tensor:
+        scaled = loss * torch.full((), self.loss_scale, dtype=torch.float32, device=loss.device)
+        if scaled.grad_fn is not None:
+            scaled.grad_fn.metadata[SCALED] = True
+        return scaled
+
+    def unscale(self, optimizer: Any) -> None:
+        self._tracer.announce("on_unscale", raw_optimizer(optimizer))
+
+    def step(self, optimizer: Any, closure: Callable[[], Any] | None = None, **_: Any) -> Any:
+        optimizer = raw_optimizer(optimizer)
+        result = None if closure is None else closure()
+        self._tracer.announce("on_optimizer_step", optimizer)
+        with torch_private.without_modes():
+            # Autograd must see the write, as it would have. It does not see a fused optimizer's.
+            if not any(group.get("fused") for group in optimizer.param_groups):
+                torch.autograd.graph.increment_version([p for p in parameters_of(optimizer) if p.grad is not None])
+        return result
+
+    def _scale_own(self, outputs: Any) -> Any:
+        if not isinstance(outputs, Tensor):
+            return type(outputs)(map(self._scale_own, outputs))
+        self.note_loss(outputs)
+        return self.scale(outputs)
+
+    def _scaler_step(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        self.unscale(optimizer)
+        self.step(optimizer)
+
+    def _new_parameter(self, new: Callable[..., Any], cls: type, data: Any = None, *args: Any, **kwargs: Any) -> Any:
+        parameter = new(cls, data, *args, **kwargs)
+        if data is not None:
+            self._tracer.announce("on_parameter", data, parameter)
+        return parameter
+
+    def _backward(
+        self,
+        engine: Callable[..., Any],
+        roots: Any,
+        seeds: Any,
+        retains: bool,
+        creates: bool,
+        inputs: Any,
+        **flags: Any,
+    ) -> Any:
+        accumulates = flags.get("accumulate_grad", False)
+        self._tracer.announce("before_backward", roots, accumulates=accumulates, retains=retains)
+        with torch_private.without_modes():
+            # A custom function can lead into a live graph past the quarantine.
+            retains = retains or any(map(self._quarantine.is_old_node, nodes_of(roots)))
+            bypass = accumulates and self._host.ddp is not None and not hides_leaves(roots)
+            leaves = (list(inputs) or leaves_of(roots)) if bypass else []
+        if leaves:
+            # DDP counts every accumulation into `.grad`, even when idle, so get the gradients without one.
+            flags.update(accumulate_grad=False, allow_unreachable=True)
+            for leaf, gradient in zip(
+                leaves, engine(roots, seeds, retains, creates, tuple(leaves), **flags), strict=True
+            ):
+                if gradient is not None:
+                    leaf.grad = gradient.clone() if leaf.grad is None else leaf.grad + gradient
+            result = ()
+        else:
+            result = engine(roots, seeds, retains, creates, inputs, **flags)
+        self._tracer.announce("after_backward")
+        return result

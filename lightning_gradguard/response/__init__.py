@@ -1,0 +1,1 @@
+"""Raise, skip or warn, and agreement among ranks."""

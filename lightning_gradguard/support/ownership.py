@@ -1,0 +1,46 @@
+"""Telling the user's code from the libraries that it calls."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import sysconfig
+
+# Libraries by name, for when one is installed from a checkout and so lies outside site-packages.
+_LIBRARIES = frozenset(
+    {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "torchmetrics", "lightning_gradguard", "numpy"}
+    | {"transformers", "timm", "torchvision", "torchaudio", "diffusers", "peft"}
+)
+_GENERATED = ("<frozen", "<eval_with_key", "<einops")
+
+
+def _package_folder(name: str) -> str | None:
+    module = sys.modules.get(name)
+    folders = list(getattr(module, "__path__", ()))
+    return os.path.join(folders[0], "") if folders else getattr(module, "__file__", None)
+
+
+def in_package(filename: str, *packages: str) -> bool:
+    return any((folder := _package_folder(name)) and filename.startswith(folder) for name in packages)
+
+
+class Ownership:
+    """User code is whatever is not installed, plus the package that defines the LightningModule."""
+
+    def __init__(self, module_type: type) -> None:
+        package = module_type.__module__.partition(".")[0]
+        self._own_package = () if package in _LIBRARIES else (package,)
+        self.owns_file = functools.cache(self._owns_file)
+
+    def _owns_file(self, filename: str) -> bool:
+        if in_package(filename, *self._own_package):
+            return True
+        installed = {"site-packages", "dist-packages"} & set(filename.split(os.sep))
+        standard = filename.startswith((os.path.join(sysconfig.get_path("stdlib"), ""), *_GENERATED))
+        return not (installed or standard or in_package(filename, *_LIBRARIES))
+
+    def owns_type(self, cls: type) -> bool:
+        if cls.__module__.partition(".")[0] in sys.stdlib_module_names:
+            return False
+        return self.owns_file(getattr(sys.modules.get(cls.__module__), "__file__", None) or "<interactive>")

@@ -1,0 +1,23 @@
+"""Lists and counts in running text."""
+
+from collections.abc import Sequence
+
+
+def listing(items: Sequence[object], most: int = 6) -> str:
+    """``a, b and c``; a long list ends with a count."""
+    words = [str(item) for item in items]
+    if len(words) > most:
+        words = [*words[: most - 1], f"{len(words) - most + 1} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def names(items: Sequence[str], most: int = 4) -> str:
+    return listing([f"`{item}`" for item in items], most)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}{'es' if noun.endswith(('ch', 'ss')) else 's'}"
+
+
+def rows(numbers: Sequence[int]) -> str:
+    return f"{'row' if len(numbers) == 1 else 'rows'} {listing(numbers)}"

@@ -1,0 +1,1 @@
+"""Observers of one step: its ops, spans, values, writes and cuts."""

@@ -1,0 +1,64 @@
+"""Names for the tensors that existed before a step began."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from torch import Tensor
+
+from lightning_gradguard.sentinel.inventory import Inventory
+from lightning_gradguard.support.nested import arrays_in
+from lightning_gradguard.support.tensors import values_of
+
+Role = Literal["batch field", "parameter", "buffer", "attribute"]
+
+
+@dataclass(frozen=True)
+class Place:
+    role: Role
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.role} `{self.name}`"
+
+
+class Places:
+    """Looks a tensor up by its address, so that views, detached aliases and `from_numpy` find their owner."""
+
+    def __init__(self, inventory: Inventory, batch: Any, attributes: Iterable[tuple[str, Tensor]] = ()) -> None:
+        groups: list[tuple[Role, Iterable[tuple[str, Any]]]] = [
+            ("batch field", arrays_in(batch)),
+            ("parameter", inventory.parameters.items()),
+            ("buffer", inventory.buffers().items()),
+            ("attribute", attributes),
+        ]
+        # Each array is held, so that no new tensor can take its address.
+        self._extents = [
+            (extent, Place(role, name), array)
+            for role, members in groups
+            for name, array in members
+            if (extent := byte_extent(array)) is not None
+        ]
+
+    def of(self, tensor: Tensor) -> Place | None:
+        return self.at(byte_extent(tensor))
+
+    def at(self, extent: range | None) -> Place | None:
+        if extent is None:
+            return None
+        owners = [(owner != extent, place) for owner, place, _ in self._extents if extent.start in owner]
+        return min(owners, key=lambda owner: owner[0])[1] if owners else None
+
+
+def byte_extent(array: Any) -> range | None:
+    """The addresses from an array's first element to its last."""
+    if isinstance(array, np.ndarray):
+        return range(array.ctypes.data, array.ctypes.data + array.nbytes)
+    values = values_of(array)
+    if values is None or not values.numel():
+        return None
+    elements = 1 + sum((size - 1) * stride for size, stride in zip(values.shape, values.stride(), strict=True))
+    return range(values.data_ptr(), values.data_ptr() + elements * values.element_size())

@@ -1,0 +1,305 @@
+"""Where each non-finite element came from.
+
+Every NaN and infinity carries a label that names its cause, and labels follow the data element by element. So a value
+that is masked away takes its label with it, and what reaches the loss names the op that really did harm.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from lightning_gradguard.support.tensors import (
+    IdentityMap,
+    Summary,
+    all_finite,
+    floats_of,
+    storage_of,
+    tensors_in,
+    values_of,
+)
+from lightning_gradguard.trace.hazards import Hazard, hazard_of
+from lightning_gradguard.trace.places import Place, Places
+from lightning_gradguard.trace.reach import Reach
+from lightning_gradguard.trace.rows import Rows
+from lightning_gradguard.trace.tracer import Observer, Op, OpCall
+
+_MOST_CAUSES = 2**15 - 1  # labels are int16
+_MOST_RIVALS = 4  # causes that one op is asked to tell apart
+
+
+@dataclass(eq=False)
+class Cause:
+    """The point at which some values stopped being finite.
+
+    ``computed``: an op made them. ``written``: the program asked for them, as in `masked_fill(mask, -inf)`.
+    ``found``: they were there before the step. ``received``: another rank sent them.
+    """
+
+    how: Literal["computed", "written", "found", "received"]
+    values: Summary
+    op: Op | None = None
+    place: Place | None = None
+    # A deliberate infinity. It is blamed only for reaching the loss as it is; an op that makes NaN of it takes over.
+    is_mask: bool = False
+    mask: Cause | None = None
+    hazard: Hazard | None = None
+    operands: tuple[Summary, ...] = ()
+    rows: tuple[int, ...] = ()
+    path: list[Op] = field(default_factory=list)  # the ops that passed it on
+
+
+@dataclass
+class _Taint:
+    """The labels of one storage: one for all of it, until a second cause needs one for each element."""
+
+    label: int
+    writer: Op | None
+    labels: Tensor | None = None
+
+
+class Provenance(Observer):
+    def __init__(self, places: Places, rows: Rows) -> None:
+        self._places, self._rows = places, rows
+        self._causes: list[Cause] = []
+        self._taints: IdentityMap[_Taint] = IdentityMap()
+        self._hazards: dict[int, Hazard] = {}
+        self._before: dict[int, Tensor] = {}  # what the running op is about to overwrite
+        self.sent: Cause | None = None  # of the first non-finite gradient that was reduced and scattered
+        self._offered: Cause | None = None  # of what this rank brings to the running collective
+        self._escaped: int | None = None  # the label of the last NaN that left as a Python number
+
+    def cause_of(self, *tensors: Tensor) -> Cause | None:
+        """The earliest cause among these tensors' non-finite elements, real ones before masks."""
+        spoiled = [values for tensor in tensors if (values := floats_of(tensor)) is not None and not all_finite(values)]
+        labels = [label for values in spoiled for label in self._elements_by_label(values, values)]
+        return self._causes[min(labels, key=self._precedence)] if labels else None
+
+    def writer_of(self, tensor: Tensor) -> Op | None:
+        """The op that first put a non-finite value into this tensor's memory."""
+        taint = self._taints.get(storage_of(tensor))
+        return None if taint is None else taint.writer
+
+    def before_op(self, call: OpCall) -> None:
+        if call.signature.is_view:
+            return
+        if call.signature.namespace == "c10d":
+            # These ops take their outputs first, unless they work in place.
+            self._offered = self.cause_of(*(list(tensors_in(call.args[1:])) or call.inputs))
+            if "reduce_scatter" in call.op.name:
+                self.sent = self.sent or self._offered
+        if call.op.node is None and (hazard := hazard_of(call.op.name, call.args, self._rows)) is not None:
+            self._hazards[call.op.index] = hazard
+        written = (tensor for tensor in (*call.written, *call.statistics) if floats_of(tensor) is not None)
+        self._before = {id(tensor): tensor.clone() for tensor in written}
+
+    def after_op(self, call: OpCall) -> None:
+        if call.signature.is_view:
+            return
+        before, self._before = self._before, {}
+        if isinstance(call.result, float) and math.isnan(call.result) and call.inputs:
+            self._escaped = min(self._elements_by_label(call.inputs[0], call.inputs[0]), default=None)
+        spoiled = [t for t in call.outputs if (values := floats_of(t)) is not None and not all_finite(values)]
+        if call.signature.namespace == "c10d":
+            self._receive(call)
+        elif call.op.name == "lift_fresh" and spoiled:
+            self._lift(call, spoiled[0])
+        elif spoiled:
+            self._attribute(call, spoiled, before)
+
+    def _attribute(self, call: OpCall, spoiled: list[Tensor], before: dict[int, Tensor]) -> None:
+        sources: dict[int, dict[int, Tensor]] = {}  # for each label: for each input, the elements that carry it
+        for tensor in _read_by(call):
+            values, earlier = floats_of(tensor), floats_of(before.get(id(tensor), tensor))
+            if values is not None and earlier is not None and not all_finite(earlier):
+                for label, elements in self._elements_by_label(values, earlier).items():
+                    sources.setdefault(label, {})[id(tensor)] = elements
+        ranked = sorted(sources, key=self._precedence)
+        reach = Reach(call, before, sources)
+        for output in spoiled:
+            values = floats_of(output)
+            assert values is not None
+            shares = self._share_out(output, values, ranked, reach)
+            labelled = []
+            for label, elements in shares:
+                if label is None:
+                    label = self._begin(call, values, elements, before)
+                elif self._causes[label].is_mask:
+                    label = self._follow_mask(call, label, values, elements, before)
+                if call.op not in (path := self._causes[label].path)[-1:]:
+                    path.append(call.op)
+                labelled.append((label, elements))
+            self._store(values, labelled, call.op)
+
+    def _share_out(
+        self, output: Tensor, values: Tensor, ranked: list[int], reach: Reach
+    ) -> list[tuple[int | None, Tensor]]:
+        """Split an output's non-finite elements among the labels that came in. None stands for the op's own."""
+        left = ~values.isfinite()
+        if not ranked:
+            return [(None, left)]
+        shares: list[tuple[int | None, Tensor]] = []
+
+        def claim(label: int | None, elements: Tensor | None) -> None:
+            nonlocal left
+            if elements is not None and (taken := left & elements).any():
+                shares.append((label, taken))
+                left = left & ~taken
+
+        claim(None, reach.of_op_itself(output))
+        if len(ranked) > 1:
+            masks = [label for label in ranked if self._causes[label].is_mask]
+            for label in [label for label in ranked if label not in masks][:_MOST_RIVALS]:
+                claim(label, reach.of_labels(output, [label]) if left.any() else None)
+            if masks and len(masks) < len(ranked) and left.any():
+                claim(masks[0], reach.of_labels(output, masks))
+        claim(ranked[0], left)
+        return shares
+
+    def _begin(self, call: OpCall, values: Tensor, elements: Tensor, before: dict[int, Tensor]) -> int:
+        """Name the cause of elements that no input explains."""
+        literals = [v for v in (*call.args, *call.kwargs.values()) if isinstance(v, float) and not math.isfinite(v)]
+        made_nan = bool(values[elements].isnan().any())
+        if any(math.isnan(literal) for literal in literals) and self._escaped is not None:
+            return self._escaped
+        cause = self._computed(call, values, elements, before)
+        if call.op.node is None and literals and made_nan == any(math.isnan(literal) for literal in literals):
+            cause.how, cause.is_mask = "written", not made_nan
+        elif call.op.node is None and values.numel() > 1 and _is_additive_mask(values):
+            cause.is_mask = True  # such as the log of a 0/1 mask, or the lowest float cast to half
+        return self._add(cause)
+
+    def _follow_mask(
+        self, call: OpCall, label: int, values: Tensor, elements: Tensor, before: dict[int, Tensor]
+    ) -> int:
+        mask, carried = self._causes[label], values[elements]
+        if carried.isnan().any():
+            if mask.how == "computed" and mask.mask is None and "softmax" not in call.op.name:
+                mask.is_mask = False  # it only looked like one: a mask goes into a softmax
+                return label
+            cause = self._computed(call, values, elements, before)
+        else:
+            # Still infinite. Should it reach the loss so, the op to name is the one that stopped using it as a mask.
+            had_negative = bool(mask.values.negative_inf)
+            flipped = not values.is_complex() and bool((carried < 0).any()) != had_negative
+            swamped = bool(elements.all()) and mask.mask is None
+            spent = mask.mask is not None and mask.values.nonfinite == mask.values.size
+            if (mask.how == "computed" and mask.mask is None) or spent or not (flipped or swamped):
+                return label
+            cause = self._computed(call, values, elements, before)
+            cause.is_mask = True
+        cause.mask = mask.mask or mask
+        return self._add(cause)
+
+    def _computed(self, call: OpCall, values: Tensor, elements: Tensor, before: dict[int, Tensor]) -> Cause:
+        hazard = self._hazards.get(call.op.source[0].index)
+        operands = [values_of(before.get(id(tensor), tensor)) for tensor in _read_by(call)[:3]]
+        return Cause(
+            "computed",
+            Summary.of(values),
+            call.op,
+            hazard=None if call.op.custom_node else hazard,
+            operands=tuple(Summary.of(operand) for operand in operands if operand is not None),
+            rows=self._rows.of(values, elements) or (hazard.rows if hazard else ()),
+        )
+
+    def _lift(self, call: OpCall, tensor: Tensor) -> None:
+        """Values that come in from Python or NumPy."""
+        summary = Summary.of(tensor)
+        if self._places.of(tensor) is not None:
+            return
+        if summary.nan and self._escaped is not None:
+            label = self._escaped
+        else:
+            label = self._add(Cause("written", summary, call.op, is_mask=_looks_deliberate(summary, None)))
+        self._store(tensor, [(label, ~tensor.isfinite())], call.op)
+
+    def _receive(self, call: OpCall) -> None:
+        """After a collective, what this rank did not bring itself came from a peer."""
+        own, self._offered = self._offered, None
+        for values in (values for tensor in call.inputs if (values := floats_of(tensor)) is not None):
+            if not all_finite(values) and (own is None or self._taints.get(storage_of(values)) is None):
+                label = self._causes.index(own) if own else self._add(Cause("received", Summary.of(values), call.op))
+                self._store(values, [(label, ~values.isfinite())], call.op)
+
+    def _elements_by_label(self, tensor: Tensor, values: Tensor) -> dict[int, Tensor]:
+        """Group the non-finite elements of ``values``, which are or were those of ``tensor``, by their label."""
+        elements = ~values.isfinite()
+        taint = self._taints.get(storage_of(tensor))
+        if taint is None:
+            summary, place = Summary.of(values), self._places.of(tensor)
+            found = Cause("found", summary, place=place, is_mask=_looks_deliberate(summary, place))
+            taint = _Taint(self._add(found), None)
+            if values is not tensor or _covers_storage(tensor) or place is None or place.role != "batch field":
+                self._taints.set(storage_of(tensor), taint)  # batch fields may be slices of one table
+        labels = _labels_like(taint, tensor)
+        if labels is None:
+            return {taint.label: elements}
+        return {label: elements & (labels == label) for label in labels[elements].unique().tolist()}
+
+    def _store(self, values: Tensor, labelled: list[tuple[int, Tensor]], writer: Op) -> None:
+        storage = storage_of(values)
+        assert storage is not None
+        taint = self._taints.get(storage)
+        only = labelled[0][0] if len(labelled) == 1 else None
+        if taint is not None and taint.labels is None and taint.label == only:
+            return
+        if taint is None or _covers_storage(values):
+            taint = _Taint(labelled[0][0], writer)
+            self._taints.set(storage, taint)
+            if only is not None:
+                return
+        if taint.labels is None:
+            size = storage.nbytes() // values.element_size()
+            taint.labels = torch.full((size,), taint.label, dtype=torch.int16, device=values.device)
+        if (labels := _labels_like(taint, values)) is not None and 0 not in labels.stride():
+            for label, elements in labelled:
+                labels.masked_fill_(elements, label)
+
+    def _add(self, cause: Cause) -> int:
+        if len(self._causes) >= _MOST_CAUSES:
+            raise OverflowError("the step makes too many distinct non-finite values to follow")
+        self._causes.append(cause)
+        return len(self._causes) - 1
+
+    def _precedence(self, label: int) -> tuple[bool, bool, int]:
+        cause = self._causes[label]
+        return cause.is_mask, cause.how == "received", label
+
+
+def _read_by(call: OpCall) -> list[Tensor]:
+    """The inputs whose values count: not an `out=`, the target of a copy, or the model of an `empty_like`."""
+    name = call.op.name
+    if name.endswith("_like") or name.startswith("new_"):
+        return []
+    overwritten = call.written if name in ("copy_", "fill_", "zero_") or not name.endswith("_") else []
+    return [tensor for tensor in call.inputs if not any(tensor is target for target in overwritten)]
+
+
+def _labels_like(taint: _Taint, tensor: Tensor) -> Tensor | None:
+    storage = storage_of(tensor)
+    if taint.labels is None or storage is None or len(taint.labels) != storage.nbytes() // tensor.element_size():
+        return None  # one label for all, or the memory is being read as another type
+    return taint.labels.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _covers_storage(tensor: Tensor) -> bool:
+    return tensor.numel() * tensor.element_size() >= tensor.untyped_storage().nbytes()
+
+
+def _is_additive_mask(values: Tensor) -> bool:
+    summary = Summary.of(values)
+    return summary.nonfinite == summary.negative_inf and summary.lowest == summary.highest == 0
+
+
+def _looks_deliberate(values: Summary, place: Any) -> bool:
+    """Whether infinities that the step did not compute are a mask or a starting bound."""
+    if values.nan:
+        return False
+    if place is not None and place.role == "batch field":
+        return not values.positive_inf and values.lowest == values.highest == 0
+    return not values.positive_inf or (values.lowest == values.highest and getattr(place, "role", "") != "parameter")

@@ -1,0 +1,78 @@
+"""Which output elements of one op depend on which of its non-finite inputs.
+
+No table of ops could stay complete, so this asks the op itself: it is run again with the other inputs made harmless.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_gradguard.support.tensors import values_of
+from lightning_gradguard.trace.tracer import OpCall
+
+# Tagged as pointwise, but each output element reads only one of the inputs.
+_SELECTING = ("where", "masked_fill", "masked_fill_")
+
+
+class Reach:
+    """``sources`` maps each label to the elements that carry it, by the id of the input."""
+
+    def __init__(self, call: OpCall, before: dict[int, Tensor], sources: dict[int, dict[int, Tensor]]) -> None:
+        self._call, self._before, self._sources = call, before, sources
+        self._dense = all(values_of(tensor) is tensor for tensor in (*call.inputs, *call.outputs))
+        self._pointwise = self._dense and call.signature.pointwise and call.op.name not in _SELECTING
+        self._runs: dict[frozenset[int], list[Tensor] | None] = {}
+
+    def of_labels(self, output: Tensor, labels: Collection[int]) -> Tensor | None:
+        """The elements that these labels spoil alone; None if that cannot be told."""
+        if self._pointwise:
+            reached = torch.zeros_like(output, dtype=torch.bool)
+            for label in labels:
+                for elements in self._sources[label].values():
+                    reached |= elements
+            return reached
+        rerun = self._rerun(output, labels)
+        return None if rerun is None else ~rerun.isfinite()
+
+    def of_op_itself(self, output: Tensor) -> Tensor | None:
+        """The elements that would be non-finite even if every input were finite."""
+        if self._pointwise:
+            reached = self.of_labels(output, self._sources)
+            return None if reached is None else ~reached
+        swamped = any(elements.all() for inputs in self._sources.values() for elements in inputs.values())
+        if "linalg" in self._call.op.name or (swamped and self._call.op.name not in _SELECTING):
+            return None  # stand-in values would decide the outcome, and may well make a singular matrix
+        rerun = self._rerun(output, ())
+        return None if rerun is None else (rerun.isnan() & output.isnan()) | (rerun.isinf() & (rerun == output))
+
+    def _rerun(self, output: Tensor, keep: Collection[int]) -> Tensor | None:
+        key = frozenset(keep)
+        if key not in self._runs:
+            self._runs[key] = self._run(key) if self._dense and not self._call.signature.random else None
+        outputs = self._runs[key]
+        position = next(index for index, tensor in enumerate(self._call.outputs) if tensor is output)
+        return outputs[position] if outputs is not None and outputs[position].shape == output.shape else None
+
+    def _run(self, keep: frozenset[int]) -> list[Tensor] | None:
+        call = self._call
+        stand_ins = {id(t): self._before.get(id(t), t).clone() for t in (*call.written, *call.statistics)}
+        for tensor in call.inputs:
+            for label in self._sources.keys() - keep:
+                if (elements := self._sources[label].get(id(tensor))) is not None:
+                    stand_ins[id(tensor)] = stand_ins.get(id(tensor), tensor).masked_fill(elements, 1 / math.pi)
+
+        def swap(value: Any) -> Any:
+            return [swap(item) for item in value] if isinstance(value, list) else stand_ins.get(id(value), value)
+
+        kwargs = {name: swap(value) for name, value in call.kwargs.items()}
+        twin = OpCall(call.op, call.function, call.signature, tuple(map(swap, call.args)), kwargs)
+        try:
+            twin.result = call.function(*twin.args, **twin.kwargs)
+        except RuntimeError:
+            return None
+        return twin.outputs if len(twin.outputs) == len(call.outputs) else None
