@@ -24,6 +24,8 @@ class Options:
     action: str
     report_dir: str | None
     ignore: tuple[tuple[str, str | None], ...]
+    save_repro: bool
+    repro_megabytes: float
     audit: bool
     spike_factor: float
     time_limit: float

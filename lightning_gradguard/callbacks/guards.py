@@ -42,6 +42,7 @@ class Guard(_Callback):
         *,
         report_dir: str | os.PathLike[str] | None = None,
         ignore: str | Sequence[str | dict[str, str]] | None = (),
+        save_repro: bool = False,
         audit: bool = False,
         spike_factor: float = 50.0,
         time_limit: float = 60.0,
@@ -49,6 +50,7 @@ class Guard(_Callback):
         hold_scheduler: bool = False,
         max_consecutive_skips: int | float = 10,
         max_skip_share: float = 0.25,
+        repro_megabytes: float = 1024.0,
         **unknown: Any,
     ) -> None:
         """
@@ -56,6 +58,7 @@ class Guard(_Callback):
             action: On an error: ``"raise"`` before the update, ``"skip"`` the update, or only ``"warn"``.
             report_dir: Where findings are written. By default, ``gradguard/`` in the Trainer's log directory.
             ignore: Kinds to leave alone, or ``"kind:glob"`` over parameter and module names.
+            save_repro: Also store the failing batches and the state before them, for ``gradguard replay``.
             audit: Replay the first steps, to find overwritten tensors that torch cannot see.
             spike_factor: A gradient norm this many times its recent median is a spike.
             time_limit: Seconds that one diagnosis may take.
@@ -63,6 +66,7 @@ class Guard(_Callback):
             hold_scheduler: With ``action="skip"``, keep per-step schedulers from advancing on a skipped step.
             max_consecutive_skips: Stop when more steps than this would be skipped in a row.
             max_skip_share: Stop when more than this share of the last 100 steps would be skipped.
+            repro_megabytes: The most that one repro may hold.
 
         Raises:
             TypeError: For an unknown option.
@@ -75,6 +79,8 @@ class Guard(_Callback):
             action=options.parse_action(action),
             report_dir=options.parse_directory("report_dir", report_dir),
             ignore=options.parse_ignore(ignore),
+            save_repro=options.parse_flag("save_repro", save_repro),
+            repro_megabytes=options.parse_number("repro_megabytes", repro_megabytes, above=0),
             audit=options.parse_flag("audit", audit),
             spike_factor=options.parse_number("spike_factor", spike_factor, above=1),
             time_limit=options.parse_number("time_limit", time_limit, above=0, at_most=86400),

@@ -31,6 +31,7 @@ class Session:
         guards: Sequence[Options],
         record: Callable[[Finding], None],
     ) -> None:
+        self._trainer = trainer
         policy, lost = Policy(guards), None
         log_dir = trainer.log_dir  # a broadcast, so every rank asks, and before anything that could fail on one
         peers = Peers(trainer.global_rank, trainer.world_size)
@@ -45,6 +46,7 @@ class Session:
         local = log_dir if log_dir is not None and "://" not in str(log_dir) else Path.cwd()
         reporter = Reporter(policy, Path(local, "gradguard"), peers, record)
         self.run = Run(TrainerHost(trainer, module, coverage.unreplayable), policy, peers, reporter)
+        reporter.after_save = self._save_repro
         if lost is not None:
             self.run.report_internal("opening its channel to the other ranks", lost)
         self.seam = Seam(trainer, self.run)
@@ -69,6 +71,13 @@ class Session:
 
     def state_dict(self) -> dict[str, Any]:
         return {"version": STATE_VERSION, **self.engine.gate.state_dict()}
+
+    def _save_repro(self, finding: Finding, folder: Path) -> None:
+        wanted = self.run.policy.options(finding.kind).save_repro and finding.kind != "internal_error"
+        if wanted and finding.severity != "info" and finding.rank == self.run.peers.rank:
+            from lightning_gradguard.callbacks import repro_capture  # it needs safetensors, which most runs do not
+
+            self.run.attempt("saving a repro", repro_capture.save, self._trainer, self.run, finding, folder)
 
     def _load(self, state: dict[str, Any]) -> None:
         if state["version"] > STATE_VERSION:

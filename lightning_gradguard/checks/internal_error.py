@@ -5,14 +5,14 @@ from __future__ import annotations
 import traceback
 
 from lightning_gradguard.finding import Finding
+from lightning_gradguard.support import words
 
 
 def finding_for(check: str, error: BaseException) -> Finding:
-    reason = str(error).strip().partition("\n")[0]
     return Finding(
         "internal_error",
         "warning",
-        f"the guard could not finish {check}: {type(error).__name__}{f': {reason}' if reason else ''}",
+        f"the guard could not finish {check}: {type(error).__name__}: {words.first_line(error)}",
         "training goes on under the checks that still work; if the cause is not the machine's, please report it with "
         "this finding.json",
         "observed",

@@ -21,6 +21,7 @@ from lightning_gradguard.response.peers import Peers
 from lightning_gradguard.response.reporter import Reporter
 from lightning_gradguard.response.rollback import Rollback
 from lightning_gradguard.sentinel.reading import Reading, Stamp
+from lightning_gradguard.support import words
 from lightning_gradguard.trace.stack import Locator, Stack
 
 _P = ParamSpec("_P")
@@ -86,7 +87,7 @@ class Run:
             return search(*args, **kwargs)
         except Exception as error:
             self._failed_diagnoses[kind] += 1
-            self.replay_failure = f"the diagnosis did not finish: {str(error).partition(chr(10))[0] or repr(error)}"
+            self.replay_failure = f"the diagnosis did not finish: {words.first_line(error)}"
             self.report_internal("a diagnosis", error)
             return None
 

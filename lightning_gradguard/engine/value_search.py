@@ -13,6 +13,7 @@ from lightning_gradguard.engine.triage import harmful_rows
 from lightning_gradguard.finding import Finding, with_notes
 from lightning_gradguard.replay.sandbox import stop
 from lightning_gradguard.replay.snapshot import Step
+from lightning_gradguard.support import words
 from lightning_gradguard.support.nested import nonfinite_fields
 from lightning_gradguard.trace.doubts import Doubts
 from lightning_gradguard.trace.provenance import Provenance
@@ -50,7 +51,9 @@ def _replay(run: Run, step: Step, optimizer: Any, scale: float, *, hooks: bool) 
         spoilage = Spoilage(stage.tracer, provenance, [optimizer], found, at_loss=has_bad_loss(step))
         stage.observe(provenance, spoilage)
         stage.stand_ins.loss_scale = scale
-        if stage.run(hooks=hooks) is None and spoilage.harm is None:
+        if (error := stage.run(hooks=hooks)) is not None:
+            run.replay_failure = f"the replay raised {type(error).__name__} instead: {words.first_line(error)}"
+        elif spoilage.harm is None:
             stage.finish(spoilage.inspect_gradients)
         # A loss that fails only in the replay shows that the replay is not the step that failed.
         unfaithful = bool(step.losses) and not has_bad_loss(step) and not spoilage.reported_loss_was_finite

@@ -36,7 +36,7 @@ class StandIns:
             patches.set(scaler, "update", lambda *args, **kwargs: None)
             patches.set(scaler, "get_scale", lambda: self.loss_scale)
         # These two have no instance to hook, and the live step never sees them patched.
-        patches.set(torch.autograd, torch_private.ENGINE_ENTRY, partial(self._backward, torch_private.run_engine))
+        patches.set(torch.autograd, torch_private.ENGINE_ENTRY, self._backward)
         patches.set(nn.Parameter, "__new__", staticmethod(partial(self._new_parameter, nn.Parameter.__new__)))
 
     def note_loss(self, loss: Tensor) -> None:
@@ -77,16 +77,8 @@ class StandIns:
             self._tracer.announce("on_parameter", data, parameter)
         return parameter
 
-    def _backward(
-        self,
-        engine: Callable[..., Any],
-        roots: Any,
-        seeds: Any,
-        retains: bool,
-        creates: bool,
-        inputs: Any,
-        **flags: Any,
-    ) -> Any:
+    def _backward(self, roots: Any, seeds: Any, retains: bool, creates: bool, inputs: Any, *rest: Any, **flags: Any) -> Any:
+        engine = torch_private.run_engine
         accumulates = flags.get("accumulate_grad", False)
         self._tracer.announce("before_backward", roots, accumulates=accumulates, retains=retains)
         with torch_private.without_modes():
@@ -104,6 +96,6 @@ class StandIns:
                     leaf.grad = gradient.clone() if leaf.grad is None else leaf.grad + gradient
             result = ()
         else:
-            result = engine(roots, seeds, retains, creates, inputs, **flags)
+            result = engine(roots, seeds, retains, creates, inputs, *rest, **flags)
         self._tracer.announce("after_backward")
         return result

@@ -29,6 +29,7 @@ class Reporter:
         self._policy, self._default_dir, self._peers, self._record = policy, default_dir, peers, record
         self._paths: dict[tuple[object, ...], Path | None] = {}
         self._disk_failed = False
+        self.after_save: Callable[[Finding, Path], None] = lambda finding, folder: None
 
     def is_new(self, finding: Finding) -> bool:
         return cause_key(finding) not in self._paths
@@ -51,6 +52,8 @@ class Reporter:
             failure = error
         if show and finding.severity != "info":
             say("\n" + text.render(finding, self.path_of(finding), colour=text.wants_colour(sys.stderr)) + "\n")
+        if (path := self.path_of(finding)) is not None:
+            self.after_save(finding, path.parent)
         if failure is not None and not self._disk_failed:
             self._disk_failed = True
             self.publish(internal_error.finding_for("writing its report", failure), show=True, save=False)

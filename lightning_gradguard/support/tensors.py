@@ -44,7 +44,7 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
 
 
 def can_be_nonfinite(tensor: Tensor) -> bool:
-    return (tensor.is_floating_point() and tensor.element_size() > 1) or tensor.is_complex()
+    return (tensor.is_floating_point() and tensor.dtype.itemsize > 1) or tensor.is_complex()
 
 
 def floats_of(tensor: Tensor) -> Tensor | None:

@@ -21,3 +21,7 @@ def counted(count: int, noun: str) -> str:
 
 def rows(numbers: Sequence[int]) -> str:
     return f"{'row' if len(numbers) == 1 else 'rows'} {listing(numbers)}"
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:300] or "no message"

@@ -25,6 +25,7 @@ CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")
 _SHAPE_OF_FIRST = ("grad", "grad=", "grad_fn", "requires_grad=", "_base", "register_hook", "retain_grad")
 _SHAPE_OF_REST = ("to", "type_as", "view_as", "expand_as", "reshape_as")
 _ARITHMETIC = ("add", "sub", "mul", "div", "pow", "full", "fill", "setitem", "tensor", "where", "clamp", "lerp")
+_GATHERS = ("all_gather", "all_to_all", "reduce_scatter")  # they write to their first argument
 _LOSSES = ("cross_entropy", "kl_div", "cosine_similarity", "_loss")
 
 How = Literal["function", "no_grad", "custom function", "frozen", "unseen"]
@@ -128,6 +129,9 @@ class Cuts(Observer):
                 escape.flow |= flow
         elif call.name in ("__setitem__", "data=") and isinstance(subject, Tensor):
             self._derive(call.name, subject, flow, in_place=True)
+        elif call.name.startswith(_GATHERS):
+            for result in tensors_in(subject):
+                self._derive(call.name, result, flow, in_place=True)
         else:
             for result in tensors_in(call.result):
                 writes = (call.name.endswith("_") and not call.name.endswith("__")) or call.name.startswith("__i")

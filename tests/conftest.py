@@ -1,0 +1,25 @@
+import logging
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+import torch
+
+for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
+    logging.getLogger(package).setLevel(logging.WARNING)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        marker = item.get_closest_marker("cuda")
+        if marker is not None and torch.cuda.device_count() < marker.kwargs.get("devices", 1):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    """Reports and logs go to the working directory by default."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("GRADGUARD", raising=False)
+    torch.manual_seed(0)
