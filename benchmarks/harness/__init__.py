@@ -1,0 +1,1 @@
+"""What the cost benchmarks share: workloads, contenders, clocks and memory meters."""

@@ -1,0 +1,1 @@
+"""Reading, running and judging the programs in ``benchmarks/cases``."""

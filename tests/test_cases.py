@@ -1,0 +1,24 @@
+"""Every program in benchmarks/cases, by the rules in its README."""
+
+import pytest
+
+from benchmarks.scoring.case import CASE_FILES, load
+from benchmarks.scoring.launch import run
+from benchmarks.scoring.rank import GUARD
+from benchmarks.scoring.verdicts import broken_problems, healthy_problems
+
+CASES = [load(name) for name in CASE_FILES]
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.has_broken_side], ids=lambda case: case.name)
+def test_broken_program_is_diagnosed(case):
+    outcome = run(case, fixed=False, tool=GUARD)
+    print(outcome.output)
+    assert list(broken_problems(case, outcome)) == []
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_healthy_program_is_untouched(case):
+    outcome = run(case, fixed=True, tool=GUARD)
+    print(outcome.output)
+    assert list(healthy_problems(outcome, run(case, fixed=True, tool=None))) == []
