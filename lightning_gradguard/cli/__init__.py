@@ -1,0 +1,114 @@
+"""The `gradguard` command: its arguments and exit codes."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from lightning_gradguard.cli import viewing
+from lightning_gradguard.cli.lookup import BadCall, complain
+
+_PATH = "a finding.json, its folder, or any folder above it"
+_EXIT_CODES = """\
+exit codes:
+  0  done; for `replay`, the stored steps ran and passed
+  1  `replay` only: the steps fail again
+  2  a bad call or file, or a replay that could not tell"""
+_REPLAY = """\
+Run the steps that `GradGuard(save_repro=True)` stored, in one process, on your code as it is now.
+Replay before you change anything, to see the failure recur (exit 1); then after your fix (exit 0).
+
+The factory takes no arguments, and returns your LightningModule, or `module, callbacks`. Weights,
+buffers, random states and whatever training had changed are put back. What only your constructor
+sets stays as you set it, so that a fix there counts.
+
+example:
+  gradguard replay gradguard/step17-rank1-nonfinite_forward --model train:build_model --pdb"""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        arguments = _parser().parse_args(argv)
+    except SystemExit as exit:
+        return int(exit.code or 0)
+    try:
+        code: int = arguments.run(arguments)
+        sys.stdout.flush()
+    except BadCall as error:
+        complain(error)
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except Exception:  # left to Python, this would exit with 1, which means that the failure recurs
+        traceback.print_exc()
+        complain("the command failed; the file may be damaged")
+    else:
+        return code
+    return 2
+
+
+def _replay(arguments: argparse.Namespace) -> int:
+    from lightning_gradguard.cli import replay  # it imports torch and Lightning, which takes seconds
+
+    return replay.run(arguments)
+
+
+def _parser() -> argparse.ArgumentParser:
+    layout = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(
+        "gradguard", description="Read and replay what GradGuard found.", epilog=_EXIT_CODES, formatter_class=layout
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(
+        name: str, run: Callable[[argparse.Namespace], int], summary: str, more: str
+    ) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=more, epilog=_EXIT_CODES, formatter_class=layout)
+        added.set_defaults(run=run)
+        return added
+
+    show = command(
+        "show",
+        viewing.show,
+        "print a finding, or list a run's findings",
+        "Print one finding in full. For a folder that holds several, list them.",
+    )
+    show.add_argument("path", metavar="PATH", type=Path, help=_PATH)
+    show.add_argument("--json", action="store_true", help="print an object for a finding, a list for a folder above")
+
+    replay = command("replay", _replay, "run the failing steps again, or verify a fix", _REPLAY)
+    replay.add_argument("path", metavar="PATH", type=Path, help="a finding's folder, or one above with a single repro")
+    replay.add_argument(
+        "--model", required=True, metavar="MODULE:FACTORY", help="`package.module:factory` or `file.py:factory`"
+    )
+    replay.add_argument("--pdb", action="store_true", help="open the debugger in your code, at the failing op")
+    replay.add_argument(
+        "--keep",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        help="leave these weights, attributes or optimizers (`optimizer0`) as the factory made them; may be repeated",
+    )
+    replay.add_argument("--precision", help="a Lightning precision such as 32-true (default: the run's)")
+    replay.add_argument("--device", choices=("cpu", "cuda"), help="default: the run's if there is one here, else cpu")
+
+    report = command(
+        "report",
+        viewing.report,
+        "write one self-contained HTML page",
+        "Write the findings as one HTML page, with source and plots. It needs no network and no other file.",
+    )
+    report.add_argument("path", metavar="PATH", type=Path, help=_PATH)
+    report.add_argument("-o", "--output", metavar="FILE", type=Path, help=f"default: {viewing.REPORT_NAME} in PATH")
+
+    explain = command(
+        "explain",
+        viewing.explain,
+        "print the page on a kind of fault",
+        "Print what a kind means, why it happens and how to fix it, with a broken and a fixed example.",
+    )
+    explain.add_argument("kind", metavar="KIND", nargs="?", help="such as inplace_conflict; leave it out for a list")
+    return parser

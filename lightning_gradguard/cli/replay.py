@@ -1,0 +1,100 @@
+"""`gradguard replay`: the only command that needs torch and the user's code."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import operator
+import pdb
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from lightning_gradguard.callbacks.coverage import is_a
+from lightning_gradguard.callbacks.repro_replay import Request, replay
+from lightning_gradguard.callbacks.repro_restore import CannotReplay
+from lightning_gradguard.cli import debugger
+from lightning_gradguard.cli.lookup import BadCall, find_repro, reading
+from lightning_gradguard.engine.run import Run
+from lightning_gradguard.finding import Finding, GradGuardError
+from lightning_gradguard.report import repro_files, text
+from lightning_gradguard.support import words
+
+_EXIT_CODES = {"passes": 0, "fails": 1, "unknown": 2}
+
+
+def run(arguments: argparse.Namespace) -> int:
+    folder = find_repro(arguments.path)
+    with reading(folder):
+        manifest = repro_files.read_manifest(folder)
+        tensors = repro_files.read_tensors(folder, manifest)
+    if not manifest["steps"]:
+        raise BadCall(f"this repro cannot be replayed, since it lacks {'; '.join(repro_files.omissions(manifest))}")
+    module, callbacks = _build(arguments.model)
+    request = Request(module, callbacks, arguments.keep, arguments.precision, arguments.device)
+    stopped = False
+
+    def on_alarm(guarded: Run, finding: Finding, is_failure: bool) -> None:
+        nonlocal stopped
+        print(text.render(finding, colour=text.wants_colour(sys.stdout)), flush=True)
+        if arguments.pdb and is_failure and not stopped:
+            stopped = debugger.stop_at(guarded, finding)
+
+    try:
+        outcome = replay(manifest, tensors, request, on_alarm)
+    except CannotReplay as error:
+        raise BadCall(str(error)) from None
+    raised = None if isinstance(outcome.error, GradGuardError) else outcome.error
+    if raised is not None and outcome.verdict == "unknown":
+        traceback.print_exception(raised)
+    notes = [f"left out: {omission}" for omission in repro_files.omissions(manifest)]
+    notes += [f"note: {note}" for note in outcome.notes]
+    if arguments.pdb and not stopped and outcome.verdict != "passes":
+        if raised is not None:
+            pdb.post_mortem(raised.__traceback__)
+        else:
+            notes.append("note: no op is to blame for this, so `--pdb` had nowhere to stop")
+    print(*map(text.printable, [*notes, f"replay: {outcome.message}"]), sep="\n")
+    return _EXIT_CODES[outcome.verdict]
+
+
+def _build(target: str) -> tuple[Any, Sequence[Any] | None]:
+    """The module that the factory makes, and its callbacks if it names any."""
+    source, _, name = target.rpartition(":")
+    if not source or not name:
+        raise BadCall(f"--model takes `package.module:factory` or `file.py:factory`, not {target!r}")
+    imported = _import(source)
+    try:
+        factory = operator.attrgetter(name)(imported)
+    except AttributeError:
+        raise BadCall(f"`{source}` has no `{name}`") from None
+    try:
+        built = factory if is_a(factory, "LightningModule") else factory()
+    except (Exception, SystemExit) as error:
+        traceback.print_exception(error)
+        raise BadCall(f"`{name}()` raised {type(error).__name__}: {words.first_line(error)}") from None
+    module, callbacks = built if isinstance(built, tuple) and len(built) == 2 else (built, None)
+    listed = callbacks is None or (isinstance(callbacks, list | tuple) and all(is_a(c, "Callback") for c in callbacks))
+    if is_a(module, "OptimizedModule"):  # `torch.compile` wraps the LightningModule as its only child
+        module = next(module.children())
+    if not is_a(module, "LightningModule") or not listed:
+        raise BadCall(
+            f"`{name}()` must return a LightningModule, or one and a list of callbacks; it gave {type(built).__name__}"
+        )
+    return module, callbacks
+
+
+def _import(source: str) -> Any:
+    folder, name = (Path(source).parent, Path(source).stem) if source.endswith(".py") else (Path(), source)
+    if source.endswith(".py") and not Path(source).is_file():
+        raise BadCall(f"{source} does not exist")
+    # As `python -m` does, and an installed script does not.
+    sys.path[:0] = dict.fromkeys([str(folder.absolute()), str(Path.cwd())])
+    try:
+        return importlib.import_module(name)
+    except (Exception, SystemExit) as error:
+        if not (isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}.")):
+            traceback.print_exception(error)
+        raise BadCall(f"`{source}` could not be imported: {type(error).__name__}: {words.first_line(error)}") from None

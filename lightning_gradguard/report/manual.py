@@ -1,0 +1,11 @@
+"""The page on each kind of fault. They ship in the package, and docs/kinds links to them."""
+
+from importlib import resources
+
+
+def page(kind: str) -> str:
+    return (resources.files(__package__) / "kinds" / f"{kind}.md").read_text(encoding="utf-8")
+
+
+def title(kind: str) -> str:
+    return page(kind).partition("\n")[0].removeprefix("# ")

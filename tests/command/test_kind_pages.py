@@ -1,0 +1,55 @@
+"""Each page's example is run as printed, and again with its diff applied."""
+
+import contextlib
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from lightning_gradguard.finding import KINDS
+from lightning_gradguard.report import files, manual
+
+DOCS = Path(__file__).parents[2] / "docs" / "kinds"
+FAULTS = [kind for kind in KINDS if kind != "internal_error"]
+
+
+def examples(kind):
+    broken, diff = (re.search(f"```{name}\n(.*?)```", manual.page(kind), re.S)[1] for name in ("python", "diff"))
+    before, after = ("".join(row[1:] for row in diff.splitlines(True) if row[0] in keep) for keep in (" -", " +"))
+    assert broken.count(before) == 1
+    return broken, broken.replace(before, after)
+
+
+def alarms():
+    findings = [files.from_json(path.read_text()) for path in Path().rglob("finding.json")]
+    return {finding.kind for finding in findings if finding.severity != "info"}
+
+
+@pytest.mark.parametrize("kind", FAULTS)
+def test_broken_example_gives_its_kind(kind, program, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    with contextlib.suppress(RuntimeError, AssertionError):
+        program(examples(kind)[0])
+    assert alarms() == {kind}
+
+
+@pytest.mark.parametrize("kind", FAULTS)
+def test_fixed_example_trains_with_no_alarm(kind, program, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    trainer = program(examples(kind)[1]).trainer
+    assert trainer.global_step > 0
+    assert all(torch.isfinite(weight).all() for weight in trainer.lightning_module.parameters())
+    assert alarms() == set()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_explain_prints_the_page_in_docs(kind, gradguard):
+    assert gradguard("explain", kind) == (0, (DOCS / f"{kind}.md").read_text(), "")
+
+
+def test_explain_lists_the_kinds_and_corrects_a_typo(gradguard):
+    assert [line.split()[0] for line in gradguard("explain").out.splitlines()] == list(KINDS)
+    result = gradguard("explain", "graph_cat")
+    assert result.code == 2
+    assert "Did you mean graph_cut?" in result.err
