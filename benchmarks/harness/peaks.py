@@ -42,6 +42,8 @@ def _cuda_peaks(train: Callable[[Boundary], object], device: torch.device) -> li
 
 
 def _cpu_peaks(train: Callable[[Boundary], object]) -> list[int]:
+    """The profiler sees one thread, so under DDP a buffer that gloo's own thread frees stays counted."""
+
     def mark(_: int) -> None:
         with profiler.record_function(_BOUNDARY):
             pass

@@ -12,6 +12,7 @@ import tempfile
 import time
 from dataclasses import dataclass
 from multiprocessing.connection import wait
+from multiprocessing.context import ForkServerContext
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -62,10 +63,14 @@ def run(case: Case, *, fixed: bool, tool: str | None) -> Outcome:
         return Outcome(endings, findings, "".join(texts("*.log")), in_time and len(endings) == case.ranks)
 
 
-def _run_ranks(job: Job, timeout: float) -> bool:
+def fork_server() -> ForkServerContext:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
-    processes = [context.Process(target=train, args=(job, rank)) for rank in range(job.ranks)]
+    return context
+
+
+def _run_ranks(job: Job, timeout: float) -> bool:
+    processes = [fork_server().Process(target=train, args=(job, rank)) for rank in range(job.ranks)]
     for process in processes:
         process.start()
     deadline = time.monotonic() + timeout

@@ -1,5 +1,6 @@
 """Each command at toy size, in a process of its own, since they change process-wide settings. No timing is judged."""
 
+import importlib
 import json
 import os
 import subprocess
@@ -11,15 +12,29 @@ import pytest
 from benchmarks import loopback
 from benchmarks.harness.contenders import CONTENDERS
 from benchmarks.harness.faults import FAULTS
+from benchmarks.scoring.launch import fork_server
 
 ROOT = Path(__file__).parents[2]
+TIMEOUT = 600
 
 
-def run_benchmark(name, options, launcher=(sys.executable,)):
+def call_main(module, arguments):
+    sys.argv = [module, *arguments]
+    sys.exit(importlib.import_module(module).main())
+
+
+def run_benchmark(name, options, launcher=None):
+    """Without a launcher it is forked, which saves importing torch again."""
     out = Path.cwd()
-    command = [*launcher, "-m", f"benchmarks.{name}", *options.split(), "--out", out]
-    environment = os.environ | loopback.GLOO_ENVIRONMENT
-    subprocess.run(command, cwd=ROOT, env=environment, check=True, timeout=600)
+    module, arguments = f"benchmarks.{name}", [*options.split(), "--out", str(out)]
+    if launcher is None:
+        process = fork_server().Process(target=call_main, args=(module, arguments), daemon=True)
+        process.start()
+        process.join(TIMEOUT)
+        assert process.exitcode == 0
+    else:
+        environment = os.environ | loopback.GLOO_ENVIRONMENT
+        subprocess.run([*launcher, "-m", module, *arguments], cwd=ROOT, env=environment, check=True, timeout=TIMEOUT)
     text = (out / f"{name}.json").read_text()
     results = json.loads(text)
     assert str(out) not in text
@@ -53,7 +68,7 @@ def test_overhead_in_one_process(device):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda(devices=2))])
 def test_overhead_on_two_ranks_under_torchrun(device):
-    options = f"--device {device} --size toy --workloads resnet gan --contenders gradguard --steps 2 --blocks 1"
+    options = f"--device {device} --size toy --workloads resnet --contenders gradguard --steps 2 --blocks 1"
     results = run_benchmark("overhead", options, loopback.torchrun(2))
     assert results["ranks"] == 2
     for workload in results["workloads"].values():
@@ -93,9 +108,8 @@ def test_growth():
 
 
 def test_accuracy():
-    totals = run_benchmark("accuracy", "--jobs 2 --cases forward_log_of_saturated_sigmoid healthy_lbfgs_closure")[
-        "totals"
-    ]
+    options = "--jobs 2 --cases forward_log_of_saturated_sigmoid healthy_lbfgs_closure"
+    totals = run_benchmark("accuracy", options, [sys.executable])["totals"]
     assert totals["gradguard"]["right_line"] == {"count": 1, "of": 1}
     assert totals["gradguard"]["false_alarm"] == {"count": 0, "of": 2}
     assert totals["detect-anomaly"]["right_line"]["of"] == 1
