@@ -227,6 +227,7 @@ class _Capture:
             "max_epochs": trainer.max_epochs,
             "max_steps": trainer.max_steps,
             "estimated_stepping_batches": total if math.isfinite(total) else None,
+            "distributed": host.ddp is not None or self._finding.world_size > 1,
             "find_unused_parameters": host.ddp is None or host.ddp.find_unused_parameters or host.ddp.static_graph,
             "callbacks": [{"class": type(c).__name__, "blamed": _is_blamed(c, self._finding)} for c in callbacks],
         }

@@ -11,11 +11,13 @@ from lightning_gradguard.callbacks import lightning_private
 from lightning_gradguard.callbacks.coverage import is_a
 from lightning_gradguard.callbacks.guards import GradGuard
 from lightning_gradguard.callbacks.repro_restore import CannotReplay, Restorer
+from lightning_gradguard.callbacks.repro_trainer import PRECISIONS
 from lightning_gradguard.engine.run import Run
 from lightning_gradguard.finding import Finding
 from lightning_gradguard.replay.host import Moment
 from lightning_gradguard.report.repro_decode import Decoder
 from lightning_gradguard.report.repro_files import Manifest
+from lightning_gradguard.support.nested import map_arrays
 from lightning_gradguard.support.patches import Patches
 
 # Passes over the stored steps. Some faults need a graph left over from the step before, or a run of overflows.
@@ -54,6 +56,15 @@ class Director(GradGuard):
     def _moment(self) -> Moment:
         return Moment(self._step["epoch"], self._step["batch_idx"], self._step["global_step"])
 
+    def _batch(self) -> Any:
+        """A fresh copy. It was stored in the run's precision, and the replay may use another."""
+        assert self._session is not None
+        batch = self._decoder.decode(self._step["batch"])
+        then, now = PRECISIONS.get(self._manifest["trainer"]["precision"]), PRECISIONS[self._session.run.host.precision]
+        if then is now:
+            return batch
+        return map_arrays(batch, lambda array: array.to(now) if array.dtype is then else array)
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         super().on_train_start(trainer, pl_module)
         if self._session is None:
@@ -88,7 +99,7 @@ class Director(GradGuard):
     def _with_stored_batch(self, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if type(args[-2]) is not int:  # the sandbox's rehearsal brings a batch of its own
             return hook(*args, **kwargs)
-        return hook(*args[:-2], self._decoder.decode(self._step["batch"]), self._step["batch_idx"], **kwargs)
+        return hook(*args[:-2], self._batch(), self._step["batch_idx"], **kwargs)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         self._position = batch_idx
@@ -104,7 +115,7 @@ class Director(GradGuard):
             self._restorer.restore_random(step, host.device)
             self.steps_run += 1
         # Lightning passes `batch_idx` only to a step that asks for it.
-        return original(*(self._decoder.decode(step["batch"]), step["batch_idx"])[: len(positions)])
+        return original(*(self._batch(), step["batch_idx"])[: len(positions)])
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
@@ -112,7 +123,9 @@ class Director(GradGuard):
         passes, partial = divmod(self.steps_run, len(self._steps))
         if updated and self._was_taken() and passes >= _LEAST_PASSES.get(self._manifest["kind"], 1):
             self.finished = trainer.should_stop = not partial or pl_module.automatic_optimization
-        # Or the run's `max_steps` could end the replay early.
+        if any(finding.kind == self._manifest["kind"] and finding.severity != "info" for finding in self.findings):
+            trainer.should_stop = True  # repeating a fault would only make up others, such as a collapsing scale
+        # Turn the clock back, or the run's `max_steps` could end the replay early.
         lightning_private.set_clock(trainer, self._patches, self._moment())
 
     def _was_taken(self) -> bool:

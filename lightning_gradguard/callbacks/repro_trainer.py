@@ -19,7 +19,15 @@ from lightning_gradguard.callbacks.repro_restore import CannotReplay
 from lightning_gradguard.report.repro_files import Manifest
 from lightning_gradguard.support.patches import Patches
 
-PRECISIONS = ("32-true", "64-true", "16-mixed", "bf16-mixed", "16-true", "bf16-true")
+# With the dtype in which each one hands a batch to the step.
+PRECISIONS = {
+    "32-true": torch.float32,
+    "64-true": torch.float64,
+    "16-mixed": torch.float32,
+    "bf16-mixed": torch.float32,
+    "16-true": torch.float16,
+    "bf16-true": torch.bfloat16,
+}
 
 
 @contextlib.contextmanager
@@ -28,7 +36,9 @@ def trainer_for(
 ) -> Iterator[Any]:
     """``scaler`` is the state of the run's GradScaler; ``options`` go to the Trainer."""
     if precision not in PRECISIONS:
-        raise CannotReplay(f"the precision {precision!r} cannot be rebuilt here; choose one with `--precision`")
+        raise CannotReplay(f"a replay cannot run in {precision!r}; `--precision` takes {', '.join(PRECISIONS)}")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise CannotReplay("there is no CUDA device here; use `--device cpu`")
     package, settings = _package_of(module), manifest["trainer"]
     environments = importlib.import_module(f"{package.__name__}.plugins.environments")
 
@@ -59,7 +69,7 @@ def trainer_for(
     else:
         options["precision"] = precision
     with contextlib.ExitStack() as stack:
-        if manifest["world_size"] > 1:
+        if settings["distributed"]:
             stack.enter_context(_group_of_one())
             options["strategy"] = package.strategies.DDPStrategy(
                 process_group_backend="gloo", find_unused_parameters=settings["find_unused_parameters"]

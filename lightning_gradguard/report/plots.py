@@ -35,7 +35,7 @@ class Plot:
 
 @dataclass(frozen=True)
 class HeatMap:
-    rows: list[tuple[str, str, list[tuple[str, str]]]]  # name, last value, and each cell's class and title
+    rows: list[tuple[str, str, list[tuple[str, str]]]]  # name, last finite value, and each cell's class and title
     steps: tuple[str, str]
     extent: tuple[str, str]
 
@@ -126,7 +126,7 @@ def heat_map(module_norms: Any) -> HeatMap | None:
     rows = [
         (
             name,
-            _label(next((value for value in reversed(values) if value is not None), None)),
+            _label(next((value for value in reversed(values) if _is_drawable(value)), None)),
             [(shade(value), f"step {step}: {_label(value)}") for step, value in zip(steps, values, strict=False)],
         )
         for name, values in norms.items()

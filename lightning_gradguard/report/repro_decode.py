@@ -25,7 +25,6 @@ from lightning_gradguard.report.files import UnreadableFile
 from lightning_gradguard.report.repro_encode import Node
 from lightning_gradguard.support.ownership import Ownership
 
-_BATCH_LIBRARIES = ("torch_geometric.data.", "detectron2.structures.")
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _LAYOUTS = {"jagged": torch.jagged, "sparse_csr": torch.sparse_csr, "sparse_csc": torch.sparse_csc}
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
@@ -84,8 +83,9 @@ class Decoder:
                 return deque(self._value(node["items"]), node["maxlen"])
             case "enum":
                 cls = self._class(node)
-                is_enum = cls is not None and issubclass(cls, enum.Enum)
-                return cls[node["name"]] if is_enum else self._value(node["value"])  # type: ignore[index]
+                if cls is not None and issubclass(cls, enum.Enum) and node["name"] in cls.__members__:
+                    return cls[node["name"]]
+                return self._value(node["value"])
             case "opaque":
                 return None
             case kind if kind in _LEAVES:
@@ -119,8 +119,9 @@ class Decoder:
         value: Any
         if kind == "dict":
             base = OrderedDict if cls is not None and issubclass(cls, OrderedDict) else dict
-            value = base.__new__(cls) if cls is not None and issubclass(cls, dict) else _AttributeDict()
-            value = value if "class" in node else {}
+            if cls is None or not issubclass(cls, dict):
+                cls = _AttributeDict if "class" in node else dict
+            value = base.__new__(cls)
             for key, item in node["items"]:
                 base.__setitem__(value, self._value(key), self._value(item))
             if node.get("keys_are_attributes"):
@@ -158,8 +159,7 @@ class Decoder:
         if hasattr(cls, "__del__"):  # it would act on attributes that the file chose
             return False
         plain = cls in (SimpleNamespace, OrderedDict) or issubclass(cls, tuple | enum.Enum | UserDict | UserList)
-        is_record = plain or dataclasses.is_dataclass(cls) or cls.__module__.startswith(_BATCH_LIBRARIES)
-        return is_record or self._ownership.owns_type(cls)
+        return plain or dataclasses.is_dataclass(cls) or self._ownership.owns_type(cls)
 
 
 class _AttributeDict(dict[Any, Any]):

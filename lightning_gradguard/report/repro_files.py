@@ -10,6 +10,7 @@ import json
 import shutil
 import uuid
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +37,10 @@ _FIELDS = {
     "tensors": dict,
 }
 _OMISSION_FIELDS = {"what": str, "why": str, "names": list, "needed": bool}
+_STEP_FIELDS = {"epoch": int, "batch_idx": int, "global_step": int, "random": dict}
+_TRAINER_FIELDS = {"precision": str, "device": str, "accumulate_grad_batches": int, "callbacks": list}
+_GUARD_FIELDS = {"ignore": list, "audit": bool, "baselines": dict}
+_STATE_FIELDS = {"tensors": dict, "attributes": list, "requires_grad": dict, "training": dict, "optimizers": list}
 
 Manifest = dict[str, Any]
 
@@ -83,6 +88,11 @@ def read_manifest(folder: Path) -> Manifest:
     _require(manifest, _FIELDS)
     for omission in manifest["left_out"]:
         _require(omission, _OMISSION_FIELDS)
+    for step in manifest["steps"]:
+        _require(step, _STEP_FIELDS)
+    _require(manifest["trainer"], _TRAINER_FIELDS)
+    _require(manifest["guard"], _GUARD_FIELDS)
+    _require(manifest["state"], _STATE_FIELDS if manifest["steps"] else {})
     return manifest
 
 
@@ -109,7 +119,7 @@ def omissions(manifest: Manifest) -> list[str]:
     return [f"{omission['what']}: {omission['why']}" for omission in manifest["left_out"]]
 
 
-def _require(record: object, fields: dict[str, type]) -> None:
+def _require(record: object, fields: Mapping[str, type]) -> None:
     for name, kind in fields.items():
         if not isinstance(record, dict) or not isinstance(record.get(name), kind):
             raise UnreadableFile(f"{MANIFEST} is damaged: `{name}` is missing or malformed")

@@ -27,11 +27,17 @@ def alarms():
 
 
 @pytest.mark.parametrize("kind", FAULTS)
-def test_broken_example_gives_its_kind(kind, program, monkeypatch):
+def test_broken_example_gives_its_kind_and_so_does_its_replay(kind, program, gradguard, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    broken = examples(kind)[0].replace("GradGuard()", "GradGuard(save_repro=True)")
     with contextlib.suppress(RuntimeError, AssertionError):
-        program(examples(kind)[0])
+        program(broken)
     assert alarms() == {kind}
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+    program(broken.partition("trainer = ")[0])
+    result = gradguard("replay", min(Path().rglob("finding.json")), "--model", "program:Model")
+    assert (result.code, result.out.splitlines()[-1]) == (1, f"replay: the failure recurs: {kind}")
 
 
 @pytest.mark.parametrize("kind", FAULTS)
