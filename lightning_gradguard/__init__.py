@@ -8,9 +8,23 @@ from typing import TYPE_CHECKING, Any
 from lightning_gradguard.finding import Finding, GradGuardError
 
 if TYPE_CHECKING:
-    from lightning_gradguard.callbacks.guards import AutogradGuard, GradGuard, NonFiniteGuard, ScalerGuard
+    from lightning_gradguard.callbacks.guards import (
+        AutogradGuard,
+        GradGuard,
+        GradientMonitor,
+        NonFiniteGuard,
+        ScalerGuard,
+    )
 
-__all__ = ["AutogradGuard", "Finding", "GradGuard", "GradGuardError", "NonFiniteGuard", "ScalerGuard"]
+__all__ = [
+    "AutogradGuard",
+    "Finding",
+    "GradGuard",
+    "GradGuardError",
+    "GradientMonitor",
+    "NonFiniteGuard",
+    "ScalerGuard",
+]
 
 
 def __getattr__(name: str) -> Any:

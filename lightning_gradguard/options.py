@@ -33,6 +33,8 @@ class Options:
     hold_scheduler: bool
     max_consecutive_skips: int
     max_skip_share: float
+    log_statistics: bool
+    log_depth: int
 
 
 class Policy:

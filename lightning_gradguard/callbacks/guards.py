@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import lightning.pytorch
 
 from lightning_gradguard import options
+from lightning_gradguard.callbacks import lightning_private
 from lightning_gradguard.callbacks.coverage import coverage_of
 from lightning_gradguard.callbacks.session import Session
 from lightning_gradguard.checks import internal_error
@@ -51,6 +52,8 @@ class Guard(_Callback):
         max_consecutive_skips: int | float = 10,
         max_skip_share: float = 0.25,
         repro_megabytes: float = 1024.0,
+        log_statistics: bool = False,
+        log_depth: int = 0,
         **unknown: Any,
     ) -> None:
         """
@@ -67,6 +70,8 @@ class Guard(_Callback):
             max_consecutive_skips: Stop when more steps than this would be skipped in a row.
             max_skip_share: Stop when more than this share of the last 100 steps would be skipped.
             repro_megabytes: The most that one repro may hold.
+            log_statistics: Also log what `GradientMonitor` logs.
+            log_depth: With ``log_statistics``, also log the norm of each module down to this depth.
 
         Raises:
             TypeError: For an unknown option.
@@ -88,9 +93,12 @@ class Guard(_Callback):
             hold_scheduler=options.parse_flag("hold_scheduler", hold_scheduler),
             max_consecutive_skips=options.parse_count("max_consecutive_skips", max_consecutive_skips),
             max_skip_share=options.parse_number("max_skip_share", max_skip_share, above=0, at_most=1),
+            log_statistics=options.parse_flag("log_statistics", log_statistics),
+            log_depth=options.parse_count("log_depth", log_depth, least=0),
         )
         self.findings: list[Finding] = []
         self._session: Session | None = None
+        self._logs = False
         self._saved: dict[str, Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -102,10 +110,10 @@ class Guard(_Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         present = dict.fromkeys(callback for callback in trainer.callbacks if isinstance(callback, Guard))
-        guards = sorted(present, key=lambda guard: isinstance(guard, EnvironmentGuard))
+        guards = sorted(present, key=lambda guard: (not guard._kinds, isinstance(guard, EnvironmentGuard)))
         if self is not guards[0] or self._session is not None:
             return
-        coverage = coverage_of(trainer, pl_module)
+        coverage, self._logs = coverage_of(trainer, pl_module), any(guard._options.log_statistics for guard in guards)
         if coverage.notice is not None and trainer.is_global_zero:
             say(f"gradguard: {coverage.notice}\n")
         if not coverage.active:
@@ -127,11 +135,17 @@ class Guard(_Callback):
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._session is not None:
-            self._session.seam.begin_batch()
+            self._session.begin_batch()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._session is not None:
             self._session.seam.end_batch()
+        if self._logs and lightning_private.logs_this_batch(trainer):
+            values = {"active": 0.0} if self._session is None else self._session.statistics()
+            for logger in trainer.loggers:
+                logger.log_metrics(
+                    {f"gradguard/{k}": v for k, v in values.items()}, lightning_private.logged_step(trainer)
+                )
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._session is not None:
@@ -186,6 +200,18 @@ class ScalerGuard(Guard):
     """Optimizers with no gradients, misuse of a GradScaler, and a collapsing loss scale."""
 
     _kinds = SCALER_KINDS
+
+
+class GradientMonitor(Guard):
+    """Logs gradient norms, the loss scale and skipped steps at ``log_every_n_steps``. It checks nothing."""
+
+    def __init__(self, log_depth: int = 0, **unknown: Any) -> None:
+        """
+        Args:
+            log_depth: Also log the norm of each module down to this depth.
+        """
+        options.reject_unknown(type(self).__name__, unknown, ["log_depth"])
+        super().__init__("warn", log_statistics=True, log_depth=log_depth)
 
 
 class EnvironmentGuard(Guard):

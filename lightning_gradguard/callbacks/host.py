@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -103,8 +104,8 @@ class TrainerHost:
             patches.set(wrapper, "step", partial(self._step, actions, hooks, wrapper.optimizer))
 
     @boundary
-    def rehearse(self, arguments: tuple[Any, ...], moment: Moment, actions: Actions, *, hooks: bool) -> None:
-        with self._trainer.precision_plugin.train_step_context():
+    def rehearse(self, arguments: tuple[Any, ...], actions: Actions, *, hooks: bool, plain: bool) -> None:
+        with contextlib.nullcontext() if plain else self._trainer.precision_plugin.train_step_context():
             output = self._module.training_step(*arguments)
         loss = output.get("loss") if isinstance(output, Mapping) else output
         if not self.automatic:

@@ -42,3 +42,12 @@ def count_manual_step(trainer: Any) -> None:
 
 def replace_loggers(trainer: Any, patches: Patches, loggers: list[Any]) -> None:
     patches.set(trainer, "_loggers", loggers)
+
+
+def logs_this_batch(trainer: Any) -> bool:
+    """Whether Lightning will write its own metrics at the end of the running batch."""
+    return bool(trainer._logger_connector.should_update_logs) and not trainer.fit_loop._should_accumulate()
+
+
+def logged_step(trainer: Any) -> int:
+    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)

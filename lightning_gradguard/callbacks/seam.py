@@ -44,6 +44,7 @@ class Seam:
         self._patches.wrap(plugin, "optimizer_step", self._lightning_step)
         self._patches.wrap(plugin, lightning_private.BEFORE_STEP, self._before_step)
         self._patches.wrap(plugin, "clip_gradients", self._clip_gradients)
+        self._arm(False)
         if self._host.scaler is not None:
             self._adopt_scaler(self._host.scaler)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from lightning_gradguard.callbacks import lightning_private
 from lightning_gradguard.callbacks.checkpoints import CheckpointShield
 from lightning_gradguard.callbacks.coverage import Coverage
 from lightning_gradguard.callbacks.host import TrainerHost
@@ -17,6 +18,7 @@ from lightning_gradguard.finding import Finding
 from lightning_gradguard.options import Options, Policy
 from lightning_gradguard.response.peers import ChannelLost, Peers
 from lightning_gradguard.response.reporter import Reporter
+from lightning_gradguard.sentinel.statistics import Statistics
 
 STATE_VERSION = 1
 _SLACK = 30.0  # seconds that a rank waits for its peers, beyond their time limit
@@ -52,6 +54,9 @@ class Session:
         self.seam = Seam(trainer, self.run)
         self.engine = self.seam.engine
         self._shield = CheckpointShield(trainer, self.engine)
+        if depths := [guard.log_depth for guard in guards if guard.log_statistics]:
+            self.engine.gate.statistics = Statistics(self.run.inventory, max(depths))
+        self.run.clean_checkpoint = trainer.ckpt_path and str(trainer.ckpt_path)
 
     def open(self, state: dict[str, Any] | None) -> None:
         if state is not None:
@@ -63,6 +68,18 @@ class Session:
             self.seam.remove()
             self._shield.remove()
             raise
+
+    def begin_batch(self) -> None:
+        self.seam.begin_batch()
+        if (statistics := self.engine.gate.statistics) is not None:
+            statistics.is_due = lightning_private.logs_this_batch(self._trainer)
+
+    def statistics(self) -> dict[str, float]:
+        run, gate = self.run, self.engine.gate
+        assert gate.statistics is not None
+        values = run.attempt("its statistics", gate.statistics.take, len(run.host.optimizers)) or {}
+        active = not run.broken and run.peers.in_agreement and not gate.remedy.has_let_harm_through
+        return values | {"skipped_steps": float(gate.skipped_steps), "active": float(active)}
 
     def close(self) -> None:
         self.seam.remove()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import glob
+import itertools
 import os
 from collections.abc import Sequence
 
@@ -14,19 +15,20 @@ from lightning_gradguard.trace import syntax
 from lightning_gradguard.trace.cuts import CONSTRUCTORS, Cut
 from lightning_gradguard.trace.stack import Locator, Stack
 
-_NUMBER = "keep the tensor for the loss (`torch.stack` joins several, and `torch` has what `math` has); take the Python number only for logging"
+_NUMBER = "give the loss the tensor, and take the Python number only for logging; `torch` has what `math` has"
+_STACK = "join the tensors with `torch.stack`: a constructor copies their values, not their graph"
+_DETACH = "remove it from the value that feeds the loss, and detach only what is logged"
+_SOFT_CHOICE = "give the loss probabilities (`softmax`), or use `F.gumbel_softmax(..., hard=True)` for a hard choice"
 _HELP = {
     **dict.fromkeys(("item", "__float__", "__int__", "tolist"), _NUMBER),
-    **dict.fromkeys(CONSTRUCTORS, "join the tensors with `torch.stack`: a constructor copies their values, not their graph"),
+    **dict.fromkeys(CONSTRUCTORS, _STACK),
     **dict.fromkeys(("numpy", "__array__"), "write this part in torch ops: NumPy records no graph"),
-    **dict.fromkeys(("detach", "detach_", "data"), "remove it from the value that feeds the loss, and detach only what is logged"),
+    **dict.fromkeys(("detach", "detach_", "data"), _DETACH),
     **dict.fromkeys(("nn.Parameter", "Variable"), "use the computed tensor as it is: wrapping it starts a new graph"),
-    **dict.fromkeys(("argmax", "argmin", "argsort", "max", "min", "topk", "sort", "one_hot"), "give the loss probabilities (`softmax`), or use `F.gumbel_softmax(..., hard=True)` for a hard choice with a gradient"),
+    **dict.fromkeys(("argmax", "argmin", "argsort", "max", "min", "topk", "sort", "one_hot"), _SOFT_CHOICE),
     **dict.fromkeys(("multinomial", "bernoulli", "normal"), "use `rsample()`, or train on `log_prob` of the sample"),
-}  # fmt: skip
-_DISCRETE = (
-    "give the loss the soft value (`sigmoid`, `softmax`), or pass the gradient through with `x + (hard - x).detach()`"
-)
+}
+_DISCRETE = "give the loss the soft value, such as the `sigmoid`, or use `x + (hard - x).detach()`"
 _NO_GRAD = "call the module outside `torch.no_grad()` when it trains; if it should not train, freeze it with `requires_grad_(False)`"
 _CHECKPOINT = (
     "pass `use_reentrant=False`: a reentrant checkpoint builds no graph when none of its inputs requires a gradient"
@@ -72,7 +74,7 @@ def explanation(cut: Cut) -> tuple[str, str, str]:
     if cut.how == "frozen":
         return "requires_grad", "the parameters are frozen here", _FROZEN
     effect = "has a discrete result, with no gradient" if cut.discrete else "keeps the value and drops the graph"
-    return name, f"`{name}` {effect}", _HELP.get(cut.name, _DISCRETE if cut.discrete else _HELP["detach"])
+    return name, f"`{name}` {effect}", _HELP.get(cut.name, _DISCRETE if cut.discrete else _DETACH)
 
 
 def finding_for(
@@ -116,7 +118,8 @@ def ignore_entries(kind: str, names: Sequence[str]) -> list[str]:
     entries = []
     for top in dict.fromkeys(name.split(".")[0] for name in names):
         paths = [name.split(".") for name in names if name.split(".")[0] == top]
-        prefix = glob.escape(".".join(os.path.commonprefix(paths)))
+        shared = itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
+        prefix = glob.escape(".".join(parts[0] for parts in shared))
         entries.append(f"{kind}:{prefix}" if len(paths) == 1 else f"{kind}:{prefix}.*")
     return entries
 

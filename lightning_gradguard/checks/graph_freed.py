@@ -39,7 +39,7 @@ def within_step(earlier: Pass, failing: Pass, shared: Any, maker: Op | None, loc
 def across_batches(name: str | None, earlier: Pass, maker: Op | None, locator: Locator) -> Finding:
     subject = "the tensor" if name is None else f"`{name}`"
     spans = [*_shared(maker, locator), *locator.related(earlier.stack, "the last batch's backward freed it", "freed")]
-    help = f"`.detach()` {subject} before the next batch uses it; {_NOT_RETAIN}, and grow the graph with every batch"
+    help = f"detach {subject} before the next batch uses it; {_NOT_RETAIN}, and grow the graph with every batch"
     return _finding(spans, help, (f"{subject} is carried from one batch to the next with its graph",))
 
 

@@ -20,7 +20,9 @@ _MOST_PATH = 12
 def op_name(name: str) -> str:
     """An ATen name as people would write it."""
     plain = name.lstrip("_").removeprefix("native_").removesuffix("_forward")
-    return {"to_copy": "to", "lift_fresh": "tensor", "nll_loss2d": "nll_loss"}.get(plain, plain)
+    return {"to_copy": "to", "index_put_": "[...] =", "lift_fresh": "tensor", "nll_loss2d": "nll_loss"}.get(
+        plain, plain
+    )
 
 
 def finding_for(cause: Cause, reached: Reached, locator: Locator, certainty: Certainty) -> Finding:
@@ -107,6 +109,8 @@ def label_for(cause: Cause) -> str:
         state = "passed 65504, the largest fp16," if overflowed_half(cause) else f"was {values.word}"
         return f"{what} {state} in {values.nonfinite} of {words.counted(values.size, 'value')}{where}"
     count = f" in {hazard.count} of {words.counted(hazard.total, 'value')}" if hazard.total > 1 else ""
+    if hazard.topic in ("softmax", "spectrum"):  # these hold for whole rows or matrices
+        count = f" ({hazard.count / hazard.total:.0%} of them)"
     if in_derivative:
         effect = f"the derivative is {'infinite' if hazard.topic in _STEEP else 'not defined'} there"
     else:

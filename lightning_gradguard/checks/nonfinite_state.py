@@ -86,7 +86,7 @@ def written_by(poisons: Sequence[Poison], writer: Stack, name: str, locator: Loc
     made = locator.related(cause.op.source[1], label_for(cause), "made", op=op_name(cause.op.name))
     if origin is not None:
         made = tuple(span for span in made if (span.file, span.line) != (origin.file, origin.line))
-    inputs = {key: value for key, value in evidence_for(cause).items() if key.startswith("input")}
+    inputs = {key: value for key, value in evidence_for(cause).items() if key in ("input", "input 1")}
     return dataclasses.replace(finding, related=(*made, *finding.related), evidence=finding.evidence | inputs)
 
 

@@ -15,7 +15,7 @@ def finding_for(cause: Finding, scale: float, overflows: Overflows) -> Finding:
     """``cause`` explains the non-finite values of a replay at the lowest useful scale."""
     stalled = overflows.in_a_row >= _STALLED or scale < LOWEST_USEFUL_SCALE
     skipped = f"{words.counted(overflows.in_a_row, 'step')} in a row, {overflows.skipped} in all"
-    tested = () if cause.certainty == "unlocated" else (f"it fails at a scale of {LOWEST_USEFUL_SCALE:g} too",)
+    tested = () if cause.certainty == "unlocated" else (f"it fails at a scale of 1/{1 / LOWEST_USEFUL_SCALE:g} too",)
     return dataclasses.replace(
         cause,
         kind="scale_collapse",

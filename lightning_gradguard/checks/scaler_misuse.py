@@ -47,6 +47,7 @@ class Misuse:
             self._locator.span(clip.stack, f"this limits the scaled gradients to {limit}"),
             factor=1 / self._scale if self._scale else None,
             certainty="reproduced",
+            bound="up to ",
         )
 
     def unscaled_twice(self, sites: Sequence[Stack], own: Stack | None, *, raised: bool) -> Finding:
@@ -65,7 +66,7 @@ class Misuse:
         return self._finding(
             "error",
             "an earlier step unscaled its gradients and never reached `scaler.update()`",
-            "let exceptions from `optimizer.step()` and its hooks through, or call `scaler.update()` after catching one",
+            "let exceptions from the step and its hooks through, or call `scaler.update()` after catching one",
             self._locator.span(earlier, "this step was abandoned after unscaling"),
         )
 
@@ -109,7 +110,7 @@ class Misuse:
             "scaler_misuse",
             severity,
             "trainable parameters are in fp16, whose gradients a scaler cannot unscale",
-            "keep what trains in fp32 (`parameter.data = parameter.data.float()`) and cast only frozen weights to half; "
+            "keep what trains in fp32 (`p.data = p.data.float()`) and cast only frozen weights to half; "
             "autocast runs the ops in fp16 either way",
             "observed",
             optimizer=self._index,
@@ -126,11 +127,12 @@ class Misuse:
         related: tuple[Span, ...] = (),
         factor: float | None = None,
         certainty: Certainty = "observed",
+        bound: str = "",
     ) -> Finding:
         evidence: dict[str, object] = {"scale": self._scale}
         if factor:
             size = f"{factor:g} times too large" if factor > 1 else f"{1 / factor:g} times too small"
-            evidence |= {"factor": factor, "effect": f"the gradient that reaches the optimizer is {size}"}
+            evidence |= {"factor": factor, "effect": f"the gradient that reaches the optimizer is {bound}{size}"}
         return Finding(
             "scaler_misuse",
             severity,

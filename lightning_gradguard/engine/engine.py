@@ -24,7 +24,6 @@ from lightning_gradguard.response.rollback import Rollback
 from lightning_gradguard.sentinel.inventory import raw_optimizer
 from lightning_gradguard.sentinel.norms import as_scalar
 from lightning_gradguard.sentinel.reading import stamp_of, take_reading
-from lightning_gradguard.sentinel.state import Poison
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.trace.stack import Stack
 
@@ -70,8 +69,8 @@ class Engine:
         self._adopt_scaler = adopt_scaler
         self._steps = 0
         self._watch_next = False
-        self._buffers: list[Poison] = []
         self._scans_state = run.policy.wants("nonfinite_state")
+        self._audits = run.policy.wants("inplace_conflict") and run.policy.options("inplace_conflict").audit
         self._late_hooks = run.host.has_hooks("on_before_optimizer_step", "configure_gradient_clipping")
         # In automatic optimization Lightning makes these calls, unless the module has taken them over.
         self._has_sites = not run.host.automatic or run.host.has_hooks("optimizer_step")
@@ -149,7 +148,7 @@ class Engine:
 
     @event
     def begin_update(self, handle: Any, scaler: Any, *, by_lightning: bool) -> Update | None:
-        """None if this call is part of an update that has begun already, or is not for one of the Trainer's optimizers."""
+        """None if this call belongs to an update that has begun already, or to an optimizer that is not ours."""
         optimizer, optimizers = raw_optimizer(handle), self.run.host.optimizers
         if self.update is not None or optimizer not in optimizers:
             return None
@@ -163,7 +162,7 @@ class Engine:
     def measure(self, update: Update) -> None:
         """After backward and unscaling; before the user's hooks, and before clipping hides what the gradients were."""
         run = self.run
-        update.reading = update.final = None
+        update.reading, update.final, update.poisoned_buffers = None, None, []
         carrier = run.attempt(SCALER, self.scaling.prepare, update) or update.scaler
         run.attempt(SENTINEL, self._read, update, carrier)
 
@@ -182,7 +181,7 @@ class Engine:
         for step in unread:
             step.losses += [next(values) for _ in step.unread_losses]
             step.unread_losses.clear()
-        self._buffers = self.state.scanner.among_buffers(buffers, reading.buffer_norms)
+        update.poisoned_buffers = self.state.scanner.among_buffers(buffers, reading.buffer_norms)
         update.reading = reading
         if self._late_hooks and update.by_lightning:
             update.stamp = stamp_of(reading.parameters)
@@ -207,8 +206,7 @@ class Engine:
             run.attempt(LIVE, self.live.note_update, update.optimizer)
         if remedy.is_skipping:
             remedy.veto(update)  # the rest of a skipped batch goes with it
-        buffers, self._buffers = self._buffers, []
-        self.gate.decide(update, (self._steps * 16 + update.index) % 2**16, buffers)
+        self.gate.decide(update, (self._steps * 16 + update.index) % 2**16)
         run.window.note_step(update.index)
 
     def _read_again(self, update: Update) -> None:
@@ -251,10 +249,9 @@ class Engine:
         self.gate.remedy.end_batch()
         run.attempt(STRUCTURE, self.structure.end_batch)
         self.live.end()
-        if run.watching and run.policy.options("inplace_conflict").audit and run.policy.wants("inplace_conflict"):
-            if step is not None and run.why_no_replay(step) is None:
-                for finding in run.diagnose("inplace_conflict", graph_search.audit, run, step) or ():
-                    run.report(run.stamp(finding))
+        if self._audits and run.watching and step is not None and run.why_no_replay(step) is None:
+            for finding in run.diagnose("inplace_conflict", graph_search.audit, run, step) or ():
+                run.report(run.stamp(finding))
 
     @event
     def end_run(self) -> None:

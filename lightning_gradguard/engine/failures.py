@@ -52,7 +52,7 @@ class Failures:
         own = run.attempt("the explanation of errors", self._explain, error) if explain else None
         if own is not None and run.policy.ignores(own):
             own = None
-        finding = run.peers.end_failure(own)
+        finding = run.peers.end_failure(own and run.in_context(own))
         if finding is not None:
             # A launcher may kill this process before it prints its traceback, and the note with it.
             shows = run.peers.world_size > 1 and finding.rank == run.peers.rank

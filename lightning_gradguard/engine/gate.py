@@ -2,267 +2,155 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections import Counter, defaultdict
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Sequence
+from typing import Any
 
-from lightning_gradguard.checks import gradient_spike, nonfinite_state, scale_collapse
 from lightning_gradguard.engine import value_search
+from lightning_gradguard.engine.diagnosis import Diagnosis
 from lightning_gradguard.engine.live import Live
 from lightning_gradguard.engine.remedy import Remedy
 from lightning_gradguard.engine.run import Run, Update
 from lightning_gradguard.engine.state_watch import StateWatch
-from lightning_gradguard.finding import Finding, with_notes
+from lightning_gradguard.engine.symptoms import Symptoms, assess
+from lightning_gradguard.finding import Finding
 from lightning_gradguard.response.peers import ChannelLost, PeerFailed
-from lightning_gradguard.sentinel.inventory import parameters_of
-from lightning_gradguard.sentinel.overflows import LOWEST_USEFUL_SCALE, Overflows
-from lightning_gradguard.sentinel.reading import Reading
+from lightning_gradguard.sentinel.history import Entry, Event
+from lightning_gradguard.sentinel.overflows import Overflows
 from lightning_gradguard.sentinel.spikes import Baseline, Spike
-from lightning_gradguard.sentinel.state import Poison
-from lightning_gradguard.support import words
-from lightning_gradguard.support.nested import nonfinite_fields
-from lightning_gradguard.support.tensors import is_nonfinite
+from lightning_gradguard.sentinel.statistics import Statistics
 
 _VALUE_KINDS = ("nonfinite_input", "nonfinite_forward", "nonfinite_backward")
-_LARGEST_NORM = 1e150  # whose square still fits a double
-
-
-class Symptoms(NamedTuple):
-    """Counts of ranks, once summed."""
-
-    gradients: float = 0  # not finite, and about to be applied
-    overflow: float = 0  # not finite, and the scaler will skip the step
-    masked: float = 0  # not finite after backward, but made so by clipping or a hook
-    loss: float = 0
-    buffers: float = 0
-    weights: float = 0
-    learning_rate: float = 0
-    tainted_batch: float = 0
-    square_norm: float = 0
-    mean_loss: float = 0
-    members: float = 0
+_AGREEING = "agreeing with the other ranks"
+_MOST_SIGNATURES = 256
+_RETRIES = 32  # further looks at a fault that has not been located yet
+_SYMPTOMS = len(Symptoms._fields)
 
 
 class Gate:
     def __init__(self, run: Run, state: StateWatch, live: Live) -> None:
         self._run, self._state, self._live = run, state, live
+        self._diagnosis = Diagnosis(run, state, live)
         self.remedy = Remedy(run, state)
-        self.baselines: defaultdict[int, Baseline] = defaultdict(Baseline)
-        self.overflows: defaultdict[int, Overflows] = defaultdict(Overflows)
+        self.statistics: Statistics | None = None
+        self._baselines: defaultdict[int, Baseline] = defaultdict(Baseline)
+        self._overflows: defaultdict[int, Overflows] = defaultdict(Overflows)
         self._occurrences: Counter[object] = Counter()
         self._verdicts: dict[object, Finding | None] = {}
-        self._unexplained = 0
         self._wants_values = run.policy.wants(*_VALUE_KINDS, "nonfinite_state")
+        self._spike_factor = (
+            run.policy.options("gradient_spike").spike_factor if run.policy.wants("gradient_spike") else None
+        )
+        self._both_skipped = 0  # steps that the scaler and the guard each count as theirs
 
-    def decide(self, update: Update, occasion: int, buffers: list[Poison]) -> None:
-        run, local = self._run, Symptoms()
-        if update.reading is not None:
-            local = run.attempt("the check for non-finite values", self._assess, update, buffers) or local
-        total = self._agree(local, occasion)
+    @property
+    def skipped_steps(self) -> int:
+        by_scaler = sum(overflows.skipped for overflows in self._overflows.values())
+        return self.remedy.skips.total + by_scaler - self._both_skipped
+
+    def decide(self, update: Update, occasion: int) -> None:
+        run = self._run
+        local = run.attempt("the check for non-finite values", assess, run, self._state, update) or Symptoms()
+        squares = {} if self.statistics is None else self.statistics.module_squares(update.reading)
+        sums = self._agree([*local, *squares.values()], occasion) if run.peers.world_size > 1 else None
+        total = local if sums is None else Symptoms(*sums[:_SYMPTOMS])
         update.overflowed = bool(total.overflow)
-        spike, collapsing = run.attempt("the check for spikes", self._track, update, total) or (None, False)
-        faulty = total.gradients or total.masked or total.loss or total.buffers or total.weights or total.learning_rate
+        by_module = list(zip(squares, squares.values() if sums is None else sums[_SYMPTOMS:], strict=True))
+        spike, collapsing = run.attempt("its running records", self._track, update, total, by_module) or (None, False)
         if update.vetoed or self.remedy.has_let_harm_through:
             return
-        if (faulty and self._wants_values) or collapsing or spike is not None:
-            self._respond(update, total, buffers, spike if not faulty else None, collapsing=collapsing)
+        if (total.faulty and self._wants_values) or collapsing or spike is not None:
+            self._respond(update, total, spike, collapsing=collapsing)
+        if update.vetoed:
+            self._both_skipped += update.overflowed
+            if run.history.entries:
+                run.history.entries[-1].event = "skipped"
         elif not update.overflowed:
             self.remedy.skips.note_clean_step()
 
-    def _assess(self, update: Update, buffers: list[Poison]) -> Symptoms:
-        first, final = update.reading, update.final or update.reading
-        assert first is not None and final is not None
-        spoiled, losses = not math.isfinite(final.norm), sum(first.losses)
-        # A scaler looks once, when it unscales. It misses what comes later, and everything at a scale of zero.
-        protected = update.scaler is not None and (final.found_inf if update.unscaled else bool(final.scale))
-        overflow = protected and (spoiled or final.found_inf)
-        bad_loss = not all(map(math.isfinite, first.losses))
-        if spoiled or bad_loss:
-            steps = self._run.window.feeding(update.index)
-            bad_loss = any(map(value_search.has_bad_loss, steps)) and (spoiled or not self._spoils_another(update))
-        troubled = bad_loss or (spoiled and not overflow)
-        return Symptoms(
-            gradients=spoiled and not overflow,
-            overflow=overflow,
-            masked=not (spoiled or overflow or math.isfinite(first.norm)),
-            loss=bad_loss,
-            buffers=bool(buffers),
-            weights=self._state.suspects_start and bool(self._state.new_poison()),
-            learning_rate=not all(map(math.isfinite, first.learning_rates)),
-            tainted_batch=troubled and any(nonfinite_fields(step.batch) for step in self._run.window.steps),
-            square_norm=min(first.norm, _LARGEST_NORM) ** 2 if math.isfinite(first.norm) else 0,
-            mean_loss=losses if math.isfinite(losses) else 0,
-            members=len(first.parameters),
-        )
-
-    def _spoils_another(self, update: Update) -> bool:
-        """A bad loss that belongs to an optimizer which has yet to step is reported when that one does."""
-        others = (optimizer for optimizer in self._run.host.optimizers if optimizer is not update.optimizer)
-        return any(p.grad is not None and is_nonfinite(p.grad) for other in others for p in parameters_of(other))
-
-    def _agree(self, local: Symptoms, occasion: int) -> Symptoms:
-        if self._run.peers.world_size == 1:
-            return local
+    def _agree(self, values: list[float], occasion: int) -> Sequence[float]:
         try:
-            return Symptoms(*self._run.peers.total(local, occasion))
+            return self._run.peers.total(values, occasion)
         except PeerFailed as failure:
-            self._stop_with(failure.finding)
+            self.remedy.put_buffers_back(self._run.window.steps)
+            self._run.stop_alone(failure.finding)
         except ChannelLost as error:
-            self._run.report_internal("agreeing with the other ranks", error)
-            return local
+            self._run.report_internal(_AGREEING, error)
+            return values
 
-    def _stop_with(self, finding: Finding) -> NoReturn:
-        self.remedy.put_buffers_back(self._run.window.steps)
-        self._run.stop_alone(finding)
-
-    def _track(self, update: Update, total: Symptoms) -> tuple[Spike | None, bool]:
+    def _track(self, update: Update, total: Symptoms, by_module: list[tuple[str, float]]) -> tuple[Spike | None, bool]:
         """Keep the running records. Every rank has the same totals, and so reaches the same verdicts."""
-        run, reading = self._run, update.reading
+        run, reading, step = self._run, update.reading, self._run.window.latest
         ranks = run.peers.world_size if run.peers.in_agreement else 1
-        norm = math.sqrt(total.square_norm / (1 if run.host.sharded else ranks))
-        sound = not (total.gradients or total.overflow or total.masked or total.loss)
+        replicas = 1 if run.host.sharded else ranks
+        norm, scale = math.sqrt(total.square_norm / replicas), None if reading is None else reading.scale
         collapsing, spike = False, None
-        if reading is not None and update.scaler is not None and reading.scale is not None and total.members:
-            collapsing = self.overflows[update.index].note_step(reading.scale, overflowed=update.overflowed)
+        if update.scaler is not None and scale is not None and total.members:
+            collapsing = self._overflows[update.index].note_step(scale, overflowed=update.overflowed)
         # A line search tries wild points on purpose.
-        if sound and total.members and update.rollback is None and run.policy.wants("gradient_spike"):
-            factor = run.policy.options("gradient_spike").spike_factor
-            spike = self.baselines[update.index].observe(norm, round(total.members), factor)
+        if self._spike_factor and total.members and not (total.faulty or total.overflow or update.rollback):
+            spike = self._baselines[update.index].observe(norm, round(total.members), self._spike_factor)
+        if reading is not None and step is not None:
+            event: Event | None = "fault" if total.faulty else "overflow" if total.overflow else "spike" if spike else None
+            loss = total.loss_value / ranks if reading.losses else None
+            entry = Entry(
+                step.moment.global_step, update.index, loss, norm, scale, event, reading.parameters, reading.norms
+            )
+            run.history.entries.append(entry)
+        if self.statistics is not None:
+            self.statistics.note_step(
+                update.index, norm, scale, [(name, square / replicas) for name, square in by_module]
+            )
         return spike, collapsing and run.policy.wants("scale_collapse")
 
-    def _respond(
-        self, update: Update, total: Symptoms, buffers: list[Poison], spike: Spike | None, *, collapsing: bool
-    ) -> None:
-        run = self._run
-        signature = (update.index, spike is not None, *(bool(count) for count in total[:8]))
+    def _respond(self, update: Update, total: Symptoms, spike: Spike | None, *, collapsing: bool) -> None:
+        signature = update.index, spike is not None, total.signature
+        if len(self._occurrences) > _MOST_SIGNATURES:
+            self._occurrences, self._verdicts = Counter(), {}
         self._occurrences[signature] += 1
-        count = self._occurrences[signature]
+        count, finding = self._occurrences[signature], self._verdicts.get(signature)
         # Two causes can look alike from outside, so look again, at ever longer intervals.
-        fresh = count & (count - 1) == 0 or collapsing or bool(total.weights) or self._verdicts.get(signature) is None
-        fresh |= (
-            self._unexplained > 1
-            and signature in self._verdicts
-            and count < 64
-            and _is_vague(self._verdicts[signature])
-        )
+        fresh = count.bit_count() == 1 or collapsing or (_is_vague(finding) and count < _RETRIES)
+        fresh = fresh or (finding is not None and self.remedy.would_stop(finding, total))
         if fresh:
-            finding = run.attempt("the diagnosis", self._explain, update, total, buffers, spike, collapsing)
-            if finding is None and total.gradients:
-                finding = value_search.unlocated(run, run.window.feeding(update.index), run.replay_failure)
-            finding = self._choose(finding)
+            finding = self._diagnose(update, total, spike, collapsing=collapsing)
             if not collapsing:
                 self._verdicts[signature] = finding
-            if _is_vague(finding):
-                self._unexplained += 1
-                if self._unexplained > 1 or run.host.unreplayable is not None:
-                    self._live.trace_values()
-        else:
-            finding = self._verdicts[signature]
-        if finding is None or (finding.severity == "info" and finding.kind == "nonfinite_state"):
-            self._state.scanner.accept(buffers)
-        self.remedy.apply(update, finding, buffers, fresh=fresh, shared=bool(total.gradients or total.overflow))
+            if _is_vague(finding) and (count > 1 or self._run.host.unreplayable is not None):
+                self._live.trace_values()
+        self.remedy.apply(update, finding, total, fresh=fresh)
 
-    def _choose(self, finding: Finding | None) -> Finding | None:
-        try:
-            return self._run.peers.choose(finding)
-        except ChannelLost as error:
-            self._run.report_internal("agreeing with the other ranks", error)
-            return finding
-
-    def _explain(
-        self, update: Update, total: Symptoms, buffers: list[Poison], spike: Spike | None, collapsing: bool
-    ) -> Finding | None:
-        run, reading = self._run, update.reading
+    def _diagnose(self, update: Update, total: Symptoms, spike: Spike | None, *, collapsing: bool) -> Finding | None:
+        run, diagnosis = self._run, self._diagnosis
+        run.peers.begin_round()
         if spike is not None:
-            return None if reading is None else self._explain_spike(update, reading, spike)
-        poisons = self._state.new_poison()
-        finding = None
-        if total.gradients or total.masked or total.loss or collapsing:
-            # Sharded ranks replay together even if one of them has its answer already.
-            finding = self._explain_values(update, total, collapsing) if run.host.sharded or not poisons else None
-        if poisons:
-            finding = self._state.explain_weights(poisons)
-            self._state.condemn(poisons)
-        elif reading is not None and not all(map(math.isfinite, reading.learning_rates)):
-            finding = run.stamp(nonfinite_state.learning_rate(update.index, reading.learning_rates))
-        elif buffers and not (total.gradients or total.loss) and (finding is None or finding.severity != "error"):
-            finding = self._state.explain_buffers(buffers) or finding
-        return finding
-
-    def _explain_values(self, update: Update, total: Symptoms, collapsing: bool) -> Finding | None:
-        run, reading = self._run, update.final or update.reading
-        steps = run.window.feeding(update.index)
-        why = run.why_no_replay(steps[-1] if steps else None, together=True)
-        traced = [(step, harm) for step, harm in self._live.harms if step in steps and not collapsing]
-        if traced:
-            finding = run.diagnose(
-                "nonfinite_forward",
-                value_search.explain,
-                run,
-                traced[0][1],
-                traced[0][0],
-                update.optimizer,
-                replayed=False,
-            )
-        elif why is None:
-            scale = LOWEST_USEFUL_SCALE if collapsing else 1.0
-            finding = run.diagnose("nonfinite_forward", value_search.locate, run, steps, update.optimizer, scale=scale)
+            finding = run.attempt("the account of a spike", diagnosis.of_spike, update, spike)
         else:
-            finding = None
-        current_scale = reading.scale if reading is not None and reading.scale is not None else 1.0
-        if finding is None:
-            if collapsing and current_scale >= LOWEST_USEFUL_SCALE and not (total.loss or total.gradients):
-                return None  # a lower scale will cure it
-            finding = value_search.unlocated(run, steps, why or run.replay_failure)
-        spoiled = [] if update.reading is None else run.inventory.names_of(update.reading.spoiled or reading.spoiled)  # type: ignore[union-attr]
-        if finding.kind != "nonfinite_state":
-            finding = dataclasses.replace(finding, parameters=tuple(spoiled), optimizer=update.index)
-        if collapsing or (update.scaler is not None and current_scale < LOWEST_USEFUL_SCALE):
-            return scale_collapse.finding_for(finding, current_scale, self.overflows[update.index])
-        return self._graded(finding, update, total)
-
-    def _graded(self, finding: Finding, update: Update, total: Symptoms) -> Finding:
-        """An error only if going on would harm the run."""
-        if total.gradients or (total.buffers and not total.overflow):
+            overflows = self._overflows[update.index]
+            finding = run.attempt("the diagnosis", diagnosis.of_fault, update, total, overflows, collapsing=collapsing)
+        if finding is None and total.gradients:
+            finding = value_search.unlocated(run, run.window.feeding(update.index), "the diagnosis itself failed")
+        try:
+            return run.peers.choose(finding and run.in_context(finding))
+        except ChannelLost as error:
+            run.report_internal(_AGREEING, error)
             return finding
-        if total.overflow:
-            note = "the scaler skips this step, but no scale can cure it, so the run learns nothing from such batches"
-        elif not total.masked:
-            note = "the gradients are finite all the same"
-        elif update.edited_late:
-            note = "a hook repaired the gradients before the step"
-            if not total.loss:
-                return dataclasses.replace(with_notes(finding, note), severity="info")
-        else:
-            note = "clipping by value turned the gradients finite again"
-        return dataclasses.replace(with_notes(finding, note), severity="warning")
-
-    def _explain_spike(self, update: Update, reading: Reading, spike: Spike) -> Finding:
-        run = self._run
-        ranked = sorted(zip(reading.norms, reading.parameters, strict=True), key=lambda pair: -pair[0])
-        largest = run.inventory.names_of(parameter for norm, parameter in ranked if norm >= ranked[0][0] / 3)
-        # The gradients of a window are mixed, so its largest loss is the best guide to the batch.
-        step = max(run.window.feeding(update.index), key=lambda step: abs(sum(step.losses)), default=None)
-        loss = sum(step.losses) if step is not None and step.losses else None
-        finding = gradient_spike.finding_for(spike, update.index, largest, loss, None if step is None else step.batch)
-        if len(run.window.feeding(update.index)) > 1 or run.peers.world_size > 1:
-            among = words.listing(["batches"] * (len(run.window.steps) > 1) + ["ranks"] * (run.peers.world_size > 1))
-            finding = with_notes(finding, f"of the {among} that share this gradient, this one had the largest loss")
-        return run.stamp(finding, None if step is None else step.moment)
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "baselines": {str(index): baseline.state_dict() for index, baseline in self.baselines.items()},
-            "overflows": {str(index): overflows.state_dict() for index, overflows in self.overflows.items()},
+            "baselines": {str(index): baseline.state_dict() for index, baseline in self._baselines.items()},
+            "overflows": {str(index): overflows.state_dict() for index, overflows in self._overflows.items()},
             "skips": self.remedy.skips.state_dict(),
+            "both_skipped": self._both_skipped,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for index, baseline in state["baselines"].items():
-            self.baselines[int(index)].load_state_dict(baseline)
-        self.overflows.update({int(index): Overflows(**fields) for index, fields in state["overflows"].items()})
+            self._baselines[int(index)].load_state_dict(baseline)
+        self._overflows.update({int(index): Overflows(**fields) for index, fields in state["overflows"].items()})
         self.remedy.skips.load_state_dict(state["skips"])
+        self._both_skipped = state["both_skipped"]
 
 
 def _is_vague(finding: Finding | None) -> bool:

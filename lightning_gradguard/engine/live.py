@@ -39,7 +39,7 @@ class Live:
         return self._spoilage is not None
 
     def leaves_no_mark(self) -> bool:
-        """A function mode forces a second compilation, and turns off attention's fast path, which changes its output."""
+        """A function mode forces a second compilation, and changes attention's output by ending its fast path."""
         modules = [module for _, module in self._run.inventory.modules]
         fast = any(isinstance(module, _FAST_PATHS) and not module.training for module in modules)
         return not (fast or self._run.host.compiled or torch_private.anything_compiled())
@@ -57,9 +57,10 @@ class Live:
         if self._steps_to_trace:
             self._steps_to_trace -= 1
             self.tracer = Tracer()
-            provenance = Provenance(Places(run.inventory, batch), Rows(batch))
+            rows = Rows(batch)
+            provenance = Provenance(Places(run.inventory, batch), rows)
             self._spoilage = Spoilage(self.tracer, provenance, run.host.optimizers, self._found, at_loss=True)
-            self.tracer.observers += [provenance, self._spoilage]
+            self.tracer.observers += [rows, provenance, self._spoilage]
         elif suspects and self.leaves_no_mark():
             self.tracer = Tracer()
             fields = [array for _, array in arrays_in(batch) if isinstance(array, Tensor)]

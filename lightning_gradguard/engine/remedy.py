@@ -9,6 +9,7 @@ from typing import Literal
 
 from lightning_gradguard.engine.run import Run, Update
 from lightning_gradguard.engine.state_watch import POISONED, StateWatch
+from lightning_gradguard.engine.symptoms import Symptoms
 from lightning_gradguard.finding import Finding, with_notes
 from lightning_gradguard.replay.snapshot import Step
 from lightning_gradguard.response.peers import ChannelLost
@@ -40,47 +41,45 @@ class Remedy:
     def is_skipping(self) -> bool:
         return bool(self._skipped)
 
-    def apply(
-        self, update: Update, finding: Finding | None, buffers: list[Poison], *, fresh: bool, shared: bool
-    ) -> None:
-        """``fresh``: the ranks have just chosen this finding. ``shared``: each can see the fault in its own gradients."""
-        run = self._run
+    def would_stop(self, finding: Finding, total: Symptoms) -> bool:
+        return not self._run.policy.ignores(finding) and self._outcome(finding, total)[0] == "raise"
+
+    def apply(self, update: Update, finding: Finding | None, total: Symptoms, *, fresh: bool) -> None:
+        """``fresh`` means that the ranks have just chosen this finding, and not remembered it from an earlier step."""
+        run, buffers = self._run, update.poisoned_buffers
         if finding is None or run.policy.ignores(finding):
             self._state.scanner.accept(buffers)
             self._settle(fresh)
             return
-        outcome, refusal = self._outcome(finding, shared)
-        steps = run.window.feeding(update.index)
+        outcome, refusal = self._outcome(finding, total)
+        options, steps = run.policy.options(finding.kind), run.window.feeding(update.index)
         if outcome != "continue":
             self.put_buffers_back(steps)
-        restores = outcome != "continue" or (run.policy.options(finding.kind).action != "warn" and update.overflowed)
+        restores = outcome != "continue" or (options.action != "warn" and update.overflowed)
         if restores:
             self._mend(buffers)
-        finding = dataclasses.replace(
-            finding, weights=self._consequence(finding, update, outcome, bool(buffers), restores)
-        )
+        consequence = self._consequence(finding, update, outcome, bool(total.buffers), restores)
+        finding = dataclasses.replace(finding, weights=consequence)
         if refusal is not None:
-            finding = dataclasses.replace(
-                with_notes(run.stamp(finding) if not fresh else finding, refusal), severity="error"
-            )
-        if fresh or outcome == "raise":
+            finding = dataclasses.replace(with_notes(finding, refusal), severity="error")
+        if fresh:
             speaks = run.peers.rank == 0 or not run.peers.in_agreement
             run.reporter.publish(finding, show=speaks, again=outcome == "raise")
-        self._settle(fresh or outcome == "raise")
+        self._settle(fresh)
         if outcome == "raise":
             self.abandon(update)
             raise run.reporter.error_for(finding)
         if outcome == "skip":
             self.skips.note_skip(finding)
-            self._skipped = list(steps) or self._skipped
-            if run.policy.options(finding.kind).hold_scheduler:
+            self._skipped = list(steps)
+            if options.hold_scheduler:
                 run.host.hold_schedulers(self._until_batch_end)
             self.veto(update)
         elif not restores:
             (self._state.condemn if finding.severity == "error" else self._state.scanner.accept)(buffers)
-            self.has_let_harm_through |= finding.severity == "error" and shared and not update.overflowed
+            self.has_let_harm_through |= finding.severity == "error" and bool(total.gradients or total.learning_rate)
 
-    def _outcome(self, finding: Finding, shared: bool) -> tuple[Outcome, str | None]:
+    def _outcome(self, finding: Finding, total: Symptoms) -> tuple[Outcome, str | None]:
         options = self._run.policy.options(finding.kind)
         if options.action == "warn" or finding.severity == "info":
             return "continue", None
@@ -89,7 +88,8 @@ class Remedy:
         curable = finding.kind != "scale_collapse" and (finding.kind != "nonfinite_state" or in_buffers)
         if options.action == "raise" or not curable or (finding.kind == "gradient_spike" and not options.skip_spikes):
             return stops, None
-        if not self._run.peers.in_agreement and (self._run.host.sharded or not shared):
+        seen_by_all = (total.gradients or total.overflow) and not self._run.host.sharded
+        if not (self._run.peers.in_agreement or seen_by_all):
             return stops, None  # one rank's skip would leave the replicas apart
         refusal = self.skips.refusal(options)
         return ("skip", None) if refusal is None else ("raise", f"the run stops here because {refusal}")

@@ -6,7 +6,7 @@ import dataclasses
 import socket
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
 from lightning_gradguard.checks import internal_error
@@ -20,7 +20,9 @@ from lightning_gradguard.replay.snapshot import Step
 from lightning_gradguard.response.peers import Peers
 from lightning_gradguard.response.reporter import Reporter
 from lightning_gradguard.response.rollback import Rollback
+from lightning_gradguard.sentinel.history import History
 from lightning_gradguard.sentinel.reading import Reading, Stamp
+from lightning_gradguard.sentinel.state import Poison
 from lightning_gradguard.support import words
 from lightning_gradguard.trace.stack import Locator, Stack
 
@@ -43,6 +45,7 @@ class Update:
     rollback: Rollback | None = None
     reading: Reading | None = None  # before hooks and clipping
     final: Reading | None = None  # after them
+    poisoned_buffers: list[Poison] = field(default_factory=list)
     stamp: Stamp | None = None
     edited_late: bool = False
     unscaled: bool = False
@@ -56,6 +59,7 @@ class Run:
         self.inventory = host.inventory
         self.locator = Locator(host.inventory)
         self.window = Window(host)
+        self.history = History(host.inventory)
         self.sandbox = Sandbox(host)
         self.sandbox.gather_for = peers.gather_for
         self.broken: set[str] = set()
@@ -94,8 +98,8 @@ class Run:
     def why_no_replay(self, step: Step | None, *, together: bool = False) -> str | None:
         if self.host.unreplayable is not None:
             return self.host.unreplayable
-        if self.host.sharded and not (together and self.peers.in_agreement):
-            return "sharded weights can only be replayed by all ranks together"
+        if self.host.sharded:
+            return None if together and self.peers.in_agreement else "sharded ranks can only replay all together"
         if step is None:
             return "no snapshot of the step was kept"
         return "the step overwrote a large batch tensor before it could be copied" if step.batch_was_altered else None
@@ -104,8 +108,22 @@ class Run:
         """Add where and when. By default, that is the step that ran last."""
         step = self.window.latest
         moment = moment or (self.host.moment() if step is None else step.moment)
-        place = {"rank": self.peers.rank, "world_size": self.peers.world_size, "host": socket.gethostname()}
-        return dataclasses.replace(finding, **place, **dataclasses.asdict(moment))
+        return dataclasses.replace(
+            finding,
+            rank=self.peers.rank,
+            world_size=self.peers.world_size,
+            host=socket.gethostname(),
+            **dataclasses.asdict(moment),
+        )
+
+    def in_context(self, finding: Finding) -> Finding:
+        """Add what led up to it, and where to resume from."""
+        if finding.kind == "internal_error" or "history" in finding.evidence:
+            return finding
+        resume = self.clean_checkpoint is not None and finding.severity == "error"
+        checkpoint = {"checkpoint": f"the last one known to be clean is {self.clean_checkpoint}"} if resume else {}
+        history = self.attempt("recalling the last steps", self.history.as_evidence) or {}
+        return dataclasses.replace(finding, evidence=finding.evidence | checkpoint | history)
 
     def report_internal(self, check: str, error: BaseException) -> None:
         if ("internal_error", None) not in self.policy.options("internal_error").ignore:
@@ -117,8 +135,9 @@ class Run:
             return
         if finding.severity == "error" and self.policy.options(finding.kind).action != "warn":
             self.peers.begin_failure()
-            self.stop_alone(self.peers.end_failure(finding) or finding)
-        self.reporter.publish_own(finding)
+            self.stop_alone(self.peers.end_failure(self.in_context(finding)) or finding)
+        if self.reporter.is_new(finding):
+            self.reporter.publish_own(self.in_context(finding))
 
     def stop_alone(self, finding: Finding) -> NoReturn:
         self.reporter.publish(finding, show=finding.rank == self.peers.rank, again=True)

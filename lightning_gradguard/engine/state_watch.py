@@ -56,6 +56,8 @@ class StateWatch:
         poisons = self.scanner.scan(self._run.host.optimizers)
         self._clean_step = self._run.host.moment().global_step
         self._at_start = {poison.label for poison in poisons if self._stops_training(poison)}
+        if self._at_start:
+            self._run.clean_checkpoint = None  # the one that was resumed from
         harmless = [poison for poison in poisons if poison.label not in self._at_start]
         self.scanner.accept(harmless)
         if doubtful := [p for p in harmless if self._is_statistic(p) or (p.role == "parameter" and p.values.nan)]:
@@ -114,7 +116,7 @@ class StateWatch:
         finding = None if by_update else run.diagnose(KIND, self._find_writer, poisons, just_updated)
         if finding is None and self._last_update is not None:
             update, moment = self._last_update
-            # torch's own optimizers are scanned whenever they could overflow, so an unscanned step of theirs is sound.
+            # torch's own optimizers are scanned whenever they could overflow, so their unscanned steps are sound.
             if just_updated or not type(update.optimizer).__module__.startswith("torch.optim."):
                 origin = run.locator.span(update.site, "this step wrote it", op="step") if just_updated else None
                 norm = update.reading.norm if update.reading else 0.0

@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+import contextlib
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_gradguard.engine.run import Run
+from lightning_gradguard.finding import Finding
+from lightning_gradguard.replay.sandbox import ReplayFailed, stop
 from lightning_gradguard.replay.snapshot import Step
 from lightning_gradguard.sentinel.inventory import parameters_of
+from lightning_gradguard.support import words
 from lightning_gradguard.support.nested import batch_size, list_position, map_arrays, nonfinite_fields
 from lightning_gradguard.support.tensors import floats_of, is_nonfinite
 from lightning_gradguard.trace.rows import rows_where
 from lightning_gradguard.trace.tracer import Observer
 
+Change = Callable[[Any], Any]
+
 _MOST_ROWS_TRIED = 12
+_OPS_FOR_ROWS = 2000
+_MOST_WIDENED = 2**20  # parameters
 
 
 class _Outcome(Observer):
@@ -24,24 +34,95 @@ class _Outcome(Observer):
         self.failed = False
 
     def on_loss(self, loss: Tensor) -> None:
-        self.failed |= is_nonfinite(loss)
+        if is_nonfinite(loss):
+            self.failed = True
+            stop()
 
     def on_optimizer_step(self, optimizer: Any) -> None:
         if optimizer is self._optimizer:
             self.failed |= any(p.grad is not None and is_nonfinite(p.grad) for p in parameters_of(optimizer))
 
 
-def fails_with(run: Run, step: Step, optimizer: Any, change: Callable[[Any], Any]) -> bool | None:
+def fails_with(run: Run, step: Step, optimizer: Any, change: Change, dtype: torch.dtype | None = None) -> bool | None:
     """Whether the step is non-finite with this change to its batch; None if it raises instead."""
-    with run.sandbox.open(step) as stage:
+    with run.sandbox.open(step, alone=True) as stage:
         outcome = _Outcome(optimizer)
         stage.arguments = (change(stage.arguments[0]), *stage.arguments[1:])
+        if dtype is not None:
+            stage.widen(dtype)
         stage.observe(outcome)
-        if stage.run() is not None:
+        if stage.run() is not None or (stage.collectives.guessed and outcome.failed):
             return None
         if optimizer is not None:
-            outcome.on_optimizer_step(optimizer)
+            stage.finish(partial(outcome.on_optimizer_step, optimizer))
         return outcome.failed
+
+
+def triage(run: Run, step: Step, optimizer: Any, finding: Finding, ops: int) -> list[str]:
+    """Was it the data or the precision? ``ops`` is the length of the step's trace, and so the cost of one try."""
+    seen: list[str] = []
+    if run.why_no_replay(step) is not None:
+        return seen
+    # The line is known already, and must not be lost for the sake of an experiment.
+    with contextlib.suppress(ReplayFailed):
+        rows, observation = _try_rows(run, step, optimizer, finding.samples, tries=max(2, _OPS_FOR_ROWS // max(ops, 1)))
+        seen += filter(None, [observation])
+        if finding.kind != "nonfinite_input" and (dtype := _wider_type(run)) is not None:
+            failed = fails_with(run, step, optimizer, partial(_select, rows=rows), dtype)
+            name = "fp32" if dtype is torch.float32 else "fp64"
+            seen += [] if failed is None else [f"{'fails' if failed else 'finite'} in {name}{' too' * failed}"]
+    return seen
+
+
+def _try_rows(
+    run: Run, step: Step, optimizer: Any, suspects: Sequence[int], tries: int
+) -> tuple[list[int] | None, str]:
+    """Rows that were seen to fail by themselves, if any were, and what was seen."""
+    size = batch_size(step.batch)
+    if size is None or size < 2:
+        return None, ""
+
+    def fails(rows: Sequence[int]) -> bool | None:
+        return fails_with(run, step, optimizer, partial(_select, rows=list(rows)))
+
+    alone = None
+    if not 0 < len(suspects) < size:
+        alone = list(range(size))
+        while len(alone) > 1 and tries >= 2:
+            halves = alone[: len(alone) // 2], alone[len(alone) // 2 :]
+            outcomes, tries = [fails(half) for half in halves], tries - 2
+            if all(outcomes) and len(alone) == size:
+                return halves[0], "fails on any rows tried: each half of the batch fails alone"
+            if outcomes not in ([True, False], [False, True]):
+                break
+            alone = halves[outcomes.index(True)]
+        if len(alone) == size:
+            return None, ""
+        if len(alone) == size - size // 2 or len(alone) == size // 2:  # the other half has been tried just now
+            return alone, f"finite without {_rows(alone)}"
+        suspects = alone
+    failed = fails([row for row in range(size) if row not in suspects])
+    return alone, "" if failed is None else f"{'still fails' if failed else 'finite'} without {_rows(suspects)}"
+
+
+def _rows(rows: Sequence[int]) -> str:
+    return (
+        f"rows {rows[0]} to {rows[-1]}" if len(rows) > 3 and rows[-1] - rows[0] == len(rows) - 1 else words.rows(rows)
+    )
+
+
+def _select(batch: Any, rows: list[int] | None) -> Any:
+    size = batch_size(batch)
+    return batch if rows is None else map_arrays(batch, lambda a: a[rows] if a.shape[:1] == (size,) else a)
+
+
+def _wider_type(run: Run) -> torch.dtype | None:
+    """Converting the weights takes memory that a large model does not have to spare. Leaving autocast does not."""
+    parameters = [p for p in run.inventory.parameters.values() if p.is_floating_point()]
+    small = sum(parameter.numel() for parameter in parameters) <= _MOST_WIDENED
+    if run.host.precision.endswith("mixed") or "16" in run.host.precision:
+        return torch.float32 if small or all(parameter.dtype is torch.float32 for parameter in parameters) else None
+    return torch.float64 if small and run.host.precision.startswith("32") and run.host.device.type != "mps" else None
 
 
 def harmful_rows(run: Run, step: Step, optimizer: Any, field: str) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning_gradguard.checks import nonfinite
 from lightning_gradguard.engine.run import Run
-from lightning_gradguard.engine.triage import harmful_rows
+from lightning_gradguard.engine.triage import harmful_rows, triage
 from lightning_gradguard.finding import Finding, with_notes
 from lightning_gradguard.replay.sandbox import stop
 from lightning_gradguard.replay.snapshot import Step
@@ -57,12 +57,14 @@ def _replay(run: Run, step: Step, optimizer: Any, scale: float, *, hooks: bool) 
             stage.finish(spoilage.inspect_gradients)
         # A loss that fails only in the replay shows that the replay is not the step that failed.
         unfaithful = bool(step.losses) and not has_bad_loss(step) and not spoilage.reported_loss_was_finite
-        guessed = stage.collectives.guessed
+        guessed, ops = stage.collectives.guessed, len(stage.tracer.ops)
     if spoilage.harm is None or unfaithful:
         return None
     finding = explain(run, spoilage.harm, step, optimizer, replayed=True)
     if guessed and finding.kind != "nonfinite_input":
         return dataclasses.replace(with_notes(finding, _GUESSED), evidence=finding.evidence | {"guessed": True})
+    if finding.certainty != "unlocated" and not hooks and (seen := triage(run, step, optimizer, finding, ops)):
+        return dataclasses.replace(finding, evidence=finding.evidence | {"triage": "; ".join(seen)})
     return finding
 
 

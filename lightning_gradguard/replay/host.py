@@ -61,8 +61,8 @@ class Host(Protocol):
     def isolate(self, patches: Patches, actions: Actions, moment: Moment, *, hooks: bool) -> None:
         """Mute logging and checkpoints, turn the clock to ``moment``, and send backward and step to ``actions``."""
 
-    def rehearse(self, arguments: tuple[Any, ...], moment: Moment, actions: Actions, *, hooks: bool) -> None:
-        """Run one training step, inside `isolate`."""
+    def rehearse(self, arguments: tuple[Any, ...], actions: Actions, *, hooks: bool, plain: bool) -> None:
+        """Run one training step, inside `isolate`; if ``plain``, outside the precision plugin's context."""
 
     def rehearse_between(self, arguments: tuple[Any, ...], moment: Moment) -> None:
         """Run the user's hooks that follow one batch and precede the next, inside `isolate`."""

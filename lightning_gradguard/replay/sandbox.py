@@ -21,8 +21,9 @@ from lightning_gradguard.replay.snapshot import Step, copy_arguments, device_str
 from lightning_gradguard.replay.stand_ins import StandIns
 from lightning_gradguard.replay.undo import Quarantine, UndoLog
 from lightning_gradguard.sentinel.inventory import parameters_of
+from lightning_gradguard.support.nested import map_arrays
 from lightning_gradguard.support.patches import Patches
-from lightning_gradguard.support.tensors import overwrite
+from lightning_gradguard.support.tensors import overwrite, values_of
 from lightning_gradguard.trace.places import Places
 from lightning_gradguard.trace.rows import Rows
 from lightning_gradguard.trace.stack import boundary
@@ -58,6 +59,8 @@ class Stage:
         self.stand_ins = StandIns(host, self.tracer, self.quarantine)
         self.scalers: list[Any] = []
         self.clock = step.moment
+        self.finished = False
+        self._dtype: torch.dtype | None = None
 
     @cached_property
     def attributes(self) -> Reachable:
@@ -68,7 +71,9 @@ class Stage:
         return Places(self._host.inventory, self.arguments[0], self.attributes.tensors.values())
 
     def rows(self) -> Rows:
-        return Rows(self.arguments[0])
+        rows = Rows(self.arguments[0])
+        self.observe(rows)
+        return rows
 
     def observe(self, *observers: Observer) -> None:
         self.tracer.observers += observers
@@ -77,8 +82,20 @@ class Stage:
         """Run the step, or a later one after it; return the exception that the program raised, if any."""
         if step is not None:
             self.arguments, self.clock = copy_arguments(step.arguments, _COPIED_FIELD, []), step.moment
-        host = self._host
-        return self._perform(partial(host.rehearse, self.arguments, self.clock, self.stand_ins, hooks=hooks), hooks)
+        rehearse = partial(self._host.rehearse, self.arguments, self.stand_ins, hooks=hooks, plain=bool(self._dtype))
+        return self._perform(rehearse, hooks)
+
+    def widen(self, dtype: torch.dtype) -> None:
+        """Run in this type, with no autocast. The undo log hands the tensors their own memory back."""
+        self._dtype = dtype
+
+        def widened(array: Any) -> Any:
+            return array.to(dtype) if isinstance(array, Tensor) and array.is_floating_point() else array
+
+        for _, tensor in self.attributes.tensors.values():
+            if tensor.is_leaf and values_of(tensor) is tensor and not tensor.is_inference():
+                tensor.data = widened(tensor.data)
+        self.arguments = tuple(map_arrays(argument, widened) for argument in self.arguments)
 
     def run_hooks_between_batches(self) -> Exception | None:
         return self._perform(partial(self._host.rehearse_between, self.arguments, self.clock), True)
@@ -95,13 +112,17 @@ class Stage:
         with Patches() as patches, _quiet(), torch.compiler.set_stance("force_eager"):
             self._host.isolate(patches, self.stand_ins, self.clock, hooks=hooks)
             self.stand_ins.install(patches, self.scalers)
+            patches.on_undo(partial(torch.set_default_dtype, torch.get_default_dtype()))
+            torch.set_default_dtype(self._dtype or torch.get_default_dtype())
             try:
                 with (
                     self._deadline.enforced(),
+                    torch.autocast(self._host.device.type, enabled=False),  # a manual step may be under way
                     torch.set_grad_enabled(self.step.grad_enabled),
                     self.tracer.following(ops=True, functions=True),
                 ):
                     action()
+                self.finished = True
             except Enough:
                 pass
             except Expired:
@@ -119,10 +140,12 @@ class Sandbox:
     def __init__(self, host: Host) -> None:
         self.host = host
         self.deadline = Deadline(0)
+        self.was_interrupted = False  # the last replay ended before the end of its step
         self.gather_for: Callable[[Moment], Gather | None] = lambda moment: None
 
     @contextlib.contextmanager
-    def open(self, step: Step) -> Iterator[Stage]:
+    def open(self, step: Step, *, alone: bool = False) -> Iterator[Stage]:
+        """``alone`` is for an experiment, whose values are not to be mixed with those of the peers' replays."""
         host = self.host
         present = reachable(host.stateful(), host.inventory.ownership)
         optimized = [parameter for optimizer in host.optimizers for parameter in parameters_of(optimizer)]
@@ -138,12 +161,15 @@ class Sandbox:
             restore.callback(set_device_stream, host.device, device_stream(host.device))
             restore.callback(_set_buffers, step, [slots.get(key) for _, slots, key in step.buffer_slots])
             undo = UndoLog(tensors.values())
+            _set_gradients_aside(list(tensors.values()), restore)  # they go back last, to tensors of their own type
             restore.callback(undo.restore)
-            _set_gradients_aside(list(tensors.values()), restore)
             self._rewind(step, undo)
-            stage = Stage(host, step, undo, self.deadline, self.gather_for(step.moment))
+            stage = Stage(host, step, undo, self.deadline, None if alone else self.gather_for(step.moment))
             stage.scalers = [*present.scalers, *([host.scaler] if host.scaler is not None else [])]
-            yield stage
+            try:
+                yield stage
+            finally:
+                self.was_interrupted = not stage.finished
 
     def _rewind(self, step: Step, undo: UndoLog) -> None:
         step.global_streams.restore()  # from the last watch: still right for a stream that nothing has used since

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -45,7 +45,7 @@ class StandIns:
     def scale(self, loss: Tensor) -> Tensor:
         scaled = loss * torch.full((), self.loss_scale, dtype=torch.float32, device=loss.device)
         if scaled.grad_fn is not None:
-            scaled.grad_fn.metadata[SCALED] = True
+            cast(Any, scaled.grad_fn).metadata[SCALED] = True
         return scaled
 
     def unscale(self, optimizer: Any) -> None:
@@ -77,7 +77,9 @@ class StandIns:
             self._tracer.announce("on_parameter", data, parameter)
         return parameter
 
-    def _backward(self, roots: Any, seeds: Any, retains: bool, creates: bool, inputs: Any, *rest: Any, **flags: Any) -> Any:
+    def _backward(
+        self, roots: Any, seeds: Any, retains: bool, creates: bool, inputs: Any, *rest: Any, **flags: Any
+    ) -> Any:
         engine = torch_private.run_engine
         accumulates = flags.get("accumulate_grad", False)
         self._tracer.announce("before_backward", roots, accumulates=accumulates, retains=retains)
@@ -94,7 +96,7 @@ class StandIns:
             ):
                 if gradient is not None:
                     leaf.grad = gradient.clone() if leaf.grad is None else leaf.grad + gradient
-            result = ()
+            result: Any = ()
         else:
             result = engine(roots, seeds, retains, creates, inputs, *rest, **flags)
         self._tracer.announce("after_backward")

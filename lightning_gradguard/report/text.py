@@ -52,7 +52,7 @@ def facts(finding: Finding) -> Iterator[tuple[str, str]]:
         yield "batch", words.rows(finding.samples)
     if origin is not None and origin.module is not None:
         yield "module", origin.module + (f" ({origin.module_type})" if origin.module_type else "")
-    if finding.parameters and finding.kind != "inplace_conflict":
+    if finding.parameters and finding.kind not in ("inplace_conflict", "nonfinite_state"):
         yield "affects", words.listing(finding.parameters, most=4)
     for span in finding.related:
         if span.role == "library":
@@ -97,7 +97,8 @@ class _Renderer:
             )
         lines += ["", *_wrap(self._paint("help", "help") + ": ", 6, finding.help), *self._diff()]
         if path is not None:
-            lines.append(f"report: {printable(short_path(path))}")
+            lines.append(f"report:  {printable(short_path(path))}")
+        lines.append(f"explain: gradguard explain {printable(finding.kind)}")
         return "\n".join(lines) + "\n"
 
     def _snippet(self, spans: Sequence[Span]) -> Iterator[str]:

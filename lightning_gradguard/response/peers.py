@@ -33,8 +33,11 @@ class Peers:
         """Sum over all ranks, which must all call this for the same ``occasion``."""
         return values
 
+    def begin_round(self) -> None:
+        """All ranks have agreed on a fault, and begin to look into it."""
+
     def gather_for(self, moment: Moment) -> Gather | None:
-        """Between `total` and `choose`: how a replay of this batch gets its peers' share of a collective."""
+        """Between `begin_round` and `choose`: how a replay of this batch gets its peers' share of a collective."""
         return None
 
     def choose(self, finding: Finding | None) -> Finding | None:

@@ -71,7 +71,6 @@ class Ranks(Peers):
         if (first, second) != (occasion * self.world_size, occasion**2 * self.world_size):
             self._lose()
             raise ChannelLost("the ranks do not step their optimizers at the same points")
-        self._sharing = True
         return totals
 
     def _complete(self, work: Any) -> None:
@@ -89,6 +88,9 @@ class Ranks(Peers):
                 if work.is_completed() or self._has("lost"):
                     self._lose()
                     raise ChannelLost("another rank did not answer") from error
+
+    def begin_round(self) -> None:
+        self._sharing = True
 
     def gather_for(self, moment: Moment) -> Gather | None:
         if not (self._sharing and self.in_agreement):

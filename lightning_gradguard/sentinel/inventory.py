@@ -34,7 +34,9 @@ class Inventory:
         self.refresh()
 
     def refresh(self) -> None:
-        self.modules = [(unwrapped(name), module) for name, module in self.module.named_modules()]
+        self.modules: list[tuple[str, nn.Module]] = [
+            (unwrapped(name), module) for name, module in self.module.named_modules()
+        ]
         self.parameters: dict[str, Tensor] = {unwrapped(name): p for name, p in self.module.named_parameters()}
         self._names = {id(part): name for name, part in (*self.modules, *self.parameters.items())}
         # Slots, not tensors: a step may assign a new tensor to a buffer.

@@ -40,8 +40,12 @@ class Patches:
 
     def set(self, owner: Any, name: str, value: object) -> None:
         before = vars(owner).get(name, _ABSENT)
-        # Writing to `__dict__` gets past `nn.Module.__setattr__`; a class has no writable one.
-        store = setattr if inspect.isclass(owner) else lambda target, key, item: vars(target).__setitem__(key, item)
+
+        def store(item: object) -> None:
+            if inspect.isclass(owner):
+                setattr(owner, name, item)
+            else:
+                vars(owner)[name] = item  # past `nn.Module.__setattr__`
 
         def undo() -> None:
             if vars(owner).get(name) is not value:
@@ -49,9 +53,9 @@ class Patches:
             if before is _ABSENT:
                 delattr(owner, name)
             else:
-                store(owner, name, before)
+                store(before)
 
-        store(owner, name, value)
+        store(value)
         self._undo.append(undo)
 
     def wrap(self, owner: object, name: str, around: Callable[..., Any]) -> None:

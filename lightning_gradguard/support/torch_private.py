@@ -163,7 +163,7 @@ def finished_work(result: object) -> Any:
     """What a collective op returns once it is done."""
     future: Any = torch.futures.Future()
     future.set_result(result)
-    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    return cast(Any, torch._C._distributed_c10d)._create_work_from_future(future).boxed()
 
 
 def abort_group(group: Any) -> None:

@@ -135,7 +135,8 @@ class Cuts(Observer):
         else:
             for result in tensors_in(call.result):
                 writes = (call.name.endswith("_") and not call.name.endswith("__")) or call.name.startswith("__i")
-                self._derive(call.name, result, flow, in_place=writes and result is subject)
+                if writes or result is not subject:  # `contiguous` and `to` may hand back their input untouched
+                    self._derive(call.name, result, flow, in_place=writes and result is subject)
                 self._note_constant(call, result)
 
     def after_op(self, call: OpCall) -> None:
@@ -206,8 +207,8 @@ class Nudge(Observer):
     def before_function(self, call: FunctionCall) -> None:
         if call.name not in ESCAPES or Stack.here().frames[_own_depth() :] != self._frames:
             return
-        values = call.args[0].detach()
-        if values_of(values) is values and values.numel():
+        values: Tensor = call.args[0].detach()
+        if values_of(values) is not None and values.layout is torch.strided and values.numel():
             # Probabilities stay probabilities and indices stay valid; the roll defeats scores that only rank.
             if values.is_floating_point() or values.is_complex():
                 values = values * 0.83 + 0.05

@@ -87,7 +87,7 @@ def _exponential(args: Sequence[Any]) -> Iterator[_Test]:
 def _softmax(args: Sequence[Any]) -> Iterator[_Test]:
     scores, dim = args[:2]
     masked = (scores == -math.inf).all(dim, keepdim=True).expand_as(scores)
-    yield "softmax", "whole rows of its input were -inf", scores, masked
+    yield "softmax", "some rows of its input were all -inf", scores, masked
 
 
 def _mean(args: Sequence[Any]) -> Iterator[_Test]:
@@ -118,7 +118,12 @@ def _spectrum(decompose: Callable[[Tensor], Tensor], noun: str) -> _Rule:
         matrices = args[0]
         if matrices.isfinite().all():
             repeated = (decompose(matrices).diff() == 0).any(-1)
-            yield "spectrum", f"its input had repeated {noun}", matrices, repeated[..., None, None].expand_as(matrices)
+            yield (
+                "spectrum",
+                f"some of its matrices had repeated {noun}",
+                matrices,
+                repeated[..., None, None].expand_as(matrices),
+            )
 
     return rule
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_gradguard.sentinel.inventory import Inventory
 from lightning_gradguard.support.nested import arrays_in
-from lightning_gradguard.support.tensors import values_of
+from lightning_gradguard.support.tensors import floats_of, values_of
 
 Role = Literal["batch field", "parameter", "buffer", "attribute"]
 
@@ -47,10 +47,16 @@ class Places:
         return self.at(byte_extent(tensor))
 
     def at(self, extent: range | None) -> Place | None:
-        if extent is None:
-            return None
-        owners = [(owner != extent, place) for owner, place, _ in self._extents if extent.start in owner]
-        return min(owners, key=lambda owner: owner[0])[1] if owners else None
+        return self._find(extent)[0]
+
+    def owner_of(self, tensor: Tensor) -> Tensor | None:
+        """The values of the whole tensor of which this is a part."""
+        owner = self._find(byte_extent(tensor))[1]
+        return floats_of(owner) if isinstance(owner, Tensor) else None
+
+    def _find(self, extent: range | None) -> tuple[Place | None, Any]:
+        owners = [entry for entry in self._extents if extent is not None and extent.start in entry[0]]
+        return min(owners, key=lambda entry: entry[0] != extent)[1:] if owners else (None, None)
 
 
 def byte_extent(array: Any) -> range | None:

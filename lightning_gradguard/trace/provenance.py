@@ -125,10 +125,9 @@ class Provenance(Observer):
             assert values is not None
             shares = self._share_out(output, values, ranked, reach)
             labelled = []
-            for label, elements in shares:
-                if label is None:
-                    label = self._begin(call, values, elements, before)
-                elif self._causes[label].is_mask:
+            for inherited, elements in shares:
+                label = self._begin(call, values, elements, before) if inherited is None else inherited
+                if inherited is not None and self._causes[label].is_mask:
                     label = self._follow_mask(call, label, values, elements, before)
                 if call.op not in (path := self._causes[label].path)[-1:]:
                     path.append(call.op)
@@ -231,7 +230,9 @@ class Provenance(Observer):
         elements = ~values.isfinite()
         taint = self._taints.get(storage_of(tensor))
         if taint is None:
-            summary, place = Summary.of(values), self._places.of(tensor)
+            # One slice says little about whether its owner is a mask.
+            place, owner = self._places.of(tensor), self._places.owner_of(tensor)
+            summary = Summary.of(owner if owner is not None and values is tensor else values)
             found = Cause("found", summary, place=place, is_mask=_looks_deliberate(summary, place))
             taint = _Taint(self._add(found), None)
             if values is not tensor or _covers_storage(tensor) or place is None or place.role != "batch field":

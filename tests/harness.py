@@ -1,0 +1,166 @@
+"""Small real Trainers around a step function, and checks on what the guard says about them."""
+
+import linecache
+from dataclasses import dataclass
+from pathlib import Path
+
+import lightning as L
+import torch
+from lightning.pytorch.plugins import MixedPrecision
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lightning_gradguard import GradGuard
+
+QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+
+
+def mse(model, batch):
+    x, y = batch
+    return (model.net(x) - y).square().mean()
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+
+
+def adam(model):
+    return torch.optim.Adam(model.parameters(), lr=0.01)
+
+
+def one_each(*names):
+    return lambda model: [torch.optim.SGD(getattr(model, name).parameters(), lr=0.01) for name in names]
+
+
+class Model(L.LightningModule):
+    """``step(model, batch)`` is its training step, and ``model.index`` the batch's index. Other keywords are parts."""
+
+    def __init__(self, step=mse, optimizers=sgd, manual=False, **parts):
+        super().__init__()
+        self.step, self.make_optimizers, self.automatic_optimization = step, optimizers, not manual
+        for name, part in ({"net": nn.Linear(4, 1)} | parts).items():
+            setattr(self, name, part)
+
+    def training_step(self, batch, batch_idx):
+        self.index = batch_idx
+        return self.step(self, batch)
+
+    def configure_optimizers(self):
+        return self.make_optimizers(self)
+
+
+def normed():
+    return nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 1))
+
+
+def batches(count=6, spoil=None, value=torch.nan, row=2, seed=1):
+    """Pairs of ``f32[8,4]`` and ``f32[8,1]``, with ``value`` in one row of each batch listed in ``spoil``."""
+    generator = torch.Generator().manual_seed(seed)
+    data = [[torch.randn(8, 4, generator=generator), torch.randn(8, 1, generator=generator)] for _ in range(count)]
+    for index in [spoil] if isinstance(spoil, int) else spoil or ():
+        data[index][0][row] = value
+    return data
+
+
+def loader(data):
+    return DataLoader(data, batch_size=None, collate_fn=lambda batch: batch)
+
+
+def fp16(device="cpu", **scaler):
+    scaler = torch.amp.GradScaler(device, **({"init_scale": 1024.0} | scaler))
+    return {"plugins": [MixedPrecision("16-mixed", device, scaler)]}
+
+
+@dataclass
+class Outcome:
+    model: L.LightningModule
+    trainer: L.Trainer
+    guard: object
+    error: BaseException | None
+
+    @property
+    def alarms(self):
+        return [finding for finding in self.guard.findings if finding.severity != "info"]
+
+    def only(self, kind, severity=None):
+        """The one alarm, which must be of this kind, and whose line, if it has one, must be marked `# origin`."""
+        assert [finding.kind for finding in self.alarms] == [kind], self.describe()
+        finding = self.alarms[0]
+        assert severity in (None, finding.severity), self.describe()
+        if finding.origin is not None and finding.origin.line is not None:
+            assert "# origin" in line_of(finding.origin), self.describe()
+        return finding
+
+    def located(self, kind, severity=None):
+        finding = self.only(kind, severity)
+        assert finding.origin is not None and finding.origin.line is not None, self.describe()
+        return finding
+
+    def assert_silent(self):
+        assert self.error is None and not self.alarms, self.describe()
+
+    def describe(self):
+        lines = [f"error: {self.error!r}"]
+        for finding in self.guard.findings:
+            lines += [f"{finding.kind} {finding.severity}: {finding.summary}", *finding.notes]
+            lines += [line_of(finding.origin) if finding.origin else "", *finding.evidence.get("traceback", ())]
+        return "\n".join(lines)
+
+
+def line_of(span):
+    return linecache.getline(span.file or "", span.line or 0)
+
+
+def has_related(finding):
+    return any("# related" in line_of(span) for span in finding.related)
+
+
+def fit(model, data=None, guard=None, callbacks=(), ckpt_path=None, **options):
+    """Train for one epoch. ``guard=False`` means none. The Trainer's exception is returned, not raised."""
+    guard = GradGuard() if guard is None else guard
+    options = {"accelerator": "cpu", "devices": 1, "max_epochs": 1, **QUIET, **options}
+    trainer = L.Trainer(callbacks=[*callbacks, *([guard] if guard else [])], **options)
+    error = None
+    try:
+        trainer.fit(model, loader(batches() if data is None else data), ckpt_path=ckpt_path)
+    except Exception as raised:
+        error = raised
+    return Outcome(model, trainer, guard, error)
+
+
+def state_of(outcome):
+    """Weights, buffers and optimizer state, as bytes."""
+    state = dict(outcome.model.state_dict())
+    for number, optimizer in enumerate(outcome.trainer.optimizers):
+        for index, values in optimizer.state_dict()["state"].items():
+            state |= {f"{number}.{index}.{key}": value for key, value in values.items() if torch.is_tensor(value)}
+    return {key: value.cpu().reshape(-1).view(torch.uint8).numpy().tobytes() for key, value in state.items()}
+
+
+def is_finite(model):
+    return all(value.isfinite().all() for value in model.state_dict().values())
+
+
+def twice(build, data=None, guard=None, **options):
+    """The same seeded program without a guard, and with one. Each outcome also has the final random state."""
+    outcomes = []
+    for each in (False, guard):
+        L.seed_everything(0, verbose=False)
+        settings = {name: value() if callable(value) else value for name, value in options.items()}
+        outcome = fit(build(), data() if callable(data) else data, each, **settings)
+        outcome.random_state = torch.get_rng_state().tolist()
+        outcomes.append(outcome)
+    return outcomes
+
+
+def assert_untouched(build, data=None, guard=None, **options):
+    plain, guarded = twice(build, data, guard, **options)
+    assert plain.error is None, repr(plain.error)
+    guarded.assert_silent()
+    assert state_of(guarded) == state_of(plain)
+    assert guarded.random_state == plain.random_state
+    return guarded
+
+
+def reports(folder="."):
+    return sorted(Path(folder).rglob("finding.json"))

@@ -1,0 +1,207 @@
+"""Poisoned weights, buffers, optimizer state and learning rates; spikes; and checkpoints."""
+
+import math
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
+
+from lightning_gradguard import GradGuard, GradGuardError
+from tests.harness import Model, adam, assert_untouched, batches, fit, is_finite, mse, normed
+
+
+def test_nan_weight_is_reported_before_the_first_update():
+    model = Model(spare=nn.Linear(2, 2))
+    model.spare.bias.data[0] = math.nan
+    outcome = fit(model)
+    finding = outcome.only("nonfinite_state", "error")
+    assert finding.parameters == ("spare.bias",) and "before the first update" in finding.summary
+    assert outcome.trainer.global_step == 0
+
+
+def test_weight_that_the_first_forward_initialises_is_no_fault():
+    def step(model, batch):
+        if model.gain.isnan().any():
+            model.gain.data.copy_(1 / batch[0].std())
+        return mse(model, batch) * model.gain
+
+    assert_untouched(lambda: Model(step, gain=nn.Parameter(torch.tensor(math.nan))))
+
+
+def test_minus_inf_in_a_weight_is_a_mask():
+    def step(model, batch):
+        return (model.net(batch[0]) + model.prior).log_softmax(1)[:, 0].mean()
+
+    assert_untouched(lambda: Model(step, adam, prior=nn.Parameter(torch.tensor([0.0, 1.0, -math.inf]))))
+
+
+def test_infinite_class_weight_in_a_buffer_is_named():
+    model = Model(lambda m, b: (m.net(b[0]) * m.weights[m.index]).mean())
+    model.register_buffer("weights", 1 / torch.tensor([1.0, 2, 3, 0, 5, 6]))
+    finding = fit(model).only("nonfinite_state")
+    assert (finding.parameters, finding.batch_idx) == (("weights",), 3)
+
+
+def test_update_that_overflows_adam_is_reported_with_its_step():
+    finding = fit(Model(optimizers=adam), batches(8, spoil=6, value=1e11)).only("nonfinite_state")
+    assert finding.batch_idx == 6 and "exp_avg_sq" in finding.summary and "too large to square" in finding.help
+
+
+def test_learning_rate():
+    def optimizers(model):
+        optimizer = adam(model)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1.0 if step < 4 else math.nan)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    outcome = fit(Model(optimizers=optimizers))
+    assert outcome.only("nonfinite_state").batch_idx == 4 and is_finite(outcome.model)
+
+
+def test_own_optimizer_that_divides_by_a_zero_norm():
+    class Normalised(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self, closure):
+            closure()
+            for parameter in self.param_groups[0]["params"]:
+                parameter -= 0.01 * parameter.grad / parameter.grad.norm()
+
+    data = batches(8)
+    data[5][0].zero_()
+    finding = fit(Model(optimizers=lambda m: Normalised(m.parameters())), data).only("nonfinite_state")
+    assert (finding.batch_idx, finding.parameters) == (5, ("net.weight",))
+
+
+def test_side_effect_on_a_buffer_is_named_and_taken_back():
+    def step(model, batch):
+        chosen = batch[0][batch[1][:, 0] < 100]
+        model.centre = 0.9 * model.centre + 0.1 * chosen.mean(0)  # origin
+        return mse(model, (batch[0], batch[1].tanh()))
+
+    model, data = Model(step), batches(8)
+    model.register_buffer("centre", torch.zeros(4))
+    data[5][1] += 1000
+    finding = fit(model, data).located("nonfinite_state", "error")
+    assert (finding.batch_idx, finding.parameters) == (5, ("centre",)) and is_finite(model)
+
+
+def test_buffer_poisoned_by_a_hook_after_the_step():
+    class Averaging(Model):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.average.lerp_(1 / batch[0].abs().min(), 0.1)  # origin
+
+    model = Averaging()
+    model.register_buffer("average", torch.zeros(()))
+    finding = fit(model, batches(8, spoil=5, value=0.0)).located("nonfinite_state")
+    assert finding.batch_idx == 5 and is_finite(model)
+
+
+@pytest.mark.parametrize("where", ["callback", "step"])
+def test_weight_poisoned_by_a_side_effect(where):
+    def project(model, index):
+        model.net.weight.data.div_(float(index != 5))  # origin
+
+    class Projecting(L.Callback):
+        def on_train_batch_end(self, trainer, model, outputs, batch, batch_idx):
+            project(model, batch_idx)
+
+    def step(model, batch):
+        if where == "step":
+            project(model, model.index)
+        return mse(model, batch)
+
+    outcome = fit(Model(step), batches(8), callbacks=[Projecting()] * (where == "callback"))
+    finding = outcome.located("nonfinite_state")
+    assert (finding.batch_idx, finding.parameters) == (5, ("net.weight",))
+
+
+def test_buffers_that_are_reset_to_infinity_or_nan_are_no_fault():
+    class Resetting(Model):
+        def on_train_epoch_start(self):
+            self.lowest.fill_(math.inf)
+            self.unmeasured.fill_(math.nan)
+
+    def step(model, batch):
+        if model.index > 1:
+            model.lowest.copy_(model.lowest.minimum(batch[0].min()))
+            model.unmeasured.zero_()
+        if model.index == 4:
+            model.lowest.fill_(math.inf)
+        return mse(model, batch)
+
+    def build():
+        model = Resetting(step)
+        model.register_buffer("lowest", torch.zeros(()))
+        model.register_buffer("unmeasured", torch.zeros(3))
+        return model
+
+    assert_untouched(build, max_epochs=3)
+
+
+def test_lazy_batch_norm_poisoned_in_its_first_step_is_reset():
+    outcome = fit(Model(net=nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d(), nn.LazyLinear(1))), batches(spoil=0))
+    outcome.only("nonfinite_input")
+    assert is_finite(outcome.model)
+
+
+class Poisoner(L.Callback):
+    def on_train_epoch_start(self, trainer, model):
+        if trainer.current_epoch == 1:
+            model.spare.weight.data[0] = math.nan
+
+
+@pytest.mark.parametrize("action", ["raise", "warn"])
+@pytest.mark.parametrize(
+    "saving",
+    [
+        {"filename": "model", "enable_version_counter": False},
+        {"filename": "model", "enable_version_counter": False, "save_weights_only": True},
+        {"save_last": True},
+        {"save_last": "link"},
+    ],
+)
+def test_poisoned_checkpoint_never_replaces_a_good_one(action, saving):
+    callbacks = [Poisoner(), ModelCheckpoint("saved", **saving)]
+    model = Model(spare=nn.Linear(2, 2))
+    outcome = fit(model, guard=GradGuard(action), callbacks=callbacks, enable_checkpointing=True, max_epochs=3)
+    finding = outcome.only("nonfinite_state")
+    assert isinstance(outcome.error, GradGuardError) == (action == "raise")
+    good = {"model.ckpt"} if "filename" in saving else {"last.ckpt", "epoch=0-step=6.ckpt"}
+    for name in good:
+        assert torch.load(Path("saved", name))["state_dict"]["spare.weight"].isfinite().all()
+    assert any(name in finding.evidence["checkpoint"] for name in good)
+
+
+def test_poison_that_nothing_reads_is_found_at_the_end():
+    outcome = fit(Model(spare=nn.Linear(2, 2)), callbacks=[Poisoner()], max_epochs=2)
+    assert outcome.only("nonfinite_state").origin is None and isinstance(outcome.error, GradGuardError)
+
+
+def test_spike_is_a_warning_that_names_the_rows():
+    outcome = fit(Model(), batches(50, spoil=40, value=300.0), gradient_clip_val=1.0)
+    finding = outcome.only("gradient_spike", "warning")
+    assert (finding.batch_idx, finding.samples, outcome.error) == (40, (2,), None)
+
+
+def test_spike_names_its_micro_batch():
+    outcome = fit(Model(), batches(100, spoil=91, value=300.0), gradient_clip_val=1.0, accumulate_grad_batches=3)
+    assert outcome.only("gradient_spike").batch_idx == 91
+
+
+def test_divergence_that_grows_step_by_step_is_a_spike():
+    model = Model(lambda m, b: mse(m, b) * 3.0 ** max(0, m.index - 30))
+    assert 30 < fit(model, batches(40), gradient_clip_val=1.0).only("gradient_spike").batch_idx < 37
+
+
+def test_heavy_tails_and_unfreezing_are_no_spikes():
+    def step(model, batch):
+        model.late.requires_grad_(model.index >= 40)
+        return mse(model, batch) * (200 if model.index % 9 == 8 else 1) + 1e6 * model.late.sum()
+
+    fit(Model(step, late=nn.Parameter(torch.zeros(1))), batches(70), gradient_clip_val=0.1).assert_silent()
+
+
+def test_overflowing_norm_with_clipping_is_no_fault():
+    assert_untouched(lambda: Model(lambda m, b: mse(m, b) * 1e25, net=normed()), gradient_clip_val=1.0)
