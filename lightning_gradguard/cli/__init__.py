@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception:  # left to Python, this would exit with 1, which means that the failure recurs
         traceback.print_exc()
-        complain("the command failed; the file may be damaged")
+        complain("the command could not finish, for the reason above")
     else:
         return code
     return 2
