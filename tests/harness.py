@@ -1,5 +1,6 @@
 """Small real Trainers around a step function, and checks on what the guard says about them."""
 
+import csv
 import linecache
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader
 from lightning_gradguard import GradGuard
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+FIXED_SCALE = {"init_scale": 64.0, "backoff_factor": 1 - 1e-12}  # too close to 1 to move an fp32 scale
 
 
 def mse(model, batch):
@@ -26,6 +28,15 @@ def sgd(model):
 
 def adam(model):
     return torch.optim.Adam(model.parameters(), lr=0.01)
+
+
+def scheduled(cls, **options):
+    def optimizers(model):
+        optimizer = cls(model.parameters(), lr=0.01, **options)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    return optimizers
 
 
 def one_each(*names):
@@ -164,3 +175,10 @@ def assert_untouched(build, data=None, guard=None, **options):
 
 def reports(folder="."):
     return sorted(Path(folder).rglob("finding.json"))
+
+
+def column(name):
+    """One column of what a CSVLogger wrote under the working directory."""
+    (path,) = Path().rglob("metrics.csv")
+    with path.open() as file:
+        return [float(row[name]) for row in csv.DictReader(file) if row.get(name)]

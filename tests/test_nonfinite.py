@@ -362,7 +362,7 @@ def test_warn_reports_once_and_changes_nothing():
 @pytest.mark.parametrize(
     "consume",
     [
-        lambda p: torch.distributions.Categorical(probs=p).entropy(),
+        lambda p: torch.distributions.Categorical(probs=p, validate_args=True).entropy(),
         lambda p: torch.linalg.cholesky(p.T @ p + torch.eye(3)),
         lambda p: torch.linalg.svd(p)[1],
         lambda p: F.binary_cross_entropy(p, torch.ones_like(p)),

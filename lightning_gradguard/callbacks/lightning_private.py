@@ -1,4 +1,4 @@
-"""Every private name of Lightning that the package uses. tests/test_private_names.py pins each one."""
+"""Every private name of Lightning that the package uses. The tests exercise each one."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Every private name of torch that the package uses. tests/test_private_names.py pins each one."""
+"""Every private name of torch that the package uses. The tests exercise each one."""
 
 from __future__ import annotations
 
@@ -74,14 +74,14 @@ def after_backward(callback: Callable[[], None]) -> None:
     queue(lambda: queue(callback))
 
 
-def saved_tensor_errors(node: Any) -> Iterator[str]:
-    """What torch says when asked for the tensors that a node saved, for each one that it refuses."""
+def saved_tensor_errors(node: Any) -> Iterator[tuple[str, str]]:
+    """The saved tensors that a node refuses to hand over, by the op's name for them, with torch's reason."""
     for name in dir(node):
         if name.startswith("_saved_") or name == "saved_tensors":
             try:
                 getattr(node, name)
             except RuntimeError as error:
-                yield str(error)
+                yield name.removeprefix("_saved_"), str(error)
 
 
 def version(tensor: Tensor) -> int:

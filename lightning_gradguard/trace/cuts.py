@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.tensors import IdentityMap, storage_of, tensors_in, values_of
 from lightning_gradguard.trace.graph import leaves_of
 from lightning_gradguard.trace.stack import Frame, Stack
@@ -37,6 +38,7 @@ class Cut:
     name: str
     stack: Stack | None
     how: How
+    next_node: int = 0  # the number that autograd's next node would have got
     discrete: bool = False  # its result was boolean or integer
 
 
@@ -186,7 +188,8 @@ class Cuts(Observer):
         if isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction):
             # A custom function runs with gradients off, and is joined to the graph only once it returns.
             for cut, bits in flow.severed.items():
-                flow |= Flow(bits) if cut.how == "custom function" else _NOTHING
+                if cut.how == "custom function" and torch_private.node_number(tensor.grad_fn) < cut.next_node:
+                    flow |= Flow(bits)
         return flow
 
     def _cut(self, name: str, how: How, result: Tensor | None = None) -> Cut:
@@ -195,7 +198,7 @@ class Cuts(Observer):
             how = "no_grad" if stack.function_call() is None else "custom function"
         self._order += 1
         discrete = result is not None and not (result.is_floating_point() or result.is_complex())
-        return Cut(self._order, name, stack, how, discrete)
+        return Cut(self._order, name, stack, how, torch_private.next_node_number(), discrete)
 
 
 class Nudge(Observer):

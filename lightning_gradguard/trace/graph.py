@@ -45,7 +45,7 @@ def hides_leaves(roots: Iterable[Any]) -> bool:
 
 def saved_tensor_error(tensor: Tensor, message: str) -> str | None:
     """Torch's complaint about a saved tensor behind this one, if it has one with this text."""
-    errors = (error for node in nodes_of([tensor]) for error in torch_private.saved_tensor_errors(node))
+    errors = (error for node in nodes_of([tensor]) for _, error in torch_private.saved_tensor_errors(node))
     return next((error for error in errors if message in error), None)
 
 

@@ -66,6 +66,7 @@ class _Use:
     tensor: str
     version: int
     is_output: bool
+    arguments: tuple[str, ...]  # the op's names for it
 
 
 @dataclass(frozen=True)
@@ -99,14 +100,15 @@ class Writes(Observer):
         if isinstance(node, torch.autograd.function.BackwardCFunction) and (applied := saver.stack.function_call()):
             inside = itertools.takewhile(lambda op: _same_call(op, applied), self._tracer.ops[saver.index :])
             ops, saved_at = list(inside), applied
-        candidates = []
+        candidates, refused = [], {name for name, _ in torch_private.saved_tensor_errors(node)}
         for use in (use for op in ops for use in self._uses.get(op.index, ())):
             counted = [write for write in use.memory.writes if not write.is_silent]
             # An op can also spoil its own operand, as `x.mul_(x)` does.
             later = [w for w in counted if w.time > ops[-1].index] or [w for w in counted if w.time >= saver.index]
             if later:
                 own = later[0].time <= ops[-1].index
-                fit = (use.shape != complaint.shape, own, use.version != complaint.saved_version)
+                named = bool(refused & set(use.arguments))
+                fit = (use.shape != complaint.shape, not named, own, use.version != complaint.saved_version)
                 candidates.append((fit, use, later[0]))
         if not candidates:
             return None
@@ -133,7 +135,9 @@ class Writes(Observer):
                 if not call.signature.is_view:
                     memory.users.add(id(tensor))
                 text = f"{notation(tensor)} on {tensor.device}"
-                uses.append(_Use(memory, tuple(tensor.shape), text, torch_private.version(tensor), is_output))
+                names = [name for name in call.signature.arguments if call.argument(name) is tensor]
+                version = torch_private.version(tensor)
+                uses.append(_Use(memory, tuple(tensor.shape), text, version, is_output, (*names, *["result"] * is_output)))
 
     def before_function(self, call: FunctionCall) -> None:
         if call.name == "data=":

@@ -1,0 +1,27 @@
+PYTHON ?= python3
+VENV ?= .venv
+TORCH := torch==2.13.0
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint test-oldest
+
+demo: $(VENV)/.demo
+	@$(BIN)/python examples/focal_loss.py
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest TORCH="torch==2.6.0 lightning==2.4.0 pytorch-lightning==2.4.0 torchmetrics==1.4.0"
+
+# Torch goes in first and pinned, so that pip does not pick a newer build for the package's open range.
+$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet $(TORCH)
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@

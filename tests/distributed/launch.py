@@ -1,0 +1,83 @@
+"""Real ranks on loopback, started as torchrun would start them."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import tempfile
+import time
+import traceback
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.harness import state_of
+
+_SERVER = multiprocessing.get_context("forkserver")
+_SERVER.set_forkserver_preload(["pytest", "lightning_gradguard.callbacks.guards"])
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda(devices=2))]
+
+
+@dataclass
+class Result:
+    findings: list
+    error: str | None  # the exception's type
+    text: str  # and its message with its notes
+    state: dict
+    steps: int
+
+    @property
+    def alarms(self):
+        return [finding for finding in self.findings if finding.severity != "info"]
+
+
+def result_of(outcome, state=state_of):
+    error = outcome.error
+    text = "".join(traceback.format_exception_only(error)) if error else ""
+    findings = outcome.guard.findings if outcome.guard else []
+    return Result(findings, error and type(error).__name__, text, state(outcome), outcome.trainer.global_step)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _rank(program, arguments, rank, size, port, folder, results):
+    os.chdir(folder)
+    os.dup2(os.open(Path(results, f"{rank}.log"), os.O_WRONLY | os.O_CREAT), 2)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), GROUP_RANK="0", WORLD_SIZE=str(size))
+    os.environ.update(LOCAL_WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.environ.update(TORCHELASTIC_RUN_ID="tests", GLOO_SOCKET_IFNAME="lo")
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    Path(results, f"{rank}.pickle").write_bytes(pickle.dumps(program(rank, *arguments)))
+    os._exit(0)
+
+
+def launch(program, *arguments, ranks=2, timeout=45, may_die=()):
+    """Run ``program(rank, *arguments)`` on each rank. Returns their results, and all that they printed."""
+    with tempfile.TemporaryDirectory() as results:
+        port = free_port()
+        processes = [
+            _SERVER.Process(target=_rank, args=(program, arguments, rank, ranks, port, os.getcwd(), results))
+            for rank in range(ranks)
+        ]
+        end = time.monotonic() + timeout
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join(max(0, end - time.monotonic()))
+        hung = [process for process in processes if process.is_alive()]
+        for process in hung:
+            process.kill()
+        printed = "".join(path.read_text() for path in sorted(Path(results).glob("*.log")))
+        assert not hung, f"the job hung\n{printed}"
+        paths = [Path(results, f"{rank}.pickle") for rank in range(ranks) if rank not in may_die]
+        assert all(path.exists() for path in paths), printed
+        return [pickle.loads(path.read_bytes()) for path in paths], printed

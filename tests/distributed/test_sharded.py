@@ -1,0 +1,98 @@
+"""FSDP1 and FSDP2, where only the owner of a shard can see its NaN."""
+
+import pytest
+import torch
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+from lightning_gradguard import GradGuard, GradientMonitor
+from tests.distributed.launch import DEVICES, launch, result_of
+from tests.harness import Model, adam, batches, column, fit, line_of, reports
+
+
+class FSDPOnCPU(FSDPStrategy):
+    def _setup_model(self, model):
+        return FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+
+
+class Sharded(Model):
+    def configure_model(self):
+        for part in (self.net[0], self.net[2], self.net):
+            fully_shard(part, mesh=self.device_mesh["data_parallel"])
+
+
+def step(model, batch):
+    return model.net(batch[0]).square().sum(1).sqrt().mean()  # origin
+
+
+def shards(outcome):
+    values = [getattr(p, "_local_tensor", p).detach().cpu() for p in outcome.model.parameters()]
+    return {index: value.tolist() for index, value in enumerate(values)}
+
+
+def train(version, device, data, guard, **options):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(4, 6, bias=False), nn.Tanh(), nn.Linear(6, 3, bias=False))
+    if version == 2:
+        model, strategy = Sharded(step, adam, net=net), ModelParallelStrategy(2, 1)
+    else:
+        model, strategy = Model(step, adam, net=net), FSDPOnCPU() if device == "cpu" else FSDPStrategy()
+    options |= {"accelerator": device, "devices": 2, "strategy": strategy, "use_distributed_sampler": False}
+    return result_of(fit(model, data, guard, **options), shards)
+
+
+def faulty(rank, version, device, value):
+    return train(version, device, batches(spoil=3 if rank else None, value=value, seed=rank), None)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("value", "kind"), [(0.0, "nonfinite_backward"), (torch.nan, "nonfinite_input")])
+def test_fsdp2_names_the_line_and_the_rank(device, value, kind):
+    results, printed = launch(faulty, 2, device, value)
+    for result in results:
+        (finding,) = result.alarms
+        assert (finding.kind, finding.rank, finding.batch_idx, finding.samples) == (kind, 1, 3, (2,)), printed
+        assert kind == "nonfinite_input" or "# origin" in line_of(finding.origin)
+        assert result.error == "GradGuardError"
+    assert len(reports()) == 1
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_fsdp1_names_the_parameters(device):
+    results, printed = launch(faulty, 1, device, torch.nan)
+    for result in results:
+        (finding,) = result.alarms
+        assert (result.error, finding.rank, finding.origin) == ("GradGuardError", 1, None)
+        assert set(finding.parameters) == {"net.0.weight", "net.2.weight"}
+    assert printed.count("FSDP1 cannot be replayed: faults") == 1
+
+
+def skipping(rank, version, device):
+    data = batches(14, spoil=3 if rank else None, value=0.0, seed=rank)
+    return train(version, device, data, GradGuard("skip")), train(version, device, data[:3] + data[4:], False)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("version", [1, 2])
+def test_skip_on_every_shard(version, device):
+    for skipped, never_seen in launch(skipping, version, device)[0]:
+        assert skipped.error is None and [f.kind for f in skipped.alarms] == ["nonfinite_backward"], skipped
+        assert skipped.state == never_seen.state
+
+
+def logging_norms(rank, version):
+    logger = CSVLogger(".", name="logs", version=0)
+    train(version, "cpu", batches(seed=0), GradientMonitor(log_depth=2), logger=logger, log_every_n_steps=1)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_logged_norms_cover_all_shards(version):
+    launch(logging_norms, version)
+    torch.manual_seed(0)
+    model = Model(net=nn.Sequential(nn.Linear(4, 6, bias=False), nn.Tanh(), nn.Linear(6, 3, bias=False)))
+    step(model, batches(seed=0)[0]).backward()
+    first, last = (model.net[index].weight.grad.norm() for index in (0, 2))
+    assert column("gradguard/grad_norm/net.0")[0] == pytest.approx(float(first), rel=1e-5)
+    assert column("gradguard/grad_norm")[0] == pytest.approx(float(first.hypot(last)), rel=1e-5)

@@ -1,0 +1,125 @@
+"""On a GPU the cost is in launches and waits, and those can be counted anywhere."""
+
+import itertools
+from collections import Counter
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
+from torch import nn
+from torch._dynamo.utils import counters
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lightning_gradguard import GradGuard
+from tests.harness import Model, batches, fit, fp16, mse, normed, state_of
+
+READS = ("item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__", "__index__", "equal")
+
+
+def per_batch(model, guard, **options):
+    """The ops dispatched and the reads made by each of batches 8 to 15."""
+    counts, marks = Counter(), []
+
+    class Ops(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            counts["ops"] += 1
+            return func(*args, **(kwargs or {}))
+
+    class Reads(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            counts["reads"] += getattr(func, "__name__", "") in READS
+            return func(*args, **(kwargs or {}))
+
+    mark = LambdaCallback(on_train_batch_start=lambda *_: marks.append(counts.copy()))
+    with Ops(), Reads():
+        outcome = fit(model, batches(17), guard, [mark], **options)
+    assert outcome.error is None and not (guard and guard.findings)
+    return [after - before for before, after in itertools.pairwise(marks[8:])]
+
+
+def added(what, build, options=dict, **guard):
+    plain, guarded = (per_batch(build(), each, **options()) for each in (False, GradGuard(**guard)))
+    return [mine[what] - theirs[what] for mine, theirs in zip(guarded, plain, strict=True)]
+
+
+class LogsInItsHook(Model):
+    def on_before_optimizer_step(self, optimizer):
+        self.log("norm", self.net[0].weight.grad.norm())
+
+
+@pytest.mark.parametrize("options", [dict, lambda: fp16(init_scale=8.0), lambda: {"gradient_clip_val": 0.1}])
+@pytest.mark.parametrize("cls", [Model, LogsInItsHook])
+def test_one_host_read_for_each_optimizer_step_and_none_while_accumulating(cls, options):
+    reads = added("reads", lambda: cls(net=normed()), lambda: options() | {"accumulate_grad_batches": 2})
+    assert reads == [0, 1] * 4
+
+
+def test_manual_optimization_with_a_scaler_reads_once():
+    def step(model, batch):
+        model.optimizers().zero_grad()
+        model.manual_backward(mse(model, batch))
+        model.optimizers().step()
+
+    assert added("reads", lambda: Model(step, manual=True), lambda: fp16(init_scale=8.0)) == [1] * 8
+
+
+def test_ops_do_not_grow_with_the_number_of_tensors():
+    def build(count):
+        model = Model(lambda m, b: mse(m, b) + torch.stack(list(m.many)).sum())
+        model.many = nn.ParameterList(torch.zeros(2) for _ in range(count - 2))
+        for index in range(count):
+            model.register_buffer(f"buffer{index}", torch.zeros(2))
+        return model
+
+    few, many = added("ops", lambda: build(10)), added("ops", lambda: build(1000))
+    assert few == many and max(few) <= 10
+
+
+@pytest.mark.parametrize("manual", [False, True])
+def test_no_compilation_and_no_graph_is_added(manual):
+    class Compiled(Model):
+        def training_step(self, batch, batch_idx):
+            loss = mse(self, batch)
+            if not manual:
+                return loss
+            optimizer = self.optimizers()
+            optimizer.zero_grad()
+            self.manual_backward(loss)
+            optimizer.step()
+            return None
+
+    def run(guard):
+        graphs = []
+
+        def backend(graph, inputs):
+            graphs.append([str(node.target) for node in graph.graph.nodes if node.op.startswith("call")])
+            return graph.forward
+
+        torch.compiler.reset()
+        counters.clear()
+        torch.manual_seed(0)
+        model = Compiled(manual=manual, net=normed(), spare=nn.Linear(1, 1))
+        outcome = fit(torch.compile(model, backend=backend), batches(12), guard)
+        assert outcome.error is None and not (guard and guard.findings)
+        outcome.model, breaks = model, sum(counters["graph_break"].values())
+        torch.compiler.reset()
+        return graphs, state_of(outcome), 0 if manual else breaks
+
+    assert run(GradGuard()) == run(False)
+
+
+@pytest.mark.cuda
+def test_one_wait_on_cuda():
+    def waits(guard):
+        marks = []
+        with pytest.warns() as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                mark = LambdaCallback(on_train_batch_start=lambda *_: marks.append(len(caught)))
+                fit(Model(net=normed()), batches(17), guard, [mark], accelerator="cuda")
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return marks[16] - marks[8]
+
+    assert waits(GradGuard()) - waits(False) == 8

@@ -1,0 +1,109 @@
+"""The package's shape: one direction of imports, and private names that are each in one place and still exist."""
+
+import ast
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
+
+import lightning_gradguard
+from lightning_gradguard.callbacks import lightning_private
+from lightning_gradguard.replay.host import Moment
+from lightning_gradguard.support import torch_private
+from lightning_gradguard.support.patches import Patches
+from tests.harness import Model, fit
+
+PACKAGE = Path(lightning_gradguard.__file__).parent
+LAYERS = ["support", "finding", "options", "sentinel", "trace", "replay", "checks", "report", "response", "engine"]
+LAYERS += ["callbacks", "environment", "cli", "__main__", "__init__"]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_imports_go_one_way():
+    for path in PACKAGE.rglob("*.py"):
+        layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for top, *rest in (name.split(".") for name in imports(path)):
+            if top == "lightning_gradguard" and rest:
+                assert LAYERS.index(rest[0]) <= LAYERS.index(layer), path
+            assert layer == "callbacks" or top not in ("lightning", "pytorch_lightning"), path
+            assert top != "torch" or path.name == "torch_private.py" or not any(n.startswith("_") for n in rest), path
+
+
+def test_public_surface():
+    public = {"GradGuard", "NonFiniteGuard", "AutogradGuard", "ScalerGuard", "GradientMonitor", "Finding", "GradGuardError"}
+    assert {getattr(lightning_gradguard, name).__name__ for name in lightning_gradguard.__all__} == public
+
+
+def test_autograds_private_names():
+    number, weight, seen = torch_private.next_node_number(), torch.ones(2, requires_grad=True), []
+    result = weight.exp()
+    assert torch_private.node_number(result.grad_fn) == number and torch_private.running_node() is None
+
+    def hook(_):
+        seen.append(torch_private.running_node())
+        torch_private.after_backward(lambda: seen.append(weight.grad))
+
+    result.register_hook(hook)
+    result.sum().backward()
+    assert seen[0] is result.grad_fn and seen[1] is weight.grad
+    assert "second time" in dict(torch_private.saved_tensor_errors(result.grad_fn))["result"]
+    assert getattr(torch.autograd, torch_private.ENGINE_ENTRY) is torch_private.run_engine
+    assert (torch_private.FUNCTION_APPLY_CODE.co_name, torch_private.MODULE_CALL_CODE.co_name) == ("apply", "_call_impl")
+
+
+def test_tensors_private_names():
+    tensor, copy = torch.tensor([3.0, 4.0]), torch.zeros(2)
+    with torch_private.preserve_version(tensor):
+        assert torch_private.version(tensor.mul_(1)) == 1
+    assert torch_private.version(tensor) == 0 and torch_private.view_base(tensor[:1]) is tensor
+    torch_private.foreach_copy([copy], [tensor])
+    assert torch_private.foreach_norm([copy.half()], torch.float32)[0] == 5
+    assert torch_private.sparse_values(tensor.to_sparse()).tolist() == [3, 4]
+    assert torch_private.op_schema(torch.ops.aten.add_.Tensor).arguments[0].alias_info.is_write
+    norm = nn.BatchNorm1d(1)
+    assert "running_var" in torch_private.own_buffers(norm) and set(torch_private.MODULE_REGISTRIES) <= set(vars(norm))
+
+
+def test_scalers_private_names():
+    scaler, weight = torch.amp.GradScaler("cpu", init_scale=4.0), nn.Parameter(torch.ones(1))
+    optimizer = torch.optim.SGD([weight])
+    scaler.scale(weight.sum() / 0).backward()
+    scaler.unscale_(optimizer)
+    assert torch_private.scale_tensor(scaler) == 4 and torch_private.inf_record(scaler, optimizer) == [1]
+    torch_private.forget_step(scaler)
+    assert not torch_private.inf_record(scaler, optimizer)
+    assert torch_private.unscales_itself(torch.optim.Adam([weight], fused=True))
+
+
+def test_compilers_private_names():
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: x + 1, backend="eager")
+    assert torch_private.is_compiled_function(compiled) and not torch_private.anything_compiled()
+    compiled(torch.ones(1))
+    assert torch_private.anything_compiled()
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("manual", [False, True])
+def test_lightnings_private_names(manual):
+    outcome = fit(Model(lambda model, batch: None, manual=manual), guard=False)
+    trainer, steps = outcome.trainer, outcome.trainer.global_step
+    with Patches() as patches:
+        lightning_private.set_clock(trainer, patches, Moment(epoch=7, batch_idx=0, global_step=99))
+        lightning_private.count_manual_step(trainer)
+        lightning_private.replace_loggers(trainer, patches, ["logger"])
+        assert (trainer.current_epoch, trainer.global_step, trainer.logger) == (7, 99 + manual, "logger")
+    assert (trainer.current_epoch, trainer.global_step, trainer.logger) == (1, steps, None)
+    assert lightning_private.wrapped_optimizers(trainer)[0].optimizer is trainer.optimizers[0]
+    assert (lightning_private.batch_index(trainer), lightning_private.logged_step(trainer)) == (5, 6)
+    assert hasattr(trainer.precision_plugin, lightning_private.BEFORE_STEP)
+    assert hasattr(ModelCheckpoint, lightning_private.LINK_CHECKPOINT) and not lightning_private.is_compiled(outcome.model)
