@@ -39,7 +39,12 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     pixels, digits = load_digits(return_X_y=True)
     data = TensorDataset(torch.tensor(pixels / 16, dtype=torch.float32), torch.tensor(digits))
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
     trainer = L.Trainer(callbacks=[GradGuard()], accelerator="cpu", max_epochs=100, **quiet)
     try:
         trainer.fit(Classifier(), DataLoader(data, batch_size=128, shuffle=True))

@@ -59,12 +59,16 @@ def from_cli(arguments):
     config = f"trainer:\n  callbacks:\n  - class_path: lightning_gradguard.GradGuard\n    init_args: {arguments}\n"
     Path("config.yaml").write_text(config)
     defaults = {"accelerator": "cpu", "max_epochs": 1, **QUIET}
-    cli = LightningCLI(Plain, args=["--config", "config.yaml"], run=False, trainer_defaults=defaults, save_config_callback=None)
+    cli = LightningCLI(
+        Plain, args=["--config", "config.yaml"], run=False, trainer_defaults=defaults, save_config_callback=None
+    )
     return cli.trainer.callbacks[0]
 
 
 def from_hydra(arguments):
-    return hydra.utils.instantiate(OmegaConf.create({"_target_": "lightning_gradguard.GradGuard", **yaml.safe_load(arguments)}))
+    return hydra.utils.instantiate(
+        OmegaConf.create({"_target_": "lightning_gradguard.GradGuard", **yaml.safe_load(arguments)})
+    )
 
 
 @pytest.mark.filterwarnings("ignore:LightningCLI's args parameter")

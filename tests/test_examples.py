@@ -17,7 +17,9 @@ ROOT = Path(__file__).parents[1]
 def python(*arguments, **environment):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "MASTER_PORT": str(free_port())} | environment
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
+    done = subprocess.run(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False
+    )
     return done.returncode, done.stdout
 
 
@@ -64,7 +66,9 @@ L.Trainer(accelerator="cpu", max_epochs=1, logger=False).fit(Model(), torch.util
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_installed_package_diagnoses_a_failure_outside_the_checkout(route, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site-packages"
-    shutil.copytree(ROOT / "lightning_gradguard", source / "lightning_gradguard", ignore=shutil.ignore_patterns("*.pyc"))
+    shutil.copytree(
+        ROOT / "lightning_gradguard", source / "lightning_gradguard", ignore=shutil.ignore_patterns("*.pyc")
+    )
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     if route == "wheel":
@@ -75,7 +79,9 @@ def test_installed_package_diagnoses_a_failure_outside_the_checkout(route, tmp_p
         for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Test"]):
             subprocess.run([*git, *command], check=True)
         target = f"git+file://{source}"
-    code, output = python("-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--target", site, target)
+    code, output = python(
+        "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--target", site, target
+    )
     assert code == 0, output
     Path("train.py").write_text(PROGRAM)
     _, output = python("train.py", PYTHONPATH=str(site), GRADGUARD="1")

@@ -53,7 +53,9 @@ def spin():
             continue
 
 
-@pytest.mark.parametrize(("act", "reason"), [(spin, "time limit"), (lambda: torch.empty(2**60, dtype=torch.int8), "memory")])
+@pytest.mark.parametrize(
+    ("act", "reason"), [(spin, "time limit"), (lambda: torch.empty(2**60, dtype=torch.int8), "memory")]
+)
 def test_replay_that_cannot_finish_costs_only_the_line(act, reason):
     outcome = fit(in_replay(act), batches(spoil=3), GradGuard("skip", time_limit=0.5))
     assert kinds(outcome) == ["internal_error", "nonfinite_forward"] and reason in outcome.alarms[1].notes[0]
@@ -135,7 +137,9 @@ def test_replay_leaves_no_side_effect(capsys):
 def test_learning_rate_finder_may_diverge():
     guard, model = GradGuard(), Model(lr=0.01)
     trainer = L.Trainer(accelerator="cpu", max_epochs=1, callbacks=[guard], **QUIET)
-    Tuner(trainer).lr_find(model, loader(batches(30)), max_lr=1e30, num_training=30, early_stop_threshold=None, update_attr=False)
+    Tuner(trainer).lr_find(
+        model, loader(batches(30)), max_lr=1e30, num_training=30, early_stop_threshold=None, update_attr=False
+    )
     assert not guard.findings
 
 

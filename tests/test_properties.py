@@ -46,7 +46,9 @@ CUTS = ["{a}.detach()", "({a} > 0).float()", "x * {a}.sum().item()", "torch.tens
 
 index = st.integers(0, 100)
 chains = st.lists(st.tuples(st.sampled_from(SOUND), index, index), max_size=6)
-seeded = settings(max_examples=20, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+seeded = settings(
+    max_examples=20, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 _programs = itertools.count()
 
 
@@ -91,7 +93,12 @@ def test_no_fault_gets_silence(before, after):
 @seeded
 @given(chains, st.sampled_from(WRITES), chains)
 def test_planted_write_comes_back(before, write, after):
-    planted = ["saved = {a}.exp()  # related", "twin = {a} * 2; twin.add_(1)", write + "  # origin", "{new} = saved + twin"]
+    planted = [
+        "saved = {a}.exp()  # related",
+        "twin = {a} * 2; twin.add_(1)",
+        write + "  # origin",
+        "{new} = saved + twin",
+    ]
     assert has_related(train(before, planted, after).located("inplace_conflict"))
 
 

@@ -71,7 +71,9 @@ def test_underline_follows_wide_characters_and_tabs():
     assert lines[at + 1].index("^") == lines[at].index("model") + 2
 
 
-@pytest.mark.parametrize(("terminal", "no_color", "coloured"), [(False, "", False), (True, "", True), (True, "1", False)])
+@pytest.mark.parametrize(
+    ("terminal", "no_color", "coloured"), [(False, "", False), (True, "", True), (True, "1", False)]
+)
 def test_one_write_with_colour_only_on_a_terminal(terminal, no_color, coloured, monkeypatch):
     writes = []
 
@@ -102,7 +104,12 @@ def test_finding_json_is_strict_and_opens_whole():
     finding = fit(Model(lambda m, b: mse(m, b) / (m.index - 2)), logger=CSVLogger("logs")).guard.findings[0]
     (path,) = reports("logs/lightning_logs/version_0/gradguard")
     fields = json.loads(path.read_text(), parse_constant=pytest.fail)
-    assert (fields["schema"], fields["kind"], fields["batch_idx"], fields["origin"]["op"]) == (1, finding.kind, 2, "div")
+    assert (fields["schema"], fields["kind"], fields["batch_idx"], fields["origin"]["op"]) == (
+        1,
+        finding.kind,
+        2,
+        "div",
+    )
     assert text.render(files.from_json(path.read_text())) == text.render(finding)
     assert [entry.name for entry in path.parent.parent.iterdir()] == ["step2-rank0-nonfinite_forward"]
 

@@ -12,7 +12,20 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 from lightning_gradguard import GradGuard, GradGuardError
-from tests.harness import FIXED_SCALE, Model, batches, fit, fp16, is_finite, mse, normed, one_each, reports, scheduled, state_of
+from tests.harness import (
+    FIXED_SCALE,
+    Model,
+    batches,
+    fit,
+    fp16,
+    is_finite,
+    mse,
+    normed,
+    one_each,
+    reports,
+    scheduled,
+    state_of,
+)
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
@@ -55,13 +68,18 @@ def test_scheduler_advances_unless_it_is_held():
 def test_manual_batch_is_dropped_for_every_later_optimizer_too():
     def step(model, batch):
         first, second = model.optimizers()
-        for optimizer, loss in ((first, lambda: mse(model, batch)), (second, lambda: model.other(batch[1]).square().mean())):
+        for optimizer, loss in (
+            (first, lambda: mse(model, batch)),
+            (second, lambda: model.other(batch[1]).square().mean()),
+        ):
             optimizer.zero_grad()
             model.manual_backward(loss())
             optimizer.step()
 
     def build():
-        return Model(step, one_each("net", "other"), manual=True, other=nn.Sequential(nn.Linear(1, 2), nn.BatchNorm1d(2)))
+        return Model(
+            step, one_each("net", "other"), manual=True, other=nn.Sequential(nn.Linear(1, 2), nn.BatchNorm1d(2))
+        )
 
     data = batches(spoil=3)
     assert state_of(seeded(build, data, GradGuard("skip"))) == state_of(seeded(build, data[:3] + data[4:], False))

@@ -39,7 +39,15 @@ def test_imports_go_one_way():
 
 
 def test_public_surface():
-    public = {"GradGuard", "NonFiniteGuard", "AutogradGuard", "ScalerGuard", "GradientMonitor", "Finding", "GradGuardError"}
+    public = {
+        "GradGuard",
+        "NonFiniteGuard",
+        "AutogradGuard",
+        "ScalerGuard",
+        "GradientMonitor",
+        "Finding",
+        "GradGuardError",
+    }
     assert {getattr(lightning_gradguard, name).__name__ for name in lightning_gradguard.__all__} == public
 
 
@@ -57,7 +65,10 @@ def test_autograds_private_names():
     assert seen[0] is result.grad_fn and seen[1] is weight.grad
     assert "second time" in dict(torch_private.saved_tensor_errors(result.grad_fn))["result"]
     assert getattr(torch.autograd, torch_private.ENGINE_ENTRY) is torch_private.run_engine
-    assert (torch_private.FUNCTION_APPLY_CODE.co_name, torch_private.MODULE_CALL_CODE.co_name) == ("apply", "_call_impl")
+    assert (torch_private.FUNCTION_APPLY_CODE.co_name, torch_private.MODULE_CALL_CODE.co_name) == (
+        "apply",
+        "_call_impl",
+    )
 
 
 def test_tensors_private_names():
@@ -106,4 +117,6 @@ def test_lightnings_private_names(manual):
     assert lightning_private.wrapped_optimizers(trainer)[0].optimizer is trainer.optimizers[0]
     assert (lightning_private.batch_index(trainer), lightning_private.logged_step(trainer)) == (5, 6)
     assert hasattr(trainer.precision_plugin, lightning_private.BEFORE_STEP)
-    assert hasattr(ModelCheckpoint, lightning_private.LINK_CHECKPOINT) and not lightning_private.is_compiled(outcome.model)
+    assert hasattr(ModelCheckpoint, lightning_private.LINK_CHECKPOINT) and not lightning_private.is_compiled(
+        outcome.model
+    )

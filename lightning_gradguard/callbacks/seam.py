@@ -60,7 +60,8 @@ class Seam:
             self._optimizers = list(self._host.optimizers)
             self.engine.scaling.ledger.open_accounts(self._optimizers)
             self.engine.watch_again()
-            for optimizer in self._optimizers:
+            # Where Lightning alone takes the steps and no scaler stands between, the plugin's wrappers see them all.
+            for optimizer in self._optimizers if self.engine.has_sites or self._host.scaler is not None else ():
                 self._optimizer_patches.wrap(optimizer, "step", partial(self._optimizer_step, optimizer))
 
     def end_batch(self) -> None:

@@ -21,7 +21,7 @@ from lightning_gradguard.response.reporter import Reporter
 from lightning_gradguard.sentinel.statistics import Statistics
 
 STATE_VERSION = 1
-_SLACK = 30.0  # seconds that a rank waits for its peers, beyond their time limit
+_SLACK = 5.0  # seconds that a rank waits for its peers, beyond two diagnoses
 
 
 class Session:
@@ -40,7 +40,7 @@ class Session:
         if trainer.world_size > 1 and torch.distributed.is_available() and torch.distributed.is_initialized():
             from lightning_gradguard.response.ranks import Ranks
 
-            peers = ranks = Ranks(max(guard.time_limit for guard in guards) + _SLACK)
+            peers = ranks = Ranks(2 * max(guard.time_limit for guard in guards) + _SLACK)
             try:
                 ranks.open()
             except ChannelLost as error:

@@ -14,6 +14,7 @@ from lightning_gradguard.engine import graph_search, scaling
 from lightning_gradguard.engine.failures import Failures
 from lightning_gradguard.engine.gate import Gate
 from lightning_gradguard.engine.live import Live
+from lightning_gradguard.engine.reduction import Reduction
 from lightning_gradguard.engine.run import Run, Update
 from lightning_gradguard.engine.scaling import Scaling
 from lightning_gradguard.engine.state_watch import StateWatch
@@ -65,19 +66,21 @@ class Engine:
         self.structure = Structure(run, self.live)
         self.strays = Strays(run)
         self.failures = Failures(run, self.state, self.scaling)
+        self._reduction = Reduction(run)
         self.update: Update | None = None
         self._adopt_scaler = adopt_scaler
+        self._has_scalers = run.host.scaler is not None
         self._steps = 0
         self._watch_next = False
         self._scans_state = run.policy.wants("nonfinite_state")
         self._audits = run.policy.wants("inplace_conflict") and run.policy.options("inplace_conflict").audit
         self._late_hooks = run.host.has_hooks("on_before_optimizer_step", "configure_gradient_clipping")
         # In automatic optimization Lightning makes these calls, unless the module has taken them over.
-        self._has_sites = not run.host.automatic or run.host.has_hooks("optimizer_step")
+        self.has_sites = not run.host.automatic or run.host.has_hooks("optimizer_step")
 
     @event
     def site(self, *, always: bool = False) -> Stack:
-        return Stack.here() if always or self._has_sites else _NOWHERE
+        return Stack.here() if always or self.has_sites else _NOWHERE
 
     @event
     def begin_step(self, arguments: tuple[Any, ...]) -> None:
@@ -91,7 +94,8 @@ class Engine:
             run.attempt(STATE, self.state.begin)
         if run.attempt(SNAPSHOT, run.window.begin, arguments) is None:
             run.window.clear()
-        run.attempt(LIVE, self.live.begin, arguments, self.structure.suspects)
+        if self.structure.suspects or self.live.is_tracing:
+            run.attempt(LIVE, self.live.begin, arguments, self.structure.suspects)
 
     def _watch(self) -> None:
         self.run.inventory.refresh()
@@ -99,6 +103,7 @@ class Engine:
         self.run.window.recorder.watch(found)
         for scaler in found.scalers if not self.run.host.compiled else ():
             self._adopt_scaler(scaler)
+            self._has_scalers = True
 
     @event
     def watch_again(self) -> None:
@@ -140,7 +145,7 @@ class Engine:
             run.attempt(LIVE, self.live.note_backward)
         run.attempt(STRUCTURE, self.structure.note_backward, loss)
         if run.host.ddp is not None:
-            run.attempt("the check for unused parameters", self.failures.check_reduction, loss)
+            run.attempt("the check for unused parameters", self._reduction.check, loss)
 
     @event
     def ledger(self, entry: Callable[..., None], *args: Any) -> None:
@@ -152,7 +157,7 @@ class Engine:
         optimizer, optimizers = raw_optimizer(handle), self.run.host.optimizers
         if self.update is not None or optimizer not in optimizers:
             return None
-        site = Stack.here() if self._has_sites else _NOWHERE
+        site = Stack.here() if self.has_sites else _NOWHERE
         self.update = Update(optimizer, optimizers.index(optimizer), site, scaler, by_lightning, handle)
         if isinstance(optimizer, torch.optim.LBFGS):
             self.update.rollback = self.run.attempt(SNAPSHOT, Rollback, optimizer)
@@ -163,8 +168,8 @@ class Engine:
         """After backward and unscaling; before the user's hooks, and before clipping hides what the gradients were."""
         run = self.run
         update.reading, update.final, update.poisoned_buffers = None, None, []
-        carrier = run.attempt(SCALER, self.scaling.prepare, update) or update.scaler
-        run.attempt(SENTINEL, self._read, update, carrier)
+        carrier = run.attempt(SCALER, self.scaling.prepare, update) if self._has_scalers else None
+        run.attempt(SENTINEL, self._read, update, carrier or update.scaler)
 
     def _read(self, update: Update, scaler: Any) -> None:
         window = self.run.window
@@ -199,7 +204,8 @@ class Engine:
     def decide(self, update: Update) -> None:
         run, remedy = self.run, self.gate.remedy
         run.attempt(SENTINEL, self._read_again, update)
-        run.attempt(SCALER, self.scaling.review, update)
+        if self._has_scalers:
+            run.attempt(SCALER, self.scaling.review, update)
         run.attempt(STRUCTURE, self.structure.note_update, update)
         run.attempt("the check for unoptimized parameters", self.strays.note_update)
         if self.live.tracer is not None:
@@ -228,7 +234,8 @@ class Engine:
             return
         if update.vetoed and update.rollback is not None:
             update.rollback.restore()
-        run.attempt(SCALER, self.scaling.after_step, update)
+        if self._has_scalers:
+            run.attempt(SCALER, self.scaling.after_step, update)
         if step is not None and not (update.vetoed or update.overflowed):
             step.updates.append(update.index)
         if self._scans_state and not self.gate.remedy.has_let_harm_through:

@@ -1,25 +1,22 @@
-"""Exceptions and deadlocks: explaining them, and letting the other ranks know."""
+"""Exceptions: explaining them, and letting the other ranks know."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from functools import partial
 
 import torch
-from torch import Tensor
 
-from lightning_gradguard.checks import graph_cut, graph_freed, inplace_conflict, parameters
+from lightning_gradguard.checks import graph_cut, graph_freed, inplace_conflict
 from lightning_gradguard.engine import cut_search, graph_search, scaling, value_search
 from lightning_gradguard.engine.remedy import Remedy
 from lightning_gradguard.engine.run import Run
 from lightning_gradguard.engine.scaling import Scaling
 from lightning_gradguard.engine.state_watch import StateWatch
-from lightning_gradguard.finding import Finding, GradGuardError, with_notes
+from lightning_gradguard.finding import Finding, GradGuardError
 from lightning_gradguard.replay.sandbox import is_out_of_memory
 from lightning_gradguard.replay.snapshot import Step
-from lightning_gradguard.support import torch_private
-from lightning_gradguard.trace.graph import FREED_MESSAGE, hides_leaves, leaves_of
+from lightning_gradguard.trace.graph import FREED_MESSAGE
 from lightning_gradguard.trace.writes import CONFLICT_MESSAGE, Complaint
 
 _CUT_MESSAGE = "does not require grad and does not have a grad_fn"
@@ -131,28 +128,6 @@ class Failures:
             help = "check that the modules that feed this loss are not frozen, or toggled off"
             return graph_cut.without_cut("no trainable parameter was seen to feed the loss", help, known=False)
         return None
-
-    def check_reduction(self, loss: Tensor) -> None:
-        """After a backward under DDP: a rank that left some gradients out would leave its peers waiting."""
-        run, step = self._run, self._run.window.latest
-        if not torch_private.reduction_is_incomplete(run.host.ddp) or not run.policy.wants("unused_parameters"):
-            return
-        run.inventory.refresh()
-        used, hidden = set(map(id, leaves_of([loss]))), hides_leaves([loss])
-        ignored = getattr(run.host.ddp, "parameters_to_ignore", ())
-        unused = [
-            parameter
-            for name, parameter in run.inventory.parameters.items()
-            if parameter.requires_grad and id(parameter) not in used and name not in ignored
-            if parameter.grad is None or not hidden
-        ]
-        finding = parameters.unused(run.inventory.names_of(unused))
-        if step is not None and run.why_no_replay(step) is None and run.policy.wants("graph_cut"):
-            excuse = partial(cut_search.is_teacher, run)
-            found, _ = run.diagnose("graph_cut", cut_search.search, run, step, unused, None, excuse) or ([], None)
-            if found:
-                finding = with_notes(found[0].finding(run), *finding.notes)
-        run.report(run.stamp(dataclasses.replace(finding, weights="weights are intact: stopped before the update")))
 
 
 def _unlocated_cut(why: str) -> Finding:

@@ -92,7 +92,9 @@ class Gate:
         if self._spike_factor and total.members and not (total.faulty or total.overflow or update.rollback):
             spike = self._baselines[update.index].observe(norm, round(total.members), self._spike_factor)
         if reading is not None and step is not None:
-            event: Event | None = "fault" if total.faulty else "overflow" if total.overflow else "spike" if spike else None
+            event: Event | None = (
+                "fault" if total.faulty else "overflow" if total.overflow else "spike" if spike else None
+            )
             loss = total.loss_value / ranks if reading.losses else None
             entry = Entry(
                 step.moment.global_step, update.index, loss, norm, scale, event, reading.parameters, reading.norms

@@ -35,6 +35,10 @@ class Live:
         self._following = False
 
     @property
+    def is_tracing(self) -> bool:
+        return bool(self._steps_to_trace or self.harms)
+
+    @property
     def traces_ops(self) -> bool:
         return self._spoilage is not None
 
@@ -50,8 +54,6 @@ class Live:
             self._has_traced, self._steps_to_trace = True, _TRACED_STEPS
 
     def begin(self, arguments: tuple[Any, ...], suspects: Sequence[Tensor]) -> None:
-        if not (self._steps_to_trace or self.harms or suspects):
-            return
         run, batch = self._run, arguments[0] if arguments else None
         self.harms = [(step, harm) for step, harm in self.harms if step in run.window.steps]
         if self._steps_to_trace:

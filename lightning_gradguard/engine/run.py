@@ -32,7 +32,7 @@ _R = TypeVar("_R")
 _MOST_FAILED_DIAGNOSES = 3
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Update:
     """One optimizer step, from its call to its return."""
 

@@ -31,6 +31,7 @@ _MOST_WIDENED = 2**20  # parameters
 class _Outcome(Observer):
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
+        self.twins: dict[int, Tensor] = {}
         self.failed = False
 
     def on_loss(self, loss: Tensor) -> None:
@@ -40,7 +41,8 @@ class _Outcome(Observer):
 
     def on_optimizer_step(self, optimizer: Any) -> None:
         if optimizer is self._optimizer:
-            self.failed |= any(p.grad is not None and is_nonfinite(p.grad) for p in parameters_of(optimizer))
+            gradients = (self.twins.get(id(parameter), parameter).grad for parameter in parameters_of(optimizer))
+            self.failed |= any(gradient is not None and is_nonfinite(gradient) for gradient in gradients)
 
 
 def fails_with(run: Run, step: Step, optimizer: Any, change: Change, dtype: torch.dtype | None = None) -> bool | None:
@@ -49,7 +51,7 @@ def fails_with(run: Run, step: Step, optimizer: Any, change: Change, dtype: torc
         outcome = _Outcome(optimizer)
         stage.arguments = (change(stage.arguments[0]), *stage.arguments[1:])
         if dtype is not None:
-            stage.widen(dtype)
+            outcome.twins = stage.widen(dtype)
         stage.observe(outcome)
         if stage.run() is not None or (stage.collectives.guessed and outcome.failed):
             return None

@@ -23,7 +23,8 @@ from lightning_gradguard.replay.undo import Quarantine, UndoLog
 from lightning_gradguard.sentinel.inventory import parameters_of
 from lightning_gradguard.support.nested import map_arrays
 from lightning_gradguard.support.patches import Patches
-from lightning_gradguard.support.tensors import overwrite, values_of
+from lightning_gradguard.support.tensors import floats_of, overwrite
+from lightning_gradguard.support.torch_private import MODULE_REGISTRIES
 from lightning_gradguard.trace.places import Places
 from lightning_gradguard.trace.rows import Rows
 from lightning_gradguard.trace.stack import boundary
@@ -85,17 +86,26 @@ class Stage:
         rehearse = partial(self._host.rehearse, self.arguments, self.stand_ins, hooks=hooks, plain=bool(self._dtype))
         return self._perform(rehearse, hooks)
 
-    def widen(self, dtype: torch.dtype) -> None:
-        """Run in this type, with no autocast. The undo log hands the tensors their own memory back."""
-        self._dtype = dtype
+    def widen(self, dtype: torch.dtype) -> dict[int, Tensor]:
+        """Run in this type, with no autocast. Returns each tensor's stand-in, by the original's id.
 
-        def widened(array: Any) -> Any:
-            return array.to(dtype) if isinstance(array, Tensor) and array.is_floating_point() else array
+        The modules get twins. Changing a parameter's own type would drop the hooks that DDP has put on it.
+        """
+        self._dtype, twins = dtype, dict[int, Tensor]()
 
-        for _, tensor in self.attributes.tensors.values():
-            if tensor.is_leaf and values_of(tensor) is tensor and not tensor.is_inference():
-                tensor.data = widened(tensor.data)
+        def widened(value: Any) -> Any:
+            if not isinstance(value, Tensor) or floats_of(value) is None or value.is_complex():
+                return value
+            if id(value) not in twins:
+                twin = value.detach().to(dtype)
+                twins[id(value)] = nn.Parameter(twin, value.requires_grad) if isinstance(value, nn.Parameter) else twin
+            return twins[id(value)]
+
+        for _, module in self._host.inventory.modules:
+            for slots in (vars(module), *(vars(module)[name] for name in MODULE_REGISTRIES)):
+                slots.update({name: widened(value) for name, value in slots.items() if isinstance(value, Tensor)})
         self.arguments = tuple(map_arrays(argument, widened) for argument in self.arguments)
+        return twins
 
     def run_hooks_between_batches(self) -> Exception | None:
         return self._perform(partial(self._host.rehearse_between, self.arguments, self.clock), True)
@@ -161,7 +171,7 @@ class Sandbox:
             restore.callback(set_device_stream, host.device, device_stream(host.device))
             restore.callback(_set_buffers, step, [slots.get(key) for _, slots, key in step.buffer_slots])
             undo = UndoLog(tensors.values())
-            _set_gradients_aside(list(tensors.values()), restore)  # they go back last, to tensors of their own type
+            _set_gradients_aside(list(tensors.values()), restore)
             restore.callback(undo.restore)
             self._rewind(step, undo)
             stage = Stage(host, step, undo, self.deadline, None if alone else self.gather_for(step.moment))

@@ -43,7 +43,7 @@ def copy_arguments(arguments: tuple[Any, ...], limit: int, shared: list[tuple[Te
                 copies[id(array)] = array.detach().clone().requires_grad_() if array.requires_grad else array.clone()
         return copies[id(array)]
 
-    return tuple(map_arrays(argument, copy) for argument in arguments)
+    return tuple([map_arrays(argument, copy) for argument in arguments])
 
 
 class TensorCopies:
@@ -74,7 +74,7 @@ class TensorCopies:
         return [(t, copy) for t, copy in zip(self.tensors, self.copies, strict=True) if t.shape == copy.shape]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Step:
     """One run of `training_step`: the state before it, and what it was seen to do."""
 

@@ -51,6 +51,10 @@ class Peers:
         """Whether this rank is the first to report something that others may see too."""
         return True
 
+    def all_say(self, statement: str, seconds: float | None) -> bool:
+        """Whether every rank makes this statement in time. None is as long as a rank ever waits."""
+        return True
+
     def begin_failure(self) -> None:
         """This rank has met an exception, and is looking into it."""
 

@@ -168,6 +168,10 @@ class Ranks(Peers):
         except RuntimeError:
             return True
 
+    def all_say(self, statement: str, seconds: float | None) -> bool:
+        self._store.add(statement, 1)
+        return self._wait(lambda: self._store.add(statement, 0) >= self.world_size, seconds or self._patience)
+
     def begin_failure(self) -> None:
         with contextlib.suppress(RuntimeError):
             self._store.add("looking", 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -21,37 +22,42 @@ def read_norms(tensors: Sequence[Tensor], scalars: Sequence[Tensor] = ()) -> tup
 
     A norm is non-finite only if its tensor holds a non-finite value: one that merely overflowed is computed again.
     """
-    groups: dict[tuple[torch.dtype, torch.device], tuple[list[int], list[Tensor]]] = {}
-    dtype = device = None
-    for index, tensor in enumerate(tensors):
-        if type(tensor) not in _ORDINARY or tensor.layout is not torch.strided or tensor.dtype not in _FLOATS:
-            if (values := floats_of(tensor)) is None:
-                continue
-            tensor = values
-        if tensor.dtype is not dtype or tensor.device != device:
-            dtype, device = tensor.dtype, tensor.device
-            places, members = groups.setdefault((dtype, device), ([], []))
-        places.append(index)
-        members.append(tensor)
-
+    if len(kinds := {(type(t), t.dtype, t.layout, t.device) for t in tensors}) == 1:
+        cls, dtype, layout, device = kinds.pop()
+        usual = cls is Tensor and layout is torch.strided and dtype in _FLOATS
+        if usual and all(scalar.device == device for scalar in scalars):
+            pieces = torch_private.foreach_norm(tensors, torch.float32 if dtype in _HALVES else None)
+            return _checked(tensors, torch.stack([*pieces, *scalars]).tolist())
     with torch.no_grad():
-        results: dict[torch.device, tuple[list[int], list[Tensor]]] = {}
-        for (dtype, device), (places, members) in groups.items():
-            order, pieces = results.setdefault(device, ([], []))
-            order += places
-            pieces += torch_private.foreach_norm(members, torch.float32 if dtype in _HALVES else None)
-        for index, scalar in enumerate(scalars, len(tensors)):
-            order, pieces = results.setdefault(scalar.device, ([], []))
-            order.append(index)
-            pieces.append(scalar)
-        numbers = [0.0] * (len(tensors) + len(scalars))
-        for order, pieces in results.values():
-            for index, number in zip(order, torch.stack(pieces).tolist(), strict=True):
-                numbers[index] = number
-        norms = numbers[: len(tensors)]
-        if not math.isfinite(sum(norms)):
+        return _checked(tensors, _read_mixed(tensors, scalars))
+
+
+def _checked(tensors: Sequence[Tensor], numbers: list[float]) -> tuple[list[float], list[float]]:
+    norms = numbers[: len(tensors)]
+    if not math.isfinite(sum(norms)):
+        with torch.no_grad():
             _redo_overflows(tensors, norms)
     return norms, numbers[len(tensors) :]
+
+
+def _read_mixed(tensors: Sequence[Tensor], scalars: Sequence[Tensor]) -> list[float]:
+    """One fused norm for each dtype and device, and one read for each device."""
+    groups: defaultdict[tuple[torch.dtype, torch.device], dict[int, Tensor]] = defaultdict(dict)
+    for index, tensor in enumerate(tensors):
+        ordinary = type(tensor) in _ORDINARY and tensor.layout is torch.strided and tensor.dtype in _FLOATS
+        if (values := tensor if ordinary else floats_of(tensor)) is not None:
+            groups[values.dtype, values.device][index] = values
+    results: defaultdict[torch.device, dict[int, Tensor]] = defaultdict(dict)
+    for (dtype, device), members in groups.items():
+        norms = torch_private.foreach_norm(list(members.values()), torch.float32 if dtype in _HALVES else None)
+        results[device].update(zip(members, norms, strict=True))
+    for index, scalar in enumerate(scalars, len(tensors)):
+        results[scalar.device][index] = scalar
+    numbers = [0.0] * (len(tensors) + len(scalars))
+    for pieces in results.values():
+        for index, number in zip(pieces, torch.stack(list(pieces.values())).tolist(), strict=True):
+            numbers[index] = number
+    return numbers
 
 
 def _redo_overflows(tensors: Sequence[Tensor], norms: list[float]) -> None:

@@ -43,10 +43,14 @@ def take_reading(
             gradients.append(gradient)
         elif parameter.requires_grad:
             missing.append(parameter)
-    rates = [group["lr"] for group in optimizer.param_groups if group.get("lr") is not None]
+    rates, tensor_rates = [], []
+    for group in optimizer.param_groups:
+        if isinstance(rate := group.get("lr"), (float, int)):
+            rates.append(rate)
+        elif isinstance(rate, Tensor):
+            tensor_rates.append(as_scalar(rate))
     scale = None if scaler is None else torch_private.scale_tensor(scaler)
     flags = [] if scale is None else [scale, *torch_private.inf_record(scaler, optimizer)]
-    tensor_rates = [as_scalar(rate) for rate in rates if isinstance(rate, Tensor)]
 
     norms, scalars = read_norms([*gradients, *buffers], [*losses, *tensor_rates, *flags])
 
@@ -61,7 +65,7 @@ def take_reading(
         missing=missing,
         losses=scalars[:after_losses],
         buffer_norms=norms[len(gradients) :],
-        learning_rates=[*(r for r in rates if not isinstance(r, Tensor)), *scalars[after_losses:after_rates]],
+        learning_rates=rates + scalars[after_losses:after_rates],
         scale=factor,
         found_inf=any(scalars[after_rates + 1 :]),
         norm=total_norm(gradient_norms),

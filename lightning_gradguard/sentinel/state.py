@@ -98,12 +98,12 @@ def could_overflow(optimizer: Any, reading: Reading) -> bool:
     if not type(optimizer).__module__.startswith("torch.optim.") and 0 in reading.norms:
         return True  # optimizers that normalise their update divide by this
     largest = reading.norm * max([1.0, *map(abs, reading.learning_rates)])
-    if largest > 1e17 or any(parameter.dtype is torch.float16 for parameter in reading.parameters):
+    if largest > 1e17 or torch.float16 in [parameter.dtype for parameter in reading.parameters]:
         return True
     for group in optimizer.param_groups:
         epsilon, rate, decay = group.get("eps"), group.get("lr"), group.get("weight_decay")
-        if isinstance(epsilon, int | float) and not epsilon >= 1e-37:
+        if isinstance(epsilon, (int, float)) and not epsilon >= 1e-37:
             return True
-        if isinstance(rate, float) and isinstance(decay, int | float) and not 0 <= rate * decay <= 2:
+        if isinstance(rate, float) and isinstance(decay, (int, float)) and not 0 <= rate * decay <= 2:
             return True
     return isinstance(optimizer, torch.optim.LBFGS)

@@ -23,7 +23,10 @@ class Statistics:
         self._norms: defaultdict[int, list[float]] = defaultdict(list)
         self._by_module: dict[str, float] = {}
         self._scale: float | None = None
-        aggregates: dict[str, Any] = {"mean": MeanMetric(sync_on_compute=False), "max": MaxMetric(sync_on_compute=False)}
+        aggregates: dict[str, Any] = {
+            "mean": MeanMetric(sync_on_compute=False),
+            "max": MaxMetric(sync_on_compute=False),
+        }
         self._aggregates = MetricCollection(aggregates, compute_groups=False).set_dtype(torch.float64)
         self.is_due = False  # the running batch will be logged
 

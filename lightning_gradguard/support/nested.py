@@ -22,6 +22,7 @@ from torch.utils.data import Dataset
 from lightning_gradguard.support.tensors import is_nonfinite
 
 _DEPTH = 8
+_ARRAYS = (Tensor, np.ndarray)
 _SCALARS = (str, bytes, int, float, bool, type(None))
 _OPAQUE = (type, ModuleType, FunctionType, MethodType, nn.Module, Dataset, Iterator, Tensor, np.ndarray)
 
@@ -36,11 +37,11 @@ def attributes_of(value: object) -> dict[str, Any]:
 
 def map_arrays(value: Any, convert: Callable[[Any], Any], depth: int = _DEPTH) -> Any:
     """A copy of the containers, with each tensor and NumPy array converted. Steps edit their batch's containers too."""
-    if isinstance(value, Tensor | np.ndarray):
-        return convert(value)
     if isinstance(value, _SCALARS) or not depth:
         return value
-    if isinstance(value, list | tuple):
+    if isinstance(value, _ARRAYS):
+        return convert(value)
+    if isinstance(value, (list, tuple)):
         items = [map_arrays(item, convert, depth - 1) for item in value]
         if type(value) is list:
             return items

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo.eval_frame import skip_code
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
@@ -22,12 +25,26 @@ ENGINE_ENTRY = "_engine_run_backward"
 run_engine = torch.autograd.graph._engine_run_backward
 ENGINE_ENTRY_CODE = run_engine.__code__
 MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
+_UNUSED_TAG = 2**30
 WRAPPER_NAMES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
 def uncompiled(function: _F) -> _F:
-    """Keep Dynamo out of a function and all that it calls."""
-    return cast(_F, torch.compiler.disable(function))
+    """Keep Dynamo out of a function and all that it calls, for a fraction of what `compiler.disable` costs a call."""
+    disabled = torch.compiler.disable(function)
+
+    @functools.wraps(function)
+    @transparent
+    def eager(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return disabled(*args, **kwargs)
+        callback = set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            set_eval_frame(callback)
+
+    return cast(_F, eager)
 
 
 def transparent(function: _F) -> _F:
@@ -168,7 +185,10 @@ def finished_work(result: object) -> Any:
 
 def abort_group(group: Any) -> None:
     """Break a process group's connections, so that peers inside a collective get an error at once."""
-    if hasattr(group, "abort"):
-        group.abort()
-    else:  # torch 2.6
+    if "gloo" in str(torch.distributed.get_backend(group)):
+        # gloo's `abort` leaves its sockets open, but a receive that times out closes them all.
+        for peer in set(range(group.size())) - {group.rank()}:
+            with contextlib.suppress(RuntimeError):
+                group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+    else:
         torch.distributed.distributed_c10d._abort_process_group(group)

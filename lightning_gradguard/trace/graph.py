@@ -40,7 +40,11 @@ def leaves_of(roots: Iterable[Any]) -> list[Tensor]:
 
 def hides_leaves(roots: Iterable[Any]) -> bool:
     """Whether a reentrant checkpoint keeps some of the graph out of sight until backward runs."""
-    return any("checkpoint" in node.name().lower() for node in nodes_of(roots))
+    return any(map(is_checkpoint, nodes_of(roots)))
+
+
+def is_checkpoint(node: Any) -> bool:
+    return "checkpoint" in node.name().lower()
 
 
 def saved_tensor_error(tensor: Tensor, message: str) -> str | None:

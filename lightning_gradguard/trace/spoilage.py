@@ -64,7 +64,7 @@ class Spoilage(Observer):
         gradients = [p.grad for optimizer in self._optimizers for p in parameters_of(optimizer) if p.grad is not None]
         # Under FSDP, this rank's own NaN may have left for another rank's shard.
         cause = self._provenance.cause_of(*gradients)
-        if cause is None or cause.how == "received":
+        if cause is None or cause.how == "received" or (cause.op is None and cause.place is None):
             cause = self._provenance.sent or cause
         if cause is None or self.harm is not None:
             return

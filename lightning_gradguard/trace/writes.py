@@ -137,7 +137,9 @@ class Writes(Observer):
                 text = f"{notation(tensor)} on {tensor.device}"
                 names = [name for name in call.signature.arguments if call.argument(name) is tensor]
                 version = torch_private.version(tensor)
-                uses.append(_Use(memory, tuple(tensor.shape), text, version, is_output, (*names, *["result"] * is_output)))
+                uses.append(
+                    _Use(memory, tuple(tensor.shape), text, version, is_output, (*names, *["result"] * is_output))
+                )
 
     def before_function(self, call: FunctionCall) -> None:
         if call.name == "data=":

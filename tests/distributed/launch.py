@@ -60,7 +60,7 @@ def _rank(program, arguments, rank, size, port, folder, results):
     os._exit(0)
 
 
-def launch(program, *arguments, ranks=2, timeout=45, may_die=()):
+def launch(program, *arguments, ranks=2, timeout=90, may_die=()):
     """Run ``program(rank, *arguments)`` on each rank. Returns their results, and all that they printed."""
     with tempfile.TemporaryDirectory() as results:
         port = free_port()

@@ -14,7 +14,7 @@ from torch import nn
 
 from lightning_gradguard import GradGuard, GradientMonitor
 from tests.distributed.launch import DEVICES, launch, result_of
-from tests.harness import FIXED_SCALE, Model, scheduled, batches, column, fit, fp16, line_of, mse, normed, reports
+from tests.harness import FIXED_SCALE, Model, batches, column, fit, fp16, line_of, mse, normed, reports, scheduled
 
 
 def ddp(model, data, guard=None, device="cpu", wrapper=None, **options):
@@ -162,7 +162,11 @@ def test_fault_on_one_rank_does_not_leave_its_peer_waiting(device, fault):
     (peer, failed), _ = launch(one_rank_fails, device, fault)
     (finding,) = failed.alarms
     assert (finding.kind, finding.rank, finding.batch_idx) == (fault.replace("rewrapped", "graph_cut"), 1, 3)
-    assert finding.parameters == ("head.weight", "head.bias") if finding.origin is None else "# origin" in line_of(finding.origin)
+    assert (
+        finding.parameters == ("head.weight", "head.bias")
+        if finding.origin is None
+        else "# origin" in line_of(finding.origin)
+    )
     assert peer.error is not None and finding.summary in peer.text
     assert len(reports()) == 1
 

@@ -32,7 +32,9 @@ def test_lightnings_launchers(strategy):
 
 def test_two_torchrun_nodes_with_no_shared_disk():
     meeting = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    nodes = [start("-m", "torch.distributed.run", *meeting, f"--node-rank={n}", JOB, "ddp", "2", f"node{n}") for n in (0, 1)]
+    nodes = [
+        start("-m", "torch.distributed.run", *meeting, f"--node-rank={n}", JOB, "ddp", "2", f"node{n}") for n in (0, 1)
+    ]
     outputs = [node.communicate(timeout=180)[0] for node in nodes]
     assert all(node.returncode for node in nodes) and all("GradGuardError" in output for output in outputs), outputs
     (first,), (second,) = reports("node0"), reports("node1")
