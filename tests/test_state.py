@@ -50,10 +50,11 @@ def test_update_that_overflows_adam_is_reported_with_its_step():
     assert finding.batch_idx == 6 and "exp_avg_sq" in finding.summary and "too large to square" in finding.help
 
 
-def test_learning_rate():
+@pytest.mark.parametrize("factor", [math.nan, (-1) ** 0.9])
+def test_learning_rate(factor):
     def optimizers(model):
         optimizer = adam(model)
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1.0 if step < 4 else math.nan)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1.0 if step < 4 else factor)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     outcome = fit(Model(optimizers=optimizers))
@@ -115,6 +116,19 @@ def test_weight_poisoned_by_a_side_effect(where):
     outcome = fit(Model(step), batches(8), callbacks=[Projecting()] * (where == "callback"))
     finding = outcome.located("nonfinite_state")
     assert (finding.batch_idx, finding.parameters) == (5, ("net.weight",))
+
+
+def test_codebook_that_is_poisoned_after_its_use_is_blamed_on_that_step():
+    def step(model, batch):
+        loss = mse(model, batch) + (model.net(batch[0]) - model.code).square().mean()
+        chosen = batch[1][batch[0][:, 0] < 50]
+        model.code.data = 0.9 * model.code.data + 0.1 * chosen.mean()  # origin
+        return loss
+
+    data = batches(8)
+    data[5][0][:, 0] = 60
+    model = Model(step, adam, code=nn.Parameter(torch.zeros(1), requires_grad=False))
+    assert fit(model, data).located("nonfinite_state").batch_idx == 5
 
 
 def test_buffers_that_are_reset_to_infinity_or_nan_are_no_fault():

@@ -12,10 +12,11 @@ import lightning.pytorch
 
 from lightning_gradguard import options
 from lightning_gradguard.callbacks import lightning_private
-from lightning_gradguard.callbacks.coverage import coverage_of
+from lightning_gradguard.callbacks.coverage import coverage_of, is_a
 from lightning_gradguard.callbacks.session import Session
 from lightning_gradguard.checks import internal_error
 from lightning_gradguard.finding import AUTOGRAD_KINDS, NONFINITE_KINDS, SCALER_KINDS, Finding
+from lightning_gradguard.report import files
 from lightning_gradguard.report.text import render
 from lightning_gradguard.response.reporter import say
 
@@ -155,6 +156,8 @@ class Guard(_Callback):
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._session is not None and isinstance(exception, Exception):
             self._session.engine.on_outside_error(exception)
+        elif is_a(exception, "ProcessRaisedException"):  # only the text of a spawned worker's error comes back
+            self.findings += [found for found in files.named_in(str(exception)) if found.kind in self._kinds]
         self._close()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:

@@ -29,7 +29,7 @@ _HELP = {
     **dict.fromkeys(("multinomial", "bernoulli", "normal"), "use `rsample()`, or train on `log_prob` of the sample"),
 }
 _DISCRETE = "give the loss the soft value, such as the `sigmoid`, or use `x + (hard - x).detach()`"
-_NO_GRAD = "call the module outside `torch.no_grad()` when it trains; if it should not train, freeze it with `requires_grad_(False)`"
+_NO_GRAD = "run it outside `torch.no_grad()`; if it should not train, freeze it with `requires_grad_(False)`"
 _CHECKPOINT = (
     "pass `use_reentrant=False`: a reentrant checkpoint builds no graph when none of its inputs requires a gradient"
 )

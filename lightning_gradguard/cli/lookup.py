@@ -79,10 +79,4 @@ def _under(folder: Path, name: str) -> list[Path]:
 
 def _load(file: Path) -> Stored:
     with reading(file):
-        finding = files.from_json(file.read_bytes())
-        try:
-            text.render(finding)
-            int(finding.global_step or 0)
-        except (TypeError, ValueError, AttributeError, LookupError):
-            raise files.UnreadableFile("it is not a finding: a field has the wrong type") from None
-    return Stored(file, finding)
+        return Stored(file, files.from_json(file.read_bytes()))

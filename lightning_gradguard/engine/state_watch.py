@@ -18,20 +18,10 @@ from lightning_gradguard.sentinel.state import Poison, StateScanner, could_overf
 from lightning_gradguard.support.tensors import Summary, is_nonfinite
 from lightning_gradguard.trace.provenance import Provenance
 from lightning_gradguard.trace.stack import Frame
-from lightning_gradguard.trace.tracer import Observer, Tracer
 from lightning_gradguard.trace.writes import Write, Writes
 
 KIND = "nonfinite_state"
 POISONED = "poisoned: do not resume from these weights"
-
-
-class _FirstLoss(Observer):
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
-        self.time: float = float("inf")
-
-    def on_loss(self, loss: object) -> None:
-        self.time = min(self.time, len(self._tracer.ops))
 
 
 class StateWatch:
@@ -126,7 +116,7 @@ class StateWatch:
         return dataclasses.replace(finding, weights=POISONED)
 
     def _find_writer(self, poisons: list[Poison], in_this_step: bool) -> Finding | None:
-        """The weights are past replaying. But if only one line besides the optimizer writes to them, it was that one."""
+        """The weights are past replaying. But if just one line besides the optimizer writes to them, it did."""
         run, step = self._run, self._run.window.latest
         if step is None or run.why_no_replay(step) is not None:
             return None
@@ -134,15 +124,15 @@ class StateWatch:
         lines: dict[Frame, tuple[Write, Moment]] = {}
         for replayed in dict.fromkeys((earlier, step)):
             with run.sandbox.open(replayed) as stage:
-                writes, loss = Writes(stage.tracer, stage.places), _FirstLoss(stage.tracer)
-                stage.observe(writes, loss)
+                writes = Writes(stage.tracer, stage.places)
+                stage.observe(writes)
                 stage.run(hooks=True)
                 if not in_this_step and (replayed is not step or step.updates):
                     stage.run_hooks_between_batches()
                 for write in writes.writes_to(poisons[0].tensor):
                     frame = write.stack.user_frame(run.inventory.ownership)
-                    # Poison written before an earlier step's loss would have shown in that loss.
-                    early = write.time < loss.time or write.stack.depth_of(_is_batch_start) is not None
+                    # Had the last step read it after this write, the poison would have shown in that step.
+                    early = writes.is_read_after(poisons[0].tensor, write) or write.stack.depth_of(_is_batch_start)
                     if frame is not None and write.route in ("op", "data"):
                         lines.setdefault(frame, (write, step.moment if early else earlier.moment))
         if len({(frame.code, frame.position[0]) for frame in lines}) != 1:

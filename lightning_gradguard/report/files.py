@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import json
 import math
 import os
+import re
 import shutil
 import uuid
 from pathlib import Path
 from typing import Any
 
 from lightning_gradguard.finding import SCHEMA, Finding, Span
+from lightning_gradguard.report.text import render
 
 FILE_NAME = "finding.json"
 
@@ -50,9 +53,20 @@ def from_json(text: str | bytes) -> Finding:
         origin = None if fields.get("origin") is None else _build(Span, fields["origin"])
         related = [_build(Span, span) for span in fields.get("related", ())]
         finding: Finding = _build(Finding, fields | {"origin": origin, "related": related})
-    except (TypeError, AttributeError) as error:
-        raise UnreadableFile(f"it is not a finding ({error})") from None
+        render(finding)  # it reads every field, so one of the wrong type fails here
+        int(finding.global_step or 0)
+    except (TypeError, ValueError, AttributeError, LookupError) as error:
+        raise UnreadableFile(f"it is not a finding: a field is missing or has the wrong type ({error})") from None
     return finding
+
+
+def named_in(message: str) -> list[Finding]:
+    """The findings whose files a diagnostic's text points to, as far as they can be read."""
+    findings = []
+    for path in dict.fromkeys(re.findall(rf"^ *report: +(.+{re.escape(FILE_NAME)})$", message, re.MULTILINE)):
+        with contextlib.suppress(OSError, UnreadableFile):
+            findings.append(from_json(Path(path).read_bytes()))
+    return findings
 
 
 def _build(cls: Any, fields: dict[str, Any]) -> Any:

@@ -47,6 +47,8 @@ def take_reading(
     for group in optimizer.param_groups:
         if isinstance(rate := group.get("lr"), (float, int)):
             rates.append(rate)
+        elif isinstance(rate, complex):  # Python's answer to a polynomial decay that has run past its end
+            rates.append(math.nan)
         elif isinstance(rate, Tensor):
             tensor_rates.append(as_scalar(rate))
     scale = None if scaler is None else torch_private.scale_tensor(scaler)

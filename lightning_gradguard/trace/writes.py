@@ -56,6 +56,7 @@ class Write:
 class _Memory:
     extent: range | None
     writes: list[Write] = field(default_factory=list)
+    last_read: int = -1  # by a forward op that did not also write to it
     users: set[int] = field(default_factory=set)  # the ids of the tensors through which ops used it
 
 
@@ -119,6 +120,10 @@ class Writes(Observer):
         memory, rebound = self._memory.get(storage_of(torch_private.local_shard(tensor))), self._rebound.get(tensor)
         return [*(memory.writes if memory else ()), *([rebound] if rebound else ())]
 
+    def is_read_after(self, tensor: Tensor, write: Write) -> bool:
+        memory = self._memory_of(tensor)
+        return memory is not None and memory.last_read >= write.time
+
     def before_op(self, call: OpCall) -> None:
         self._before = {id(t): t.clone() for t in call.written if self._audit and self._is_data_alias(t)}
         if self._audit and call.op.forward is not None:
@@ -134,6 +139,7 @@ class Writes(Observer):
                 is_output = any(tensor is result for result in (*results, *call.written))
                 if not call.signature.is_view:
                     memory.users.add(id(tensor))
+                    memory.last_read = memory.last_read if is_output or call.op.node else call.op.index
                 text = f"{notation(tensor)} on {tensor.device}"
                 names = [name for name in call.signature.arguments if call.argument(name) is tensor]
                 version = torch_private.version(tensor)

@@ -1,5 +1,6 @@
 """One answer for the whole job, the same decision on every rank, and no hang."""
 
+import itertools
 import os
 import signal
 import time
@@ -245,7 +246,7 @@ def counting_collectives(rank, guarded):
     calls = []
     with Counter():
         ddp(Model(step), batches(20, seed=rank), None if guarded else False, accumulate_grad_batches=2)
-    return [after - before for before, after in zip(marks[8:-1], marks[9:], strict=True)]
+    return [after - before for before, after in itertools.pairwise(marks[8:])]
 
 
 def test_one_collective_for_each_optimizer_step_and_none_while_accumulating():
