@@ -62,7 +62,7 @@ _MASK_LEAK = (
 )
 _CUSTOM = "rewrite this function's `backward` so that no intermediate value overflows, or let autograd derive it"
 _NORM = "a length or spread of exactly zero has no finite slope here: add a small constant inside the root"
-_WRITTEN = "this value was put in by the program: keep it out of the loss with a mask, or use a finite one"
+_WRITTEN = "this value comes from Python or NumPy: check how it is computed, or keep it out of the loss with a mask"
 _OTHER = "check this op's inputs against its domain, and clamp them or compute it in a wider type"
 _EPSILON = {torch.float16: "1e-3", torch.bfloat16: "1e-2", torch.float64: "1e-12"}
 _ROUNDING = "; in {name}, 1 - 1e-6 rounds to 1, so convert with `.float()` before such a clamp"

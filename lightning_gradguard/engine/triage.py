@@ -101,16 +101,10 @@ def _try_rows(
         if len(alone) == size:
             return None, ""
         if len(alone) == size - size // 2 or len(alone) == size // 2:  # the other half has been tried just now
-            return alone, f"finite without {_rows(alone)}"
+            return alone, f"finite without {words.rows(alone)}"
         suspects = alone
     failed = fails([row for row in range(size) if row not in suspects])
-    return alone, "" if failed is None else f"{'still fails' if failed else 'finite'} without {_rows(suspects)}"
-
-
-def _rows(rows: Sequence[int]) -> str:
-    return (
-        f"rows {rows[0]} to {rows[-1]}" if len(rows) > 3 and rows[-1] - rows[0] == len(rows) - 1 else words.rows(rows)
-    )
+    return alone, "" if failed is None else f"{'still fails' if failed else 'finite'} without {words.rows(suspects)}"
 
 
 def _select(batch: Any, rows: list[int] | None) -> Any:

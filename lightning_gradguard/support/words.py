@@ -20,6 +20,8 @@ def counted(count: int, noun: str) -> str:
 
 
 def rows(numbers: Sequence[int]) -> str:
+    if len(numbers) > 3 and numbers[-1] - numbers[0] == len(numbers) - 1:
+        return f"rows {numbers[0]} to {numbers[-1]}"
     return f"{'row' if len(numbers) == 1 else 'rows'} {listing(numbers)}"
 
 

@@ -214,7 +214,8 @@ class Provenance(Observer):
         if summary.nan and self._escaped is not None:
             label = self._escaped
         else:
-            label = self._add(Cause("written", summary, call.op, is_mask=_looks_deliberate(summary, None)))
+            deliberate = not summary.nan and (not summary.positive_inf or not tensor.ndim)
+            label = self._add(Cause("written", summary, call.op, is_mask=deliberate))
         self._store(tensor, [(label, ~tensor.isfinite())], call.op)
 
     def _receive(self, call: OpCall) -> None:
