@@ -468,9 +468,8 @@ def test_hook_that_spoils_gradients_is_named():
 
 def test_infinite_gradient_hidden_by_value_clipping_is_a_warning():
     def step(model, batch):
-        return (model.net.bias - model.net.bias.detach() + (model.index != 3)).sqrt().sum() + mse(
-            model, batch
-        )  # origin
+        root = (model.net.bias - model.net.bias.detach() + (model.index != 3)).sqrt()  # origin
+        return root.sum() + mse(model, batch)
 
     outcome = fit(Model(step), gradient_clip_val=1.0, gradient_clip_algorithm="value")
     outcome.located("nonfinite_backward", "warning")

@@ -59,6 +59,12 @@ def test_whole_diagnostic():
     assert fit(from_file(PROGRAM)).error.__notes__ == ["\n" + EXPECTED]
 
 
+def test_diagnosis_is_printed_when_a_custom_excepthook_might_drop_the_note(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "excepthook", lambda *_: None)
+    fit(from_file(PROGRAM))
+    assert EXPECTED in capsys.readouterr().err
+
+
 def test_with_no_source_it_names_the_line_and_the_op():
     note = fit(Model(step_from(PROGRAM, "<stdin>"))).error.__notes__[0]
     assert "line 3, in `step` (no source): `add_` overwrites it" in note and "^" not in note

@@ -4,7 +4,6 @@ import gc
 import math
 import subprocess
 import sys
-import tracemalloc
 
 import pytest
 import torch
@@ -130,19 +129,17 @@ def test_ten_thousand_bad_batches_fill_neither_disk_nor_log_nor_memory(capsys):
     sizes = []
 
     def measure(trainer, *_):
-        if trainer.global_step == 9000:
-            tracemalloc.start()
-        if trainer.global_step in (9300, 9999):
+        if trainer.global_step in (5000, 9999):
             gc.collect()
-            sizes.append(tracemalloc.get_traced_memory()[0])
+            sys._clear_type_cache()  # it is bounded, but fills slowly
+            sizes.append(sys.getallocatedblocks())
 
     guard = GradGuard("skip", max_consecutive_skips="1e4", max_skip_share=1)
     outcome = fit(Model(), batches(1, spoil=0) * 10_000, guard, [LambdaCallback(on_train_batch_end=measure)])
-    tracemalloc.stop()
     printed = capsys.readouterr().err
     assert outcome.error is None and "skipped 10000 optimizer steps" in printed
     assert len(reports()) == len(guard.findings) == 1 and len(printed) < 3000
-    assert sizes[1] - sizes[0] < 20_000
+    assert sizes[1] - sizes[0] < 1000  # one object kept for each batch would make it 5,000
 
 
 def test_counters_and_baselines_resume_from_a_checkpoint_that_needs_no_package(capsys):

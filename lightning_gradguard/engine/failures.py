@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Callable
 
 import torch
@@ -52,7 +53,9 @@ class Failures:
         finding = run.peers.end_failure(own and run.in_context(own))
         if finding is not None:
             # A launcher may kill this process before it prints its traceback, and the note with it.
-            shows = run.peers.world_size > 1 and finding.rank == run.peers.rank
+            # And tools that prettify tracebacks often drop notes.
+            at_risk = run.peers.world_size > 1 or sys.excepthook is not sys.__excepthook__
+            shows = at_risk and finding.rank == run.peers.rank
             run.reporter.publish(finding, show=shows, again=True)
             run.reporter.annotate(error, finding)
         run.peers.release(abort=own is not None)

@@ -57,7 +57,8 @@ class Collectives:
             return run_op(call)
         group = torch.distributed.ProcessGroup.unbox(boxed)
         size, rank, targets = group.size(), group.rank(), list(tensors_in(first))
-        reduction = None if call.argument("reduce_op") is None else call.argument("reduce_op").op()
+        reduction = None if (boxed := call.argument("reduce_op")) is None else torch_private.reduction_of(boxed)
+        self.guessed |= boxed is not None and reduction is None  # and taken to be a sum
         sources = list(tensors_in(call.args[1]))
         if name.startswith(("allreduce", "reduce")) and not sources:
             results = [self._reduced(tensor, size, reduction) for tensor in targets]

@@ -176,6 +176,11 @@ def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
+def reduction_of(boxed: Any) -> int | None:
+    """The number of a collective op's ReduceOp. torch 2.6 does not tell."""
+    return int(boxed.op()) if hasattr(boxed, "op") else None
+
+
 def finished_work(result: object) -> Any:
     """What a collective op returns once it is done."""
     future: Any = torch.futures.Future()

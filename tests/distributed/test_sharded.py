@@ -11,6 +11,11 @@ from lightning_gradguard import GradGuard, GradientMonitor
 from tests.distributed.launch import DEVICES, launch, result_of
 from tests.harness import Model, adam, batches, column, fit, line_of, reports
 
+NEEDS_CPU_STREAMS = pytest.mark.skipif(
+    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch cannot run FSDP2 on a CPU"
+)
+VERSIONS = [1, pytest.param(2, marks=NEEDS_CPU_STREAMS)]
+
 
 class FSDPOnCPU(FSDPStrategy):
     def _setup_model(self, model):
@@ -49,6 +54,7 @@ def faulty(rank, version, device, value):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("value", "kind"), [(0.0, "nonfinite_backward"), (torch.nan, "nonfinite_input")])
+@NEEDS_CPU_STREAMS
 def test_fsdp2_names_the_line_and_the_rank(device, value, kind):
     results, printed = launch(faulty, 2, device, value)
     for result in results:
@@ -75,7 +81,7 @@ def skipping(rank, version, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", VERSIONS)
 def test_skip_on_every_shard(version, device):
     for skipped, never_seen in launch(skipping, version, device)[0]:
         assert skipped.error is None and [f.kind for f in skipped.alarms] == ["nonfinite_backward"], skipped
@@ -87,7 +93,7 @@ def logging_norms(rank, version):
     train(version, "cpu", batches(seed=0), GradientMonitor(log_depth=2), logger=logger, log_every_n_steps=1)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", VERSIONS)
 def test_logged_norms_cover_all_shards(version):
     launch(logging_norms, version)
     torch.manual_seed(0)
