@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from benchmarks import results
 from benchmarks.results import Record
@@ -24,17 +25,17 @@ _MEASURES = {
 }
 
 
-def score(name: str) -> dict[str, Record]:
+def score(name: str, device: str) -> dict[str, Record]:
     """Each tool's marks on one case. A measure that does not apply is left out."""
     case, scores = load(name), {}
-    unguarded = run(case, fixed=True, tool=None)
+    unguarded = run(case, fixed=True, tool=None, device=device)
     for tool, names_line in _NAMES_LINE.items():
-        healthy = run(case, fixed=True, tool=tool)
+        healthy = run(case, fixed=True, tool=tool, device=device)
         problems = list(verdicts.healthy_problems(healthy, unguarded))
         marks: Record = {"false_alarm": bool(healthy.alarms or healthy.errors), "healthy_passes": not problems}
         # Anomaly mode gives only tracebacks, so it is scored on lines alone.
         if case.has_broken_side and (tool == GUARD or case.origin_lines):
-            broken = run(case, fixed=False, tool=tool)
+            broken = run(case, fixed=False, tool=tool, device=device)
             if case.origin_lines:
                 marks["right_line"] = names_line(case, broken)
             if tool == GUARD:
@@ -65,11 +66,12 @@ def tabulate(totals: dict[str, Record]) -> str:
 def main() -> None:
     parser = results.new_parser(__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASE_FILES, metavar="NAME", help="default: all")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--jobs", type=results.at_least(1), default=1, help="cases that run at once")
     args = parser.parse_args()
     names = args.cases or list(CASE_FILES)
     with ThreadPoolExecutor(args.jobs) as pool:
-        cases = dict(zip(names, pool.map(score, names), strict=True))
+        cases = dict(zip(names, pool.map(partial(score, device=args.device), names), strict=True))
     totals = {tool: {measure: total(cases, tool, measure) for measure in _MEASURES} for tool in _NAMES_LINE}
     results.save("accuracy", args, {"totals": totals, "cases": cases}, tabulate(totals))
 

@@ -35,6 +35,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--steps", type=results.at_least(1), help="rounds of one step each (default: by workload)")
     parser.add_argument("--blocks", type=results.at_least(0), help=f"rounds of {BLOCK} steps (default: by workload)")
+    parser.add_argument("--batch", type=results.at_least(1), help="samples on each rank (default: by workload)")
     args = parser.parse_args()
     args.contenders = list(dict.fromkeys([BASELINE, *args.contenders]))
     if under_torchrun():
@@ -59,6 +60,9 @@ def summarize(seconds: np.ndarray, baseline: np.ndarray) -> Record | None:
 def measure(workload: Workload, args: argparse.Namespace, machine: Machine) -> Record:
     steps, blocks = (_TOY_STEPS, _TOY_BLOCKS) if args.size == "toy" else (workload.steps, workload.blocks)
     steps, blocks = args.steps or steps, blocks if args.blocks is None else args.blocks
+    if args.batch is not None:
+        shape = dataclasses.replace(workload.shapes[machine.size], batch=args.batch)
+        workload = dataclasses.replace(workload, shapes={machine.size: shape})
     fits = [Fit(workload, contender, machine) for contender in args.contenders]
     singly, in_blocks = np.hsplit(race(fits, [1] * steps + [BLOCK] * blocks, machine), [steps])
     if machine.is_cuda:

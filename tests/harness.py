@@ -2,6 +2,7 @@
 
 import csv
 import linecache
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from lightning_gradguard import GradGuard
 
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 FIXED_SCALE = {"init_scale": 64.0, "backoff_factor": 1 - 1e-12}  # too close to 1 to move an fp32 scale
 
@@ -77,7 +79,7 @@ def loader(data):
     return DataLoader(data, batch_size=None, collate_fn=lambda batch: batch)
 
 
-def fp16(device="cpu", **scaler):
+def fp16(device=DEVICE, **scaler):
     scaler = torch.amp.GradScaler(device, **({"init_scale": 1024.0} | scaler))
     return {"plugins": [MixedPrecision("16-mixed", device, scaler)]}
 
@@ -129,7 +131,7 @@ def has_related(finding):
 def fit(model, data=None, guard=None, callbacks=(), ckpt_path=None, **options):
     """Train for one epoch. ``guard=False`` means none. The Trainer's exception is returned, not raised."""
     guard = GradGuard() if guard is None else guard
-    options = {"accelerator": "cpu", "devices": 1, "max_epochs": 1, **QUIET, **options}
+    options = {"accelerator": DEVICE, "devices": 1, "max_epochs": 1, **QUIET, **options}
     trainer = L.Trainer(callbacks=[*callbacks, *([guard] if guard else [])], **options)
     error = None
     try:
@@ -159,7 +161,8 @@ def twice(build, data=None, guard=None, **options):
         L.seed_everything(0, verbose=False)
         settings = {name: value() if callable(value) else value for name, value in options.items()}
         outcome = fit(build(), data() if callable(data) else data, each, **settings)
-        outcome.random_state = torch.get_rng_state().tolist()
+        on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+        outcome.random_state = torch.cat([torch.get_rng_state(), *on_gpu]).tolist()
         outcomes.append(outcome)
     return outcomes
 

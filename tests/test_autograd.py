@@ -27,7 +27,7 @@ def conflict(outcome):
         (lambda gate: gate.detach().T.add_(1), "share its memory"),  # origin
         (lambda gate: gate.__setitem__(0, 0), "clone"),  # origin
         (lambda gate: torch.add(gate.detach(), 1, out=gate.detach()), "clone"),  # origin
-        (lambda gate: torch._foreach_mul_([torch.ones(2), gate.detach()], 2), "clone"),  # origin
+        (lambda gate: torch._foreach_mul_([gate.new_ones(2), gate.detach()], 2), "clone"),  # origin
         (lambda gate: F.relu(gate, inplace=True), "out-of-place `relu`"),  # origin
         (lambda gate: torch.no_grad()(gate.clamp_)(0, 1), "out-of-place `clamp`"),  # origin
     ],

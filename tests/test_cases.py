@@ -9,6 +9,7 @@ from benchmarks.scoring.case import CASE_FILES, load
 from benchmarks.scoring.launch import run
 from benchmarks.scoring.rank import GUARD
 from benchmarks.scoring.verdicts import broken_problems, healthy_problems
+from tests.harness import DEVICE
 
 FOLLOWS_COLLECTIVES = "has_torch_function" in inspect.getsource(torch.distributed.all_gather)
 CASES = [load(name) for name in CASE_FILES]
@@ -18,13 +19,13 @@ CASES = [load(name) for name in CASE_FILES]
 def test_broken_program_is_diagnosed(case):
     if case.expect["kind"] == "graph_cut" and "all_gather" in case.program and not FOLLOWS_COLLECTIVES:
         pytest.skip("this torch hides its collectives from function modes")
-    outcome = run(case, fixed=False, tool=GUARD)
+    outcome = run(case, fixed=False, tool=GUARD, device=DEVICE)
     print(outcome.output)
     assert list(broken_problems(case, outcome)) == []
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_healthy_program_is_untouched(case):
-    outcome = run(case, fixed=True, tool=GUARD)
+    outcome = run(case, fixed=True, tool=GUARD, device=DEVICE)
     print(outcome.output)
-    assert list(healthy_problems(outcome, run(case, fixed=True, tool=None))) == []
+    assert list(healthy_problems(outcome, run(case, fixed=True, tool=None, device=DEVICE))) == []

@@ -38,12 +38,12 @@ def inside_inference_mode(z):
 
 
 def through_numpy(z):
-    values = z.detach().numpy()  # origin
-    return torch.from_numpy(np.tanh(values))
+    values = z.detach().cpu().numpy()  # origin
+    return torch.from_numpy(np.tanh(values)).to(z.device)
 
 
 def into_buffer(z):
-    table = torch.zeros(8, 3)
+    table = z.new_zeros(8, 3)
     table[:, 0] = z[:, 0].data  # origin
     return table
 
@@ -87,7 +87,7 @@ REWRAPS = {
 def decoys(model, z):
     model.log("top", z.argmax(1).float().mean())
     model.log("mean", z.mean().item())
-    model.seen = z.detach().numpy().max()
+    model.seen = z.detach().cpu().numpy().max()
 
 
 @pytest.mark.parametrize("name", CUTS)

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_gradguard import GradGuard, GradGuardError
-from tests.harness import Model, adam, batches, fit, has_related, is_finite, mse, normed, one_each, state_of
+from tests.harness import DEVICE, Model, adam, batches, fit, has_related, is_finite, mse, normed, one_each, state_of
 
 INF = math.inf
 
@@ -116,8 +116,8 @@ def test_earlier_nan_that_is_dropped_is_not_blamed():
 
 def test_target_on_a_masked_class_blames_the_loss_and_shows_the_mask():
     def step(model, batch):
-        logits = model.net(batch[0]).masked_fill(torch.tensor([False, False, True]), -INF)  # related
-        target = torch.full((8,), 2 if model.index == 3 else 0)
+        logits = model.net(batch[0]).masked_fill(torch.tensor([False, False, True]).to(DEVICE), -INF)  # related
+        target = torch.full((8,), 2 if model.index == 3 else 0, device=DEVICE)
         each = F.cross_entropy(logits, target, reduction="none")  # origin
         return each.mean()
 
@@ -170,7 +170,7 @@ class Plain:
         (lambda x: collections.UserDict(x=x), lambda b: b.pop("x"), "batch['x']"),
         (Slotted, lambda b: b.x, "batch.x"),
         (Plain, lambda b: b.inner["x"], "batch.inner['x']"),
-        (lambda x: {"x": x.numpy()}, lambda b: torch.from_numpy(b["x"]), "batch['x']"),
+        (lambda x: {"x": x.numpy()}, lambda b: torch.from_numpy(b["x"]).to(DEVICE), "batch['x']"),
     ],
 )
 def test_bad_input_is_found_in_any_nesting(pack, unpack, field):
@@ -363,7 +363,7 @@ def test_warn_reports_once_and_changes_nothing():
     "consume",
     [
         lambda p: torch.distributions.Categorical(probs=p, validate_args=True).entropy(),
-        lambda p: torch.linalg.cholesky(p.T @ p + torch.eye(3)),
+        lambda p: torch.linalg.cholesky(p.T @ p + torch.eye(3, device=DEVICE)),
         lambda p: torch.linalg.svd(p)[1],
         lambda p: F.binary_cross_entropy(p, torch.ones_like(p)),
         lambda p: p.gather(1, torch.multinomial(p, 1)),
@@ -382,7 +382,7 @@ def test_exception_caused_by_a_nan_stays_the_users_and_gets_a_note(consume):
     assert "its divisor was exactly 0" in outcome.error.__notes__[0]
 
 
-@pytest.mark.parametrize("mistake", [lambda y: y @ torch.ones(5, 5), lambda y: y[torch.tensor([99])], lambda y: 1 / 0])
+@pytest.mark.parametrize("mistake", [lambda y: y @ y, lambda y: y.cpu()[torch.tensor([99])], lambda y: 1 / 0])
 def test_unrelated_exception_beside_a_nan_gets_no_note(mistake):
     def step(model, batch):
         if batch[0].isnan().any():

@@ -22,7 +22,7 @@ SOUND = [
     "{new} = F.dropout({a}, 0.1)",
     "{new} = ({a}.square() + 1).sqrt()",
     # These look guilty, and are harmless.
-    "{new} = ({a} + torch.tensor([0, 0, 0, -torch.inf])).softmax(1)",
+    "{new} = ({a} + x.new_tensor([0, 0, 0, -torch.inf])).softmax(1)",
     "{new} = torch.where(x > 0, x.log(), 0) + {a}",
     "{new} = {a} + (x / 0).nan_to_num(0, 0, 0)",
     "{new} = ({a} + 1).mul_(0.5)",
@@ -42,7 +42,7 @@ NONFINITE = {
     "{new} = (1 - {a}.sigmoid() * gate).acos()": ("nonfinite_backward", "acos"),
 }
 WRITES = ["saved.mul_(2)", "saved[0] = 0", "saved.detach()[:, 1].zero_()", "F.relu(saved.T, inplace=True)"]
-CUTS = ["{a}.detach()", "({a} > 0).float()", "x * {a}.sum().item()", "torch.tensor({a}.tolist())", "{a}.data + 1"]
+CUTS = ["{a}.detach()", "({a} > 0).float()", "x * {a}.sum().item()", "x.new_tensor({a}.tolist())", "{a}.data + 1"]
 
 index = st.integers(0, 100)
 chains = st.lists(st.tuples(st.sampled_from(SOUND), index, index), max_size=6)

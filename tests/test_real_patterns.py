@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelPrun
 from torch import nn
 
 from tests.harness import (
+    DEVICE,
     Model,
     adam,
     assert_untouched,
@@ -27,7 +28,7 @@ from tests.harness import (
 def ctc(model, batch):
     scores = model.net(batch[0]).log_softmax(1).view(4, 2, 3)
     lengths = torch.tensor([4, 1 if model.index == 3 else 4])
-    return F.ctc_loss(scores, torch.tensor([[1, 2], [2, 1]]), lengths, torch.tensor([2, 2]))  # origin
+    return F.ctc_loss(scores, torch.tensor([[1, 2], [2, 1]]).to(DEVICE), lengths, torch.tensor([2, 2]))  # origin
 
 
 def entropy(model, batch):
@@ -36,21 +37,23 @@ def entropy(model, batch):
 
 
 def group_mean(model, batch):
-    group = (torch.arange(8) % (2 if model.index == 3 else 3))[:, None].expand(8, 3)
-    totals = torch.zeros(3, 3).scatter_add(0, group, model.net(batch[0]))
-    means = totals / torch.zeros(3, 3).scatter_add(0, group, torch.ones(8, 3))  # origin
+    group = (torch.arange(8, device=DEVICE) % (2 if model.index == 3 else 3))[:, None].expand(8, 3)
+    totals = batch[0].new_zeros(3, 3).scatter_add(0, group, model.net(batch[0]))
+    means = totals / batch[0].new_zeros(3, 3).scatter_add(0, group, batch[0].new_ones(8, 3))  # origin
     return means.square().mean()
 
 
 def masked_maximum(model, batch):
-    hidden = model.net(batch[0]).masked_fill(torch.arange(8)[:, None] == 7 + (model.index != 3), -math.inf)
+    hidden = model.net(batch[0]).masked_fill(
+        torch.arange(8, device=DEVICE)[:, None] == 7 + (model.index != 3), -math.inf
+    )
     return F.layer_norm(hidden.view(4, 2, 3).amin(1), (3,)).square().mean()  # origin
 
 
 def numpy_weight(model, batch):
-    counts = (batch[1].numpy() < (-9 if model.index == 3 else 9)).sum(0).astype("float32")
+    counts = (batch[1].cpu().numpy() < (-9 if model.index == 3 else 9)).sum(0).astype("float32")
     weight = torch.from_numpy(1 / counts)  # origin
-    return (mse(model, batch) * weight).sum()
+    return (mse(model, batch) * weight.to(DEVICE)).sum()
 
 
 @pytest.mark.filterwarnings("ignore:divide by zero")
@@ -72,7 +75,7 @@ def test_missing_targets_that_are_masked_too_late():
 
 def test_recurrence_written_into_one_tensor():
     def step(model, batch):
-        states = torch.zeros(3, 8, 4)
+        states = batch[0].new_zeros(3, 8, 4)
         for time in range(1, 3):
             hidden = model.net(states[time - 1] + batch[0]) * states[time - 1]  # related
             states[time] = hidden.tanh()  # origin

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from lightning_gradguard import GradGuard, GradGuardError
-from tests.harness import Model, assert_untouched, batches, fit, fp16, is_finite, mse, normed, one_each, sgd
+from tests.harness import DEVICE, Model, assert_untouched, batches, fit, fp16, is_finite, mse, normed, one_each, sgd
 
 
 def fused(model):
@@ -38,7 +38,7 @@ def raised(outcome, kind, message):
 class TestNoInfChecks:
     def test_cut_graph(self, optimizer, message):
         def step(model, batch):
-            return torch.tensor([mse(model, batch)], requires_grad=True).sum()  # origin
+            return torch.tensor([mse(model, batch)], device=DEVICE, requires_grad=True).sum()  # origin
 
         assert raised(fit(Model(step, optimizer), **fp16()), "optimizer_without_gradients", message).origin.line
 
@@ -261,7 +261,7 @@ def own_scaler(clip_first):
     def step(model, batch):
         optimizer = model.optimizers(use_pl_optimizer=False)
         optimizer.zero_grad()
-        with torch.autocast("cpu", torch.float16):
+        with torch.autocast(DEVICE, torch.float16):
             loss = mse(model, batch)
         model.scaler.scale(loss).backward()
         if not clip_first:
@@ -272,7 +272,7 @@ def own_scaler(clip_first):
         model.stored = pickle.dumps(copy.deepcopy(model.scaler)) if model.index == 4 else b""
         assert b"gradguard" not in model.stored
 
-    return Model(step, manual=True, scaler=torch.amp.GradScaler("cpu", init_scale=2.0**17, growth_interval=3))
+    return Model(step, manual=True, scaler=torch.amp.GradScaler(DEVICE, init_scale=2.0**17, growth_interval=3))
 
 
 def test_scaler_that_the_module_owns():

@@ -26,24 +26,21 @@ from tests.harness import (
     state_of,
 )
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
-
 
 def seeded(build, data, guard, **options):
     torch.manual_seed(0)
     return fit(build(), data, guard, **options)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("half", [False, True])
 @pytest.mark.parametrize("kind", ["fused", "foreach"])
 @pytest.mark.parametrize(("cls", "extra"), [(torch.optim.AdamW, {}), (torch.optim.SGD, {"momentum": 0.9})])
 @pytest.mark.parametrize("at", [0, 3])
-def test_run_ends_as_if_the_batch_had_not_come(device, half, kind, cls, extra, at):
+def test_run_ends_as_if_the_batch_had_not_come(half, kind, cls, extra, at):
     def run(data, guard):
-        options = fp16(device, **FIXED_SCALE) if half else {"gradient_clip_val": 0.5}
+        options = fp16(**FIXED_SCALE) if half else {"gradient_clip_val": 0.5}
         optimizers = scheduled(cls, weight_decay=0.1, **extra, **{kind: True})
-        return seeded(lambda: Model(optimizers=optimizers, net=normed()), data, guard, accelerator=device, **options)
+        return seeded(lambda: Model(optimizers=optimizers, net=normed()), data, guard, **options)
 
     data = batches(spoil=at)
     skipped, never_seen = run(data, GradGuard("skip", hold_scheduler=True)), run(data[:at] + data[at + 1 :], False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import types
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +25,15 @@ class IsFiniteLoop(pl.Callback):
             for parameter in group["params"]:
                 if parameter.grad is not None and not torch.isfinite(parameter.grad).all():
                     raise FloatingPointError("a gradient is not finite")
+
+
+class NormCheck(pl.Callback):
+    """The least that can stop a bad update: one fused norm, and one wait for it."""
+
+    def on_before_optimizer_step(self, trainer: pl.Trainer, module: pl.LightningModule, optimizer: Any) -> None:
+        gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        if not math.isfinite(sum(torch.stack(torch._foreach_norm(gradients)).tolist())):
+            raise FloatingPointError("a gradient is not finite")
 
 
 @functools.cache
@@ -48,6 +58,7 @@ CONTENDERS: dict[str, Callable[[pl.LightningModule], dict[str, Any]]] = {
     BASELINE: lambda _: {},
     CONTROL: lambda _: {},
     GUARD: lambda _: {"callbacks": [GradGuard()]},
+    "norm-check": lambda _: {"callbacks": [NormCheck()]},
     "isfinite-loop": lambda _: {"callbacks": [IsFiniteLoop()]},
     "detect-anomaly": lambda _: {"detect_anomaly": True},
     # The same work as with the default tolerance, but a noisy loss cannot end the run.

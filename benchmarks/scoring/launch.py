@@ -49,11 +49,12 @@ class Outcome:
         return all(ending.finite for ending in self.endings)
 
 
-def run(case: Case, *, fixed: bool, tool: str | None) -> Outcome:
+def run(case: Case, *, fixed: bool, tool: str | None, device: str) -> Outcome:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / PROGRAM_FILE).write_text(case.program, encoding="utf-8")
-        in_time = _run_ranks(Job(folder, case.ranks, loopback.free_port(), fixed, tool), case.timeout)
+        # The cases name a device only for their scalers and autocast.
+        (folder / PROGRAM_FILE).write_text(case.program.replace('"cpu"', f'"{device}"'), encoding="utf-8")
+        in_time = _run_ranks(Job(folder, case.ranks, loopback.free_port(), fixed, tool, device), case.timeout)
 
         def texts(pattern: str) -> list[str]:
             return [path.read_text(encoding="utf-8", errors="replace") for path in sorted(folder.glob(pattern))]

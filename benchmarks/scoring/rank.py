@@ -34,6 +34,7 @@ class Job:
     port: int
     fixed: bool
     tool: str | None
+    device: str
 
 
 @dataclass
@@ -80,14 +81,15 @@ def _enter(job: Job, rank: int) -> None:
     torch.set_num_threads(1)
     os.environ.pop("GRADGUARD", None)
     if job.ranks > 1:
-        layout = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": job.ranks}
-        layout |= {"LOCAL_WORLD_SIZE": job.ranks, "MASTER_PORT": job.port}
-        os.environ.update({name: str(value) for name, value in layout.items()}, **loopback.GLOO_ENVIRONMENT)
-        os.environ.update(MASTER_ADDR=loopback.ADDRESS, TORCHELASTIC_RUN_ID="case")
+        os.environ.update(loopback.rank_environment(rank, job.ranks, job.port, job.device))
+    if job.device == "cuda":  # or two unguarded runs would differ too
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        torch.utils.deterministic.fill_uninitialized_memory = False
 
 
 def _trainer(job: Job, case_options: dict[str, Any]) -> pl.Trainer:
-    placement = {"accelerator": "cpu", "devices": job.ranks, "strategy": "ddp" if job.ranks > 1 else "auto"}
+    placement = {"accelerator": job.device, **loopback.placement(), "strategy": "ddp" if job.ranks > 1 else "auto"}
     options = placement | quiet.TRAINER_OPTIONS | case_options | {"detect_anomaly": job.tool == ANOMALY_MODE}
     if job.tool == GUARD:
         options["callbacks"] = [*options.get("callbacks", []), GradGuard(report_dir=job.folder / "reports")]
@@ -96,7 +98,7 @@ def _trainer(job: Job, case_options: dict[str, Any]) -> pl.Trainer:
 
 def _plain_state(module: nn.Module) -> dict[str, Tensor]:
     return {
-        name: (torch.view_as_real(value) if value.is_complex() else value.to_dense()).double()
+        name: (torch.view_as_real(value) if value.is_complex() else value.to_dense()).double().cpu()
         for name, value in module.state_dict().items()
         if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
     }
@@ -110,6 +112,7 @@ def _infinite_buffers(module: nn.Module) -> set[str]:
 
 def _fingerprint(state: dict[str, Tensor]) -> str:
     digest = hashlib.sha256(repr((random.random(), np.random.rand())).encode())
-    for tensor in (*state.values(), torch.get_rng_state()):
+    on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+    for tensor in (*state.values(), torch.get_rng_state(), *on_gpu):
         digest.update(tensor.numpy().tobytes())
     return digest.hexdigest()

@@ -13,6 +13,7 @@ from benchmarks import loopback
 from benchmarks.harness.contenders import CONTENDERS
 from benchmarks.harness.faults import FAULTS
 from benchmarks.scoring.launch import fork_server
+from tests.harness import DEVICE
 
 ROOT = Path(__file__).parents[2]
 TIMEOUT = 600
@@ -53,9 +54,8 @@ def assert_measured(result, *, steps, ranks):
     assert min(result["peak_bytes_by_rank"]) > 0
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_overhead_in_one_process(device):
-    results = run_benchmark("overhead", f"--device {device} --size toy --workloads mlp gan --steps 3 --blocks 0")
+def test_overhead_in_one_process():
+    results = run_benchmark("overhead", f"--device {DEVICE} --size toy --workloads mlp gan --steps 3 --blocks 0")
     assert results["workloads"]["gan"]["precision"] == "16-mixed"
     for workload in results["workloads"].values():
         contenders = workload["contenders"]

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import pickle
-import socket
 import tempfile
 import time
 import traceback
@@ -11,15 +10,13 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
-import pytest
 import torch
 
-from tests.harness import state_of
+from benchmarks import loopback
+from tests.harness import DEVICE, state_of
 
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(["pytest", "lightning_gradguard.callbacks.guards"])
-
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda(devices=2))]
 
 
 @dataclass
@@ -42,18 +39,10 @@ def result_of(outcome, state=state_of):
     return Result(findings, error and type(error).__name__, text, state(outcome), outcome.trainer.global_step)
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 def _rank(program, arguments, rank, size, port, folder, results):
     os.chdir(folder)
     os.dup2(os.open(Path(results, f"{rank}.log"), os.O_WRONLY | os.O_CREAT), 2)
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), GROUP_RANK="0", WORLD_SIZE=str(size))
-    os.environ.update(LOCAL_WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-    os.environ.update(TORCHELASTIC_RUN_ID="tests", GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(loopback.rank_environment(rank, size, port, DEVICE))
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     Path(results, f"{rank}.pickle").write_bytes(pickle.dumps(program(rank, *arguments)))
@@ -63,7 +52,7 @@ def _rank(program, arguments, rank, size, port, folder, results):
 def launch(program, *arguments, ranks=2, timeout=90, may_die=()):
     """Run ``program(rank, *arguments)`` on each rank. Returns their results, and all that they printed."""
     with tempfile.TemporaryDirectory() as results:
-        port = free_port()
+        port = loopback.free_port()
         processes = [
             _SERVER.Process(target=_rank, args=(program, arguments, rank, ranks, port, os.getcwd(), results))
             for rank in range(ranks)

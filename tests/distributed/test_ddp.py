@@ -13,14 +13,15 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 
+from benchmarks.loopback import placement
 from lightning_gradguard import GradGuard, GradientMonitor
-from tests.distributed.launch import DEVICES, launch, result_of
+from tests.distributed.launch import launch, result_of
 from tests.harness import FIXED_SCALE, Model, batches, column, fit, fp16, line_of, mse, normed, reports, scheduled
 
 
-def ddp(model, data, guard=None, device="cpu", wrapper=None, **options):
-    strategy, ranks = DDPStrategy(**(wrapper or {})), int(os.environ["WORLD_SIZE"])
-    options |= {"accelerator": device, "devices": ranks, "strategy": strategy, "use_distributed_sampler": False}
+def ddp(model, data, guard=None, wrapper=None, **options):
+    strategy = DDPStrategy(**(wrapper or {}))
+    options |= {**placement(), "strategy": strategy, "use_distributed_sampler": False}
     return fit(model, data, guard, **options)
 
 
@@ -39,13 +40,12 @@ def length(model, batch):
     return model.net(batch[0]).square().sum(1).sqrt().mean()  # origin
 
 
-def no_slope_on_last_rank(rank, device, wrapper, options):
+def no_slope_on_last_rank(rank, wrapper, options):
     last = rank == int(os.environ["WORLD_SIZE"]) - 1
     data = batches(8, spoil=4 if last else None, value=0.0, seed=rank)
-    return result_of(ddp(Model(length, net=nn.Linear(4, 3, bias=False)), data, None, device, wrapper, **options))
+    return result_of(ddp(Model(length, net=nn.Linear(4, 3, bias=False)), data, None, wrapper, **options))
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("wrapper", "options"),
     [
@@ -55,13 +55,13 @@ def no_slope_on_last_rank(rank, device, wrapper, options):
         ({"find_unused_parameters": True}, {}),
     ],
 )
-def test_origin_survives_the_all_reduce(device, wrapper, options):
-    finding = the_one(*launch(no_slope_on_last_rank, device, wrapper, options), "nonfinite_backward", 1)
+def test_origin_survives_the_all_reduce(wrapper, options):
+    finding = the_one(*launch(no_slope_on_last_rank, wrapper, options), "nonfinite_backward", 1)
     assert (finding.batch_idx, finding.samples, finding.origin.op) == (4, (2,), "sqrt") and finding.host
 
 
 def test_four_ranks():
-    assert the_one(*launch(no_slope_on_last_rank, "cpu", {}, {}, ranks=4), "nonfinite_backward", 3).world_size == 4
+    assert the_one(*launch(no_slope_on_last_rank, {}, {}, ranks=4), "nonfinite_backward", 3).world_size == 4
 
 
 def needs_its_peers(rank):
@@ -85,13 +85,13 @@ def test_step_with_collectives_of_its_own():
     assert the_one(*launch(needs_its_peers), "nonfinite_forward", 1).samples == (5,)
 
 
-def skipping(rank, device, half, kind, spoiled, wrapper):
+def skipping(rank, half, kind, spoiled, wrapper):
     optimizers = scheduled(torch.optim.AdamW, **{kind: True})
 
     def run(data, guard):
         torch.manual_seed(0)
-        options = fp16(device, **FIXED_SCALE) if half else {}
-        return result_of(ddp(Model(optimizers=optimizers, net=normed()), data, guard, device, wrapper, **options))
+        options = fp16(**FIXED_SCALE) if half else {}
+        return result_of(ddp(Model(optimizers=optimizers, net=normed()), data, guard, wrapper, **options))
 
     data = batches(7, spoil=spoiled if rank == 1 else None, seed=rank)
     return run(data, GradGuard("skip", hold_scheduler=True)), run(data[:spoiled] + data[spoiled + 1 :], False)
@@ -106,18 +106,17 @@ def assert_as_if_never_seen(results):
     assert first == second
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kind", ["fused", "foreach"])
 @pytest.mark.parametrize("half", [False, True])
-def test_skip_ends_as_if_the_batch_had_not_come(device, half, kind):
-    results, printed = launch(skipping, device, half, kind, 3, {})
+def test_skip_ends_as_if_the_batch_had_not_come(half, kind):
+    results, printed = launch(skipping, half, kind, 3, {})
     assert_as_if_never_seen(results)
     assert printed.count("skipped 1 optimizer step") == 1
 
 
 @pytest.mark.parametrize("option", ["static_graph", "gradient_as_bucket_view", "find_unused_parameters"])
 def test_skip_of_the_very_first_batch(option):
-    assert_as_if_never_seen(launch(skipping, "cpu", False, "foreach", 0, {option: True})[0])
+    assert_as_if_never_seen(launch(skipping, False, "foreach", 0, {option: True})[0])
 
 
 def bad_loss_alone(rank):
@@ -135,7 +134,7 @@ def test_bad_loss_with_finite_gradients_is_skipped_on_every_rank():
     assert results[0].state == results[1].state
 
 
-def one_rank_fails(rank, device, fault):
+def one_rank_fails(rank, fault):
     def step(model, batch):
         gate = model.net(batch[0]).sigmoid()
         head = model.head(gate)
@@ -149,7 +148,7 @@ def one_rank_fails(rank, device, fault):
             gate.mul_(2)  # origin
         return head.mean()
 
-    result = result_of(ddp(Model(step, head=nn.Linear(1, 2)), batches(seed=rank), None, device))
+    result = result_of(ddp(Model(step, head=nn.Linear(1, 2)), batches(seed=rank)))
     # The failed rank stays alive, as one with a slow exit handler would, so only the guard can free its peer.
     Path(f"done{rank}").touch()
     while not Path("done0").exists():
@@ -157,10 +156,9 @@ def one_rank_fails(rank, device, fault):
     return result
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("fault", ["unused_parameters", "graph_cut", "rewrapped", "inplace_conflict"])
-def test_fault_on_one_rank_does_not_leave_its_peer_waiting(device, fault):
-    (peer, failed), _ = launch(one_rank_fails, device, fault)
+def test_fault_on_one_rank_does_not_leave_its_peer_waiting(fault):
+    (peer, failed), _ = launch(one_rank_fails, fault)
     (finding,) = failed.alarms
     assert (finding.kind, finding.rank, finding.batch_idx) == (fault.replace("rewrapped", "graph_cut"), 1, 3)
     assert (

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.distributed.launch import free_port
+from benchmarks.loopback import free_port
 from tests.harness import reports
 
 JOB = str(Path(__file__).with_name("job.py"))

@@ -7,9 +7,10 @@ from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
+from benchmarks.loopback import placement
 from lightning_gradguard import GradGuard, GradientMonitor
-from tests.distributed.launch import DEVICES, launch, result_of
-from tests.harness import Model, adam, batches, column, fit, line_of, reports
+from tests.distributed.launch import launch, result_of
+from tests.harness import DEVICE, Model, adam, batches, column, fit, line_of, reports
 
 NEEDS_CPU_STREAMS = pytest.mark.skipif(
     not hasattr(torch.cpu.Stream, "record_event"), reason="this torch cannot run FSDP2 on a CPU"
@@ -37,26 +38,25 @@ def shards(outcome):
     return {index: value.tolist() for index, value in enumerate(values)}
 
 
-def train(version, device, data, guard, **options):
+def train(version, data, guard, **options):
     torch.manual_seed(0)
     net = nn.Sequential(nn.Linear(4, 6, bias=False), nn.Tanh(), nn.Linear(6, 3, bias=False))
     if version == 2:
         model, strategy = Sharded(step, adam, net=net), ModelParallelStrategy(2, 1)
     else:
-        model, strategy = Model(step, adam, net=net), FSDPOnCPU() if device == "cpu" else FSDPStrategy()
-    options |= {"accelerator": device, "devices": 2, "strategy": strategy, "use_distributed_sampler": False}
+        model, strategy = Model(step, adam, net=net), FSDPOnCPU() if DEVICE == "cpu" else FSDPStrategy()
+    options |= {**placement(), "strategy": strategy, "use_distributed_sampler": False}
     return result_of(fit(model, data, guard, **options), shards)
 
 
-def faulty(rank, version, device, value):
-    return train(version, device, batches(spoil=3 if rank else None, value=value, seed=rank), None)
+def faulty(rank, version, value):
+    return train(version, batches(spoil=3 if rank else None, value=value, seed=rank), None)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("value", "kind"), [(0.0, "nonfinite_backward"), (torch.nan, "nonfinite_input")])
 @NEEDS_CPU_STREAMS
-def test_fsdp2_names_the_line_and_the_rank(device, value, kind):
-    results, printed = launch(faulty, 2, device, value)
+def test_fsdp2_names_the_line_and_the_rank(value, kind):
+    results, printed = launch(faulty, 2, value)
     for result in results:
         (finding,) = result.alarms
         assert (finding.kind, finding.rank, finding.batch_idx, finding.samples) == (kind, 1, 3, (2,)), printed
@@ -65,9 +65,8 @@ def test_fsdp2_names_the_line_and_the_rank(device, value, kind):
     assert len(reports()) == 1
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_fsdp1_names_the_parameters(device):
-    results, printed = launch(faulty, 1, device, torch.nan)
+def test_fsdp1_names_the_parameters():
+    results, printed = launch(faulty, 1, torch.nan)
     for result in results:
         (finding,) = result.alarms
         assert (result.error, finding.rank, finding.origin) == ("GradGuardError", 1, None)
@@ -75,22 +74,21 @@ def test_fsdp1_names_the_parameters(device):
     assert printed.count("FSDP1 cannot be replayed: faults") == 1
 
 
-def skipping(rank, version, device):
+def skipping(rank, version):
     data = batches(14, spoil=3 if rank else None, value=0.0, seed=rank)
-    return train(version, device, data, GradGuard("skip")), train(version, device, data[:3] + data[4:], False)
+    return train(version, data, GradGuard("skip")), train(version, data[:3] + data[4:], False)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("version", VERSIONS)
-def test_skip_on_every_shard(version, device):
-    for skipped, never_seen in launch(skipping, version, device)[0]:
+def test_skip_on_every_shard(version):
+    for skipped, never_seen in launch(skipping, version)[0]:
         assert skipped.error is None and [f.kind for f in skipped.alarms] == ["nonfinite_backward"], skipped
         assert skipped.state == never_seen.state
 
 
 def logging_norms(rank, version):
     logger = CSVLogger(".", name="logs", version=0)
-    train(version, "cpu", batches(seed=0), GradientMonitor(log_depth=2), logger=logger, log_every_n_steps=1)
+    train(version, batches(seed=0), GradientMonitor(log_depth=2), logger=logger, log_every_n_steps=1)
 
 
 @pytest.mark.parametrize("version", VERSIONS)
