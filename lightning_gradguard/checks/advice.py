@@ -63,6 +63,7 @@ _MASK_LEAK = (
 _CUSTOM = "rewrite this function's `backward` so that no intermediate value overflows, or let autograd derive it"
 _NORM = "a length or spread of exactly zero has no finite slope here: add a small constant inside the root"
 _WRITTEN = "this value comes from Python or NumPy: check how it is computed, or keep it out of the loss with a mask"
+_UNFILLED = "this memory is used before all of it is written: fill every element, or start from `torch.zeros`"
 _OTHER = "check this op's inputs against its domain, and clamp them or compute it in a wider type"
 _EPSILON = {torch.float16: "1e-3", torch.bfloat16: "1e-2", torch.float64: "1e-12"}
 _ROUNDING = "; in {name}, 1 - 1e-6 rounds to 1, so convert with `.float()` before such a clamp"
@@ -84,6 +85,8 @@ def _is_overflow(cause: Cause) -> bool:
 
 def advice_for(cause: Cause, op_name: str) -> str:
     hazard = cause.hazard
+    if cause.how == "allocated":
+        return _UNFILLED
     if cause.op is not None and cause.op.custom_node:
         return _CUSTOM
     if overflowed_half(cause):

@@ -15,6 +15,7 @@ from lightning_gradguard.trace.stack import Locator
 
 _STEEP = ("log", "log1p", "sqrt", "pow", "division", "acos", "acosh", "logit")
 _MOST_PATH = 12
+_OUT_OF_SIGHT = "a tensor that was made before this step, or filled by a kernel that is not one of torch's ops"
 
 
 def op_name(name: str) -> str:
@@ -33,7 +34,7 @@ def finding_for(cause: Cause, reached: Reached, locator: Locator, certainty: Cer
     related = locator.related(first_use.source[1], "first used here", "first use") if first_use else ()
     evidence: dict[str, Any] = {"values": cause.values.as_json(), "path": path_of(cause, locator)}
     if place is None:
-        source = "another rank" if cause.how == "received" else "a tensor that was made before this step"
+        source = "another rank" if cause.how == "received" else _OUT_OF_SIGHT
         finding = unlocated(reached == "a gradient", f"the {word} came from {source}")
         return dataclasses.replace(finding, related=related, evidence=evidence | {"received": cause.how == "received"})
     if place.role == "batch field":

@@ -22,6 +22,7 @@ from lightning_gradguard.support.tensors import (
     tensors_in,
     values_of,
 )
+from lightning_gradguard.trace import uninitialised
 from lightning_gradguard.trace.hazards import Hazard, hazard_of
 from lightning_gradguard.trace.places import Place, Places
 from lightning_gradguard.trace.reach import Reach
@@ -37,10 +38,11 @@ class Cause:
     """The point at which some values stopped being finite.
 
     ``computed``: an op made them. ``written``: the program asked for them, as in `masked_fill(mask, -inf)`.
-    ``found``: they were there before the step. ``received``: another rank sent them.
+    ``found``: they were there before the step. ``received``: another rank sent them. ``allocated``: they lay in
+    memory that nothing has filled.
     """
 
-    how: Literal["computed", "written", "found", "received"]
+    how: Literal["computed", "written", "found", "received", "allocated"]
     values: Summary
     op: Op | None = None
     place: Place | None = None
@@ -60,6 +62,7 @@ class _Taint:
     label: int
     writer: Op | None
     labels: Tensor | None = None
+    unfilled: bool = False  # `label` is that of an allocation, and no op has computed with it in place
 
 
 class Provenance(Observer):
@@ -108,6 +111,8 @@ class Provenance(Observer):
             self._receive(call)
         elif call.op.name == "lift_fresh" and spoiled:
             self._lift(call, spoiled[0])
+        elif call.op.name in uninitialised.ALLOCATIONS and spoiled:
+            self._allocate(call, spoiled[0])
         elif spoiled:
             self._attribute(call, spoiled, before)
 
@@ -218,36 +223,46 @@ class Provenance(Observer):
             label = self._add(Cause("written", summary, call.op, is_mask=deliberate))
         self._store(tensor, [(label, ~tensor.isfinite())], call.op)
 
+    def _allocate(self, call: OpCall, values: Tensor) -> None:
+        uninitialised.mark(values)
+        label = self._add(Cause("allocated", Summary.of(values), call.op))
+        self._taints.set(storage_of(values), _Taint(label, call.op, unfilled=True))
+
     def _receive(self, call: OpCall) -> None:
         """After a collective, what this rank did not bring itself came from a peer."""
         own, self._offered = self._offered, None
+        if own is not None and own.how == "allocated":
+            own = None  # the target of a broadcast
         for values in (values for tensor in call.inputs if (values := floats_of(tensor)) is not None):
-            if not all_finite(values) and (own is None or self._taints.get(storage_of(values)) is None):
+            taint = self._taints.get(storage_of(values))
+            if not all_finite(values) and (own is None or taint is None or taint.unfilled):
                 label = self._causes.index(own) if own else self._add(Cause("received", Summary.of(values), call.op))
                 self._store(values, [(label, ~values.isfinite())], call.op)
 
     def _elements_by_label(self, tensor: Tensor, values: Tensor) -> dict[int, Tensor]:
         """Group the non-finite elements of ``values``, which are or were those of ``tensor``, by their label."""
         elements = ~values.isfinite()
-        taint = self._taints.get(storage_of(tensor))
-        if taint is None:
-            # One slice says little about whether its owner is a mask.
-            place, owner = self._places.of(tensor), self._places.owner_of(tensor)
-            summary = Summary.of(owner if owner is not None and values is tensor else values)
-            found = Cause("found", summary, place=place, is_mask=_looks_deliberate(summary, place))
-            taint = _Taint(self._add(found), None)
-            if values is not tensor or _covers_storage(tensor) or place is None or place.role != "batch field":
-                self._taints.set(storage_of(tensor), taint)  # batch fields may be slices of one table
-        labels = _labels_like(taint, tensor)
-        if labels is None:
-            return {taint.label: elements}
-        return {label: elements & (labels == label) for label in labels[elements].unique().tolist()}
+        if (taint := self._taints.get(storage_of(tensor))) is not None:
+            groups = _split(taint, tensor, elements)
+            if not (taint.unfilled and taint.label in groups) or uninitialised.is_untouched(
+                values[groups[taint.label]]
+            ):
+                return groups
+        # One slice says little about whether its owner is a mask.
+        place, owner = self._places.of(tensor), self._places.owner_of(tensor)
+        summary = Summary.of(owner if owner is not None and values is tensor else values)
+        label = self._add(Cause("found", summary, place=place, is_mask=_looks_deliberate(summary, place)))
+        if values is not tensor or _covers_storage(tensor) or place is None or place.role != "batch field":
+            self._taints.set(storage_of(tensor), _Taint(label, None))  # batch fields may be slices of one table
+        return {label: elements}
 
     def _store(self, values: Tensor, labelled: list[tuple[int, Tensor]], writer: Op) -> None:
         storage = storage_of(values)
         assert storage is not None
         taint = self._taints.get(storage)
         only = labelled[0][0] if len(labelled) == 1 else None
+        if taint is not None and any(label == taint.label for label, _ in labelled):
+            taint.unfilled = False
         if taint is not None and taint.labels is None and taint.label == only:
             return
         if taint is None or _covers_storage(values):
@@ -280,6 +295,13 @@ def _read_by(call: OpCall) -> list[Tensor]:
         return []
     overwritten = call.written if name in ("copy_", "fill_", "zero_") or not name.endswith("_") else []
     return [tensor for tensor in call.inputs if not any(tensor is target for target in overwritten)]
+
+
+def _split(taint: _Taint, tensor: Tensor, elements: Tensor) -> dict[int, Tensor]:
+    labels = _labels_like(taint, tensor)
+    if labels is None:
+        return {taint.label: elements}
+    return {label: elements & (labels == label) for label in labels[elements].unique().tolist()}
 
 
 def _labels_like(taint: _Taint, tensor: Tensor) -> Tensor | None:
