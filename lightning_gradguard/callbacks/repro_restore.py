@@ -14,10 +14,10 @@ from torch import Tensor
 from lightning_gradguard.callbacks.repro_attributes import owners_of
 from lightning_gradguard.replay.host import Host
 from lightning_gradguard.replay.memento import holder_of
-from lightning_gradguard.replay.snapshot import set_device_stream
 from lightning_gradguard.report.repro_decode import Decoder
 from lightning_gradguard.report.repro_files import Manifest
 from lightning_gradguard.support import words
+from lightning_gradguard.support.devices import set_device_stream
 from lightning_gradguard.support.tensors import overwrite
 
 _SCALARS = (bool, int, float, str, type(None))

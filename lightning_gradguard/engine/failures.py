@@ -17,6 +17,7 @@ from lightning_gradguard.engine.state_watch import StateWatch
 from lightning_gradguard.finding import Finding, GradGuardError
 from lightning_gradguard.replay.sandbox import is_out_of_memory
 from lightning_gradguard.replay.snapshot import Step
+from lightning_gradguard.support import devices
 from lightning_gradguard.trace.graph import FREED_MESSAGE
 from lightning_gradguard.trace.writes import CONFLICT_MESSAGE, Complaint
 
@@ -47,6 +48,7 @@ class Failures:
             return
         run, self._seen = self._run, error
         run.peers.begin_failure()
+        explain = explain and not devices.has_failed(run.host.device)
         own = run.attempt("the explanation of errors", self._explain, error) if explain else None
         if own is not None and run.policy.ignores(own):
             own = None

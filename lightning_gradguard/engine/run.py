@@ -23,7 +23,7 @@ from lightning_gradguard.response.rollback import Rollback
 from lightning_gradguard.sentinel.history import History
 from lightning_gradguard.sentinel.reading import Reading, Stamp
 from lightning_gradguard.sentinel.state import Poison
-from lightning_gradguard.support import words
+from lightning_gradguard.support import devices, words
 from lightning_gradguard.trace.stack import Locator, Stack
 
 _P = ParamSpec("_P")
@@ -77,6 +77,8 @@ class Run:
         except GradGuardError:
             raise
         except Exception as error:
+            if devices.has_failed(self.host.device):
+                raise  # the program's own error, which has only surfaced here
             self.broken.add(check)
             self.report_internal(check, error)
             return None

@@ -17,10 +17,11 @@ from lightning_gradguard.replay.deadline import Deadline, Expired
 from lightning_gradguard.replay.host import Host, Moment
 from lightning_gradguard.replay.memento import Memento, global_generators, holders_of
 from lightning_gradguard.replay.reachable import Reachable, reachable
-from lightning_gradguard.replay.snapshot import Step, copy_arguments, device_stream, set_device_stream
+from lightning_gradguard.replay.snapshot import Step, copy_arguments
 from lightning_gradguard.replay.stand_ins import StandIns
 from lightning_gradguard.replay.undo import Quarantine, UndoLog
 from lightning_gradguard.sentinel.inventory import parameters_of
+from lightning_gradguard.support.devices import device_stream, set_device_stream
 from lightning_gradguard.support.nested import map_arrays
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.support.tensors import floats_of, overwrite

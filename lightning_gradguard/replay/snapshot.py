@@ -18,6 +18,7 @@ from lightning_gradguard.replay.host import Host, Moment
 from lightning_gradguard.replay.memento import Holder, Memento, global_generators, holders_of
 from lightning_gradguard.replay.reachable import Reachable, reachable
 from lightning_gradguard.support import torch_private
+from lightning_gradguard.support.devices import device_stream
 from lightning_gradguard.support.nested import map_arrays
 from lightning_gradguard.support.tensors import overwrite, values_of
 
@@ -113,18 +114,6 @@ class Step:
                 slots[key] = buffer
                 if buffer is not None and id(buffer) in copies:
                     overwrite(buffer, copies[id(buffer)])
-
-
-def device_stream(device: torch.device) -> Tensor | None:
-    if device.type == "cpu":
-        return None
-    state: Tensor = torch.get_device_module(device).get_rng_state(device)
-    return state
-
-
-def set_device_stream(device: torch.device, state: Tensor | None) -> None:
-    if state is not None:
-        torch.get_device_module(device).set_rng_state(state, device)
 
 
 class Recorder:
