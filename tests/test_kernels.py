@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_gradguard import GradGuard
+from lightning_gradguard.trace.tracer import signature_of
 from tests.distributed.launch import launch
 from tests.harness import DEVICE, Model, adam, assert_untouched, batches, fit, is_finite, mse, state_of, twice
 
@@ -102,6 +103,11 @@ def test_statistics_spoiled_by_a_second_pass_are_blamed_on_it(precision):
     data[3][1][5] = 0
     outcome = fit(Model(step, twin=nn.BatchNorm2d(8)), data, precision=precision)
     assert "twin.running_mean" in outcome.located("nonfinite_state").parameters and is_finite(outcome.model)
+
+
+@pytest.mark.parametrize("kernel", ["native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"])
+def test_every_batch_norm_kernel_is_known_to_write_its_statistics(kernel):
+    assert signature_of(getattr(torch.ops.aten, kernel).default).updates_statistics
 
 
 def test_replay_draws_the_devices_own_random_numbers():

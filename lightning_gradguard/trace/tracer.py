@@ -19,6 +19,7 @@ from lightning_gradguard.trace.stack import Stack
 
 # Batch norm updates its statistics without its schema saying so.
 _STATISTICS = ("running_mean", "running_var")
+_MOMENTA = {"momentum", "exponential_average_factor"}  # the second is cuDNN's and MIOpen's name for it
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def signature_of(function: Any) -> Signature:
         name=name,
         arguments=arguments,
         writes=writes,
-        updates_statistics="running_mean" in arguments and "momentum" in arguments,
+        updates_statistics="running_mean" in arguments and not _MOMENTA.isdisjoint(arguments),
         is_view=(aliases and not writes and name != "lift_fresh") or name == "_unsafe_view",
         pointwise=torch.Tag.pointwise in function.tags or name == "rsub",
         random=torch.Tag.nondeterministic_seeded in function.tags,
