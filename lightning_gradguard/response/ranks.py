@@ -23,6 +23,7 @@ from lightning_gradguard.finding import Finding, cause_key
 from lightning_gradguard.replay.collectives import Gather
 from lightning_gradguard.replay.host import Moment
 from lightning_gradguard.report import files
+from lightning_gradguard.response.lookout import Lookout
 from lightning_gradguard.response.peers import ChannelLost, PeerFailed, Peers
 from lightning_gradguard.support import torch_private
 
@@ -30,6 +31,7 @@ _OPENING = timedelta(seconds=30)
 _POLL = 0.005  # seconds between looks at the store
 _SLICE = timedelta(seconds=0.5)  # of waiting for the sum, between looks at the store
 _GRACE = 2.0  # seconds for peers to fail by themselves, or to collect the finding
+_STALL = 1.0  # seconds without a step, after which a rank on NCCL asks whether a peer has given up
 _LARGEST_SHARED = 2**22  # bytes of one tensor passed through the store
 _fits = itertools.count()
 
@@ -48,8 +50,12 @@ class Ranks(Peers):
         self._sharing = False
         self._shared: dict[str, list[Tensor] | None] = {}
         self._keys: list[str] = []
+        self._lookout: Lookout | None = None
 
     def open(self) -> None:
+        if "nccl" in str(dist.get_backend()):
+            # NCCL raises nothing when a peer leaves: the next wait for the GPU lasts until this rank aborts too.
+            self._lookout = Lookout(self._store, "abandoned", torch_private.abort_nccl_groups, _STALL)
         try:
             self._group = dist.new_group(backend="gloo", timeout=_OPENING)
         except Exception as error:
@@ -61,6 +67,8 @@ class Ranks(Peers):
         return self._group is not None and not self._lost
 
     def total(self, values: Sequence[float], occasion: int) -> Sequence[float]:
+        if self._lookout is not None:
+            self._lookout.progressed = True
         if not self.in_agreement:
             return values
         sums = torch.tensor([*values, occasion, occasion**2], dtype=torch.float64, device="cpu")
@@ -196,11 +204,21 @@ class Ranks(Peers):
 
         with contextlib.suppress(RuntimeError):
             self._store.add("released", 1)
-            if abort and not self._wait(all_released, _GRACE):
-                torch_private.abort_group(dist.group.WORLD)
+            if not abort or self._wait(all_released, _GRACE):
+                return
+            if self._lookout is None:
+                torch_private.abort_gloo_group(dist.group.WORLD)
                 self._wait(all_released, _GRACE)  # this process may be the store's host
+            else:
+                # The peers go first, since NCCL's watchdog kills a process whose connection is broken for it.
+                self._lookout.stop()
+                self._store.set("abandoned", "-")
+                self._wait(all_released, 3 * _GRACE)
+                torch_private.abort_nccl_groups()
 
     def close(self) -> None:
+        if self._lookout is not None:
+            self._lookout.stop()
         group, self._group = self._group, None
         if group is not None and not self._lost and dist.is_initialized():
             with contextlib.suppress(RuntimeError, ValueError):

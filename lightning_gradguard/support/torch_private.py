@@ -188,12 +188,17 @@ def finished_work(result: object) -> Any:
     return cast(Any, torch._C._distributed_c10d)._create_work_from_future(future).boxed()
 
 
-def abort_group(group: Any) -> None:
-    """Break a process group's connections, so that peers inside a collective get an error at once."""
+def abort_gloo_group(group: Any) -> None:
+    """Break a group's connections, so that peers inside a collective get an error at once."""
     if "gloo" in str(torch.distributed.get_backend(group)):
         # gloo's `abort` leaves its sockets open, but a receive that times out closes them all.
         for peer in set(range(group.size())) - {group.rank()}:
             with contextlib.suppress(RuntimeError):
                 group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
-    else:
-        torch.distributed.distributed_c10d._abort_process_group(group)
+
+
+def abort_nccl_groups() -> None:
+    """End this process's NCCL kernels, from any thread. Unlike torch's own abort, it leaves the groups registered."""
+    for group in reversed(list(torch.distributed.distributed_c10d._world.pg_names)):
+        if "nccl" in str(torch.distributed.get_backend(group)):
+            cast(Any, group._get_backend(torch.device("cuda"))).abort()
