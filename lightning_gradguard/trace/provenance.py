@@ -10,23 +10,15 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import torch
 from torch import Tensor
 
-from lightning_gradguard.support.tensors import (
-    IdentityMap,
-    Summary,
-    all_finite,
-    floats_of,
-    storage_of,
-    tensors_in,
-    values_of,
-)
+from lightning_gradguard.support.tensors import Summary, all_finite, floats_of, tensors_in, values_of
 from lightning_gradguard.trace import uninitialised
 from lightning_gradguard.trace.hazards import Hazard, hazard_of
 from lightning_gradguard.trace.places import Place, Places
 from lightning_gradguard.trace.reach import Reach
 from lightning_gradguard.trace.rows import Rows
+from lightning_gradguard.trace.taints import Taint, Taints, covers_storage
 from lightning_gradguard.trace.tracer import Observer, Op, OpCall
 
 _MOST_CAUSES = 2**15 - 1  # labels are int16
@@ -55,21 +47,11 @@ class Cause:
     path: list[Op] = field(default_factory=list)  # the ops that passed it on
 
 
-@dataclass
-class _Taint:
-    """The labels of one storage: one for all of it, until a second cause needs one for each element."""
-
-    label: int
-    writer: Op | None
-    labels: Tensor | None = None
-    unfilled: bool = False  # `label` is that of an allocation, and no op has computed with it in place
-
-
 class Provenance(Observer):
     def __init__(self, places: Places, rows: Rows) -> None:
         self._places, self._rows = places, rows
         self._causes: list[Cause] = []
-        self._taints: IdentityMap[_Taint] = IdentityMap()
+        self._taints = Taints()
         self._hazards: dict[int, Hazard] = {}
         self._before: dict[int, Tensor] = {}  # what the running op is about to overwrite
         self.sent: Cause | None = None  # of the first non-finite gradient that was reduced and scattered
@@ -84,7 +66,7 @@ class Provenance(Observer):
 
     def writer_of(self, tensor: Tensor) -> Op | None:
         """The op that first put a non-finite value into this tensor's memory."""
-        taint = self._taints.get(storage_of(tensor))
+        taint = self._taints.of(tensor)
         return None if taint is None else taint.writer
 
     def before_op(self, call: OpCall) -> None:
@@ -137,7 +119,7 @@ class Provenance(Observer):
                 if call.op not in (path := self._causes[label].path)[-1:]:
                     path.append(call.op)
                 labelled.append((label, elements))
-            self._store(values, labelled, call.op)
+            self._taints.write(values, labelled, call.op)
 
     def _share_out(
         self, output: Tensor, values: Tensor, ranked: list[int], reach: Reach
@@ -221,12 +203,12 @@ class Provenance(Observer):
         else:
             deliberate = not summary.nan and (not summary.positive_inf or not tensor.ndim)
             label = self._add(Cause("written", summary, call.op, is_mask=deliberate))
-        self._store(tensor, [(label, ~tensor.isfinite())], call.op)
+        self._taints.write(tensor, [(label, ~tensor.isfinite())], call.op)
 
     def _allocate(self, call: OpCall, values: Tensor) -> None:
         uninitialised.mark(values)
         label = self._add(Cause("allocated", Summary.of(values), call.op))
-        self._taints.set(storage_of(values), _Taint(label, call.op, unfilled=True))
+        self._taints.replace(values, Taint(label, call.op, unfilled=True))
 
     def _receive(self, call: OpCall) -> None:
         """After a collective, what this rank did not bring itself came from a peer."""
@@ -234,16 +216,16 @@ class Provenance(Observer):
         if own is not None and own.how == "allocated":
             own = None  # the target of a broadcast
         for values in (values for tensor in call.inputs if (values := floats_of(tensor)) is not None):
-            taint = self._taints.get(storage_of(values))
+            taint = self._taints.of(values)
             if not all_finite(values) and (own is None or taint is None or taint.unfilled):
                 label = self._causes.index(own) if own else self._add(Cause("received", Summary.of(values), call.op))
-                self._store(values, [(label, ~values.isfinite())], call.op)
+                self._taints.write(values, [(label, ~values.isfinite())], call.op)
 
     def _elements_by_label(self, tensor: Tensor, values: Tensor) -> dict[int, Tensor]:
         """Group the non-finite elements of ``values``, which are or were those of ``tensor``, by their label."""
         elements = ~values.isfinite()
-        if (taint := self._taints.get(storage_of(tensor))) is not None:
-            groups = _split(taint, tensor, elements)
+        if (taint := self._taints.of(tensor)) is not None:
+            groups = taint.split(tensor, elements)
             if not (taint.unfilled and taint.label in groups) or uninitialised.is_untouched(
                 values[groups[taint.label]]
             ):
@@ -252,30 +234,9 @@ class Provenance(Observer):
         place, owner = self._places.of(tensor), self._places.owner_of(tensor)
         summary = Summary.of(owner if owner is not None and values is tensor else values)
         label = self._add(Cause("found", summary, place=place, is_mask=_looks_deliberate(summary, place)))
-        if values is not tensor or _covers_storage(tensor) or place is None or place.role != "batch field":
-            self._taints.set(storage_of(tensor), _Taint(label, None))  # batch fields may be slices of one table
+        if values is not tensor or covers_storage(tensor) or place is None or place.role != "batch field":
+            self._taints.replace(tensor, Taint(label, None))  # batch fields may be slices of one table
         return {label: elements}
-
-    def _store(self, values: Tensor, labelled: list[tuple[int, Tensor]], writer: Op) -> None:
-        storage = storage_of(values)
-        assert storage is not None
-        taint = self._taints.get(storage)
-        only = labelled[0][0] if len(labelled) == 1 else None
-        if taint is not None and any(label == taint.label for label, _ in labelled):
-            taint.unfilled = False
-        if taint is not None and taint.labels is None and taint.label == only:
-            return
-        if taint is None or _covers_storage(values):
-            taint = _Taint(labelled[0][0], writer)
-            self._taints.set(storage, taint)
-            if only is not None:
-                return
-        if taint.labels is None:
-            size = storage.nbytes() // values.element_size()
-            taint.labels = torch.full((size,), taint.label, dtype=torch.int16, device=values.device)
-        if (labels := _labels_like(taint, values)) is not None and 0 not in labels.stride():
-            for label, elements in labelled:
-                labels.masked_fill_(elements, label)
 
     def _add(self, cause: Cause) -> int:
         if len(self._causes) >= _MOST_CAUSES:
@@ -293,26 +254,10 @@ def _read_by(call: OpCall) -> list[Tensor]:
     name = call.op.name
     if name.endswith("_like") or name.startswith("new_"):
         return []
-    overwritten = call.written if name in ("copy_", "fill_", "zero_") or not name.endswith("_") else []
-    return [tensor for tensor in call.inputs if not any(tensor is target for target in overwritten)]
-
-
-def _split(taint: _Taint, tensor: Tensor, elements: Tensor) -> dict[int, Tensor]:
-    labels = _labels_like(taint, tensor)
-    if labels is None:
-        return {taint.label: elements}
-    return {label: elements & (labels == label) for label in labels[elements].unique().tolist()}
-
-
-def _labels_like(taint: _Taint, tensor: Tensor) -> Tensor | None:
-    storage = storage_of(tensor)
-    if taint.labels is None or storage is None or len(taint.labels) != storage.nbytes() // tensor.element_size():
-        return None  # one label for all, or the memory is being read as another type
-    return taint.labels.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-
-
-def _covers_storage(tensor: Tensor) -> bool:
-    return tensor.numel() * tensor.element_size() >= tensor.untyped_storage().nbytes()
+    unread = call.written if name in ("copy_", "fill_", "zero_") or not name.endswith("_") else []
+    # Attention kernels keep this for their own backward, and pad it with infinities.
+    unread = [*unread, call.argument("logsumexp")]
+    return [tensor for tensor in call.inputs if not any(tensor is other for other in unread)]
 
 
 def _is_additive_mask(values: Tensor) -> bool:
