@@ -47,6 +47,8 @@ class UndoLog(Observer):
         if (call.written or call.statistics) and not _inside_fsdp(call.op.stack):
             for tensor in (*call.written, *call.statistics):
                 self.save(tensor)
+        if isinstance(stream := call.argument("dropout_state"), Tensor):  # cuDNN's RNNs draw from it in place
+            self.save(stream)
         generator = call.argument("generator")
         if isinstance(generator, torch.Generator):
             self._undo.callback(generator.set_state, generator.get_state())

@@ -14,7 +14,12 @@ def device_stream(device: torch.device) -> Tensor | None:
 
 
 def set_device_stream(device: torch.device, state: Tensor | None) -> None:
-    if state is not None:
+    if state is not None and device.type == "cuda":
+        torch.cuda.init()
+        generator = torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
+        # Set through a twin that shares its state: the generator itself would also reseed cuDNN's RNN dropout.
+        generator.graphsafe_get_state().set_state(state)
+    elif state is not None:
         torch.get_device_module(device).set_rng_state(state, device)
 
 
