@@ -34,7 +34,7 @@ def score(name: str, device: str) -> dict[str, Record]:
         problems = list(verdicts.healthy_problems(healthy, unguarded))
         marks: Record = {"false_alarm": bool(healthy.alarms or healthy.errors), "healthy_passes": not problems}
         # Anomaly mode gives only tracebacks, so it is scored on lines alone.
-        if case.has_broken_side and (tool == GUARD or case.origin_lines):
+        if case.breaks_on(device) and (tool == GUARD or case.origin_lines):
             broken = run(case, fixed=False, tool=tool, device=device)
             if case.origin_lines:
                 marks["right_line"] = names_line(case, broken)

@@ -6,6 +6,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import pytest
 import torch
 
+from tests.harness import DEVICE
+
 for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
     logging.getLogger(package).setLevel(logging.WARNING)
 
@@ -15,6 +17,8 @@ def pytest_collection_modifyitems(items):
         marker = item.get_closest_marker("cuda")
         if marker is not None and torch.cuda.device_count() < marker.kwargs.get("devices", 1):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("cpu") is not None and DEVICE != "cpu":
+            item.add_marker(pytest.mark.skip(reason="holds on a CPU only"))
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,7 @@ FOLLOWS_COLLECTIVES = "has_torch_function" in inspect.getsource(torch.distribute
 CASES = [load(name) for name in CASE_FILES]
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.has_broken_side], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [case for case in CASES if case.breaks_on(DEVICE)], ids=lambda case: case.name)
 def test_broken_program_is_diagnosed(case):
     if case.expect["kind"] == "graph_cut" and "all_gather" in case.program and not FOLLOWS_COLLECTIVES:
         pytest.skip("this torch hides its collectives from function modes")

@@ -170,7 +170,7 @@ class Plain:
         (lambda x: collections.UserDict(x=x), lambda b: b.pop("x"), "batch['x']"),
         (Slotted, lambda b: b.x, "batch.x"),
         (Plain, lambda b: b.inner["x"], "batch.inner['x']"),
-        (lambda x: {"x": x.numpy()}, lambda b: torch.from_numpy(b["x"]).to(DEVICE), "batch['x']"),
+        (lambda x: {"x": x.cpu().numpy()}, lambda b: torch.from_numpy(b["x"]).to(DEVICE), "batch['x']"),
     ],
 )
 def test_bad_input_is_found_in_any_nesting(pack, unpack, field):
@@ -178,7 +178,7 @@ def test_bad_input_is_found_in_any_nesting(pack, unpack, field):
         def transfer_batch_to_device(self, batch, device, dataloader_idx):
             return batch
 
-    data = [pack(x) for x, _ in batches(spoil=3)]
+    data = [pack(x.to(DEVICE)) for x, _ in batches(spoil=3)]
     finding = fit(Nested(lambda model, batch: model.net(unpack(batch)).mean()), data).only("nonfinite_input")
     assert (finding.evidence["field"], finding.samples, finding.batch_idx, finding.origin) == (field, (2,), 3, None)
 
@@ -364,11 +364,11 @@ def test_warn_reports_once_and_changes_nothing():
     [
         lambda p: torch.distributions.Categorical(probs=p, validate_args=True).entropy(),
         lambda p: torch.linalg.cholesky(p.T @ p + torch.eye(3, device=DEVICE)),
-        lambda p: torch.linalg.svd(p)[1],
-        lambda p: F.binary_cross_entropy(p, torch.ones_like(p)),
-        lambda p: p.gather(1, torch.multinomial(p, 1)),
+        pytest.param(lambda p: torch.linalg.svd(p)[1], marks=pytest.mark.cpu),
+        pytest.param(lambda p: F.binary_cross_entropy(p, torch.ones_like(p)), marks=pytest.mark.cpu),
+        pytest.param(lambda p: p.gather(1, torch.multinomial(p, 1)), marks=pytest.mark.cpu),
         lambda p: p * int(p.sum()),
-        lambda p: p.gather(1, (p * 2).long()),
+        pytest.param(lambda p: p.gather(1, (p * 2).long()), marks=pytest.mark.cpu),
     ],
 )
 def test_exception_caused_by_a_nan_stays_the_users_and_gets_a_note(consume):

@@ -29,9 +29,8 @@ class Case:
     def timeout(self) -> float:
         return float(self.expect.get("timeout", 60))
 
-    @property
-    def has_broken_side(self) -> bool:
-        return self.expect["kind"] is not None
+    def breaks_on(self, device: str) -> bool:
+        return self.expect["kind"] is not None and self.expect.get("breaks_on", device) == device
 
     def accepted(self, key: str) -> list[Any]:
         answer = self.expect[key]
