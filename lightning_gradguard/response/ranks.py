@@ -10,6 +10,7 @@ import contextlib
 import hashlib
 import itertools
 import time
+from array import array
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
@@ -45,6 +46,8 @@ class Ranks(Peers):
         self._store = dist.PrefixStore(f"lightning_gradguard/{next(_fits)}", torch_private.default_store())
         self._others = [rank for rank in range(self.world_size) if rank != self.rank]
         self._group: Any = None
+        self._options = dist.AllToAllOptions()
+        self._options.timeout = timedelta(seconds=patience)
         self._lost = False
         self._round = 0
         self._sharing = False
@@ -71,11 +74,12 @@ class Ranks(Peers):
             self._lookout.progressed = True
         if not self.in_agreement:
             return values
-        sums = torch.tensor([*values, occasion, occasion**2], dtype=torch.float64, device="cpu")
-        options = dist.AllreduceOptions()
-        options.timeout = timedelta(seconds=self._patience)
-        self._complete(self._group.allreduce([sums], options))
-        *totals, first, second = sums.tolist()
+        # Each rank sends to every other, in one hop. gloo's all-reduce is a ring, with two hops for each rank.
+        row = array("d", [*values, occasion, occasion**2])
+        sent, received = row * self.world_size, row * self.world_size
+        tensors = [torch.frombuffer(rows, dtype=torch.float64) for rows in (received, sent)]
+        self._complete(self._group.alltoall_base(*tensors, [], [], self._options))
+        *totals, first, second = [sum(received[column :: len(row)]) for column in range(len(row))]
         if (first, second) != (occasion * self.world_size, occasion**2 * self.world_size):
             self._lose()
             raise ChannelLost("the ranks do not step their optimizers at the same points")
