@@ -64,6 +64,20 @@ def test_manual_optimization_with_a_scaler_reads_once():
     assert added("reads", lambda: Model(step, manual=True), lambda: fp16(init_scale=8.0)) == [1] * 8
 
 
+def test_what_is_stacked_for_the_read_has_one_dtype():
+    stacked = []
+
+    class Stacks(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.stack.default:
+                stacked.append({tensor.dtype for tensor in args[0]})
+            return func(*args, **(kwargs or {}))
+
+    with Stacks():
+        fit(Model(lambda m, b: mse(m, b).bfloat16(), net=normed())).assert_silent()
+    assert stacked and all(dtypes == {torch.float32} for dtypes in stacked)
+
+
 def test_ops_do_not_grow_with_the_number_of_tensors():
     def build(count):
         model = Model(lambda m, b: mse(m, b) + torch.stack(list(m.many)).sum())

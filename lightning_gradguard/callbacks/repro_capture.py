@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import importlib.metadata
 import inspect
 import math
@@ -109,7 +108,7 @@ class _Capture:
                     "device": None if step.device_stream is None else step.device_stream.numpy(),
                 }
             nodes = {"batch": parcel.add(step.batch, "batch"), "random": parcel.add(streams, "random")}
-            stored.append(dataclasses.asdict(step.moment) | nodes)
+            stored.append(step.moment._asdict() | nodes)
         if not self._pack(parcel, "the batches, and so the state"):
             return []
         if parcel.unstorable:

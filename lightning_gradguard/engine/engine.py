@@ -180,7 +180,7 @@ class Engine:
             if (buffer := slots.get(key)) is not None and buffer.is_floating_point()
         ]
         losses = [loss for step in unread for loss in step.unread_losses]
-        tensors = [buffer for _, buffer in buffers]
+        tensors = self.state.scanner.to_read(buffers)
         reading = take_reading(update.optimizer, losses, tensors, scaler, still_scaled=not update.unscaled)
         values = iter(reading.losses)
         for step in unread:

@@ -115,7 +115,7 @@ class Run:
             rank=self.peers.rank,
             world_size=self.peers.world_size,
             host=socket.gethostname(),
-            **dataclasses.asdict(moment),
+            **moment._asdict(),
         )
 
     def in_context(self, finding: Finding) -> Finding:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -13,8 +12,7 @@ from lightning_gradguard.sentinel.inventory import Inventory
 from lightning_gradguard.support.patches import Patches
 
 
-@dataclass(frozen=True)
-class Moment:
+class Moment(NamedTuple):
     epoch: int
     batch_idx: int
     global_step: int

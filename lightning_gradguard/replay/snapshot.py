@@ -7,6 +7,7 @@ after the step; from then on it copies only what it has seen change.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ _LARGE_BATCH_FIELD = 2**28
 _SMALL_BUFFER = 2**14  # elements
 _LARGEST_LEARNED = 2**26  # bytes of one tensor
 _LONGEST_LEARNED = 4096  # items of one container
+_SHAPE_AND_DTYPE = attrgetter("shape", "dtype")
 
 
 def copy_arguments(arguments: tuple[Any, ...], limit: int, shared: list[tuple[Tensor, int]]) -> tuple[Any, ...]:
@@ -51,25 +53,20 @@ class TensorCopies:
     """Copies of tensors, made with one op for each dtype and device."""
 
     def __init__(self, tensors: list[Tensor], recycled: TensorCopies | None) -> None:
-        self.tensors = tensors
-        if recycled is not None and recycled._fits(tensors):
+        self.tensors, self._layout = tensors, list(map(_SHAPE_AND_DTYPE, tensors))
+        if recycled is not None and recycled._layout == self._layout:
             self.copies: list[Tensor] = recycled.copies
-            self._groups: list[list[int]] = recycled._groups
+            self._groups: list[tuple[list[Tensor], list[int]]] = recycled._groups
         else:
             self.copies = [torch.empty_like(tensor, requires_grad=False) for tensor in tensors]
             groups: dict[tuple[torch.dtype, torch.device], list[int]] = {}
             for index, tensor in enumerate(tensors):
                 groups.setdefault((tensor.dtype, tensor.device), []).append(index)
-            self._groups = list(groups.values())
+            self._groups = [([self.copies[index] for index in group], group) for group in groups.values()]
         if tensors:
             with torch.no_grad():
-                for group in self._groups:
-                    torch_private.foreach_copy([self.copies[i] for i in group], [tensors[i] for i in group])
-
-    def _fits(self, tensors: list[Tensor]) -> bool:
-        return len(tensors) == len(self.copies) and all(
-            a.shape == b.shape and a.dtype is b.dtype for a, b in zip(tensors, self.copies, strict=True)
-        )
+                for copies, group in self._groups:
+                    torch_private.foreach_copy(copies, [tensors[index] for index in group])
 
     def pairs(self) -> list[tuple[Tensor, Tensor]]:
         return [(t, copy) for t, copy in zip(self.tensors, self.copies, strict=True) if t.shape == copy.shape]
@@ -191,8 +188,7 @@ class Recorder:
 
     def release(self, step: Step) -> None:
         """A step will not be needed again, so the next one can use its memory."""
-        if step.copies.copies:
-            self._spare.append(step.copies)
+        self._spare.append(step.copies)
 
     def _watched_state(self) -> Memento:
         assert self._watch is not None

@@ -6,8 +6,11 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from lightning_gradguard.sentinel.inventory import parameters_of, raw_optimizer
-from lightning_gradguard.sentinel.reading import Stamp, stamp_of
+from torch import Tensor
+
+from lightning_gradguard.sentinel.inventory import raw_optimizer
+from lightning_gradguard.sentinel.reading import Stamp
+from lightning_gradguard.support.torch_private import ids_and_versions
 
 Site = TypeVar("Site")  # where a call was made
 
@@ -37,17 +40,20 @@ class Account(Generic[Site]):
     unscales: list[Unscale[Site]] = field(default_factory=list)
     spent_at: Site | None = None  # the step that used the gradients which are still there
     edited: bool = False  # something other than a scaled backward changed the gradients
-    stamp: Stamp = ()
+    stamp: Stamp = field(default_factory=list)
     _gradients: list[weakref.ref[Any]] = field(default_factory=list)
 
     def restamp(self) -> None:
-        parameters = parameters_of(self.optimizer)
-        self.stamp = stamp_of(parameters)
-        self._gradients = [weakref.ref(p.grad) for p in parameters if p.grad is not None]
+        gradients = self._present()
+        self.stamp = ids_and_versions(gradients)
+        self._gradients = [weakref.ref(gradient) for gradient in gradients if gradient is not None]
 
     def changed(self) -> bool:
         # A new gradient often takes the address, and so the id, of the one that was just dropped.
-        return stamp_of(parameters_of(self.optimizer)) != self.stamp or any(ref() is None for ref in self._gradients)
+        return ids_and_versions(self._present()) != self.stamp or any(ref() is None for ref in self._gradients)
+
+    def _present(self) -> list[Tensor | None]:
+        return [parameter.grad for group in self.optimizer.param_groups for parameter in group["params"]]
 
     def reconcile(self) -> None:
         """Account for whatever happened to the gradients out of the scaler's sight."""

@@ -15,6 +15,7 @@ from lightning_gradguard.support.tensors import floats_of
 _HALVES = (torch.float16, torch.bfloat16)
 _FLOATS = (torch.float32, torch.float64, *_HALVES)
 _ORDINARY = (Tensor, torch.nn.Parameter)
+_SHORT = 2**14  # elements
 
 
 def read_norms(tensors: Sequence[Tensor], scalars: Sequence[Tensor] = ()) -> tuple[list[float], list[float]]:
@@ -30,6 +31,18 @@ def read_norms(tensors: Sequence[Tensor], scalars: Sequence[Tensor] = ()) -> tup
             return _checked(tensors, torch.stack([*pieces, *scalars]).tolist())
     with torch.no_grad():
         return _checked(tensors, _read_mixed(tensors, scalars))
+
+
+def join_vectors(tensors: list[Tensor]) -> list[Tensor]:
+    """The same values in fewer tensors, if several are short vectors: a norm costs more by tensor than by value."""
+    vectors, others = list[Tensor](), list[Tensor]()
+    for tensor in tensors:
+        is_short = type(tensor) is Tensor and tensor.ndim == 1 and tensor.numel() <= _SHORT
+        (vectors if is_short else others).append(tensor)
+    try:
+        return [torch.cat(vectors), *others] if len(vectors) > 1 else tensors
+    except RuntimeError:  # they are sparse, or on several devices
+        return tensors
 
 
 def _checked(tensors: Sequence[Tensor], numbers: list[float]) -> tuple[list[float], list[float]]:
@@ -80,4 +93,6 @@ def as_scalar(loss: Tensor) -> Tensor:
     scalar = torch_private.local_shard(loss).detach()
     if scalar.is_complex():
         scalar = scalar.abs()
+    if scalar.dtype in _HALVES:
+        scalar = scalar.float()  # as the norms are: CUDA stacks tensors of mixed dtypes with a launch for each
     return scalar.mean() if scalar.ndim else scalar

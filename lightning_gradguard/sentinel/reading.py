@@ -79,9 +79,9 @@ def total_norm(norms: Sequence[float]) -> float:
     return norm if math.isfinite(norm) or not all(map(math.isfinite, norms)) else max(norms)
 
 
-Stamp = tuple[tuple[int, int] | None, ...]
+Stamp = Sequence[tuple[int, int] | None]
 
 
 def stamp_of(parameters: Iterable[Tensor]) -> Stamp:
     """Changes whenever a gradient is replaced or written to, and reads nothing from the device."""
-    return tuple(None if (grad := p.grad) is None else (id(grad), torch_private.version(grad)) for p in parameters)
+    return torch_private.ids_and_versions([parameter.grad for parameter in parameters])

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_gradguard.sentinel.inventory import Inventory, parameters_of
-from lightning_gradguard.sentinel.norms import read_norms
+from lightning_gradguard.sentinel.norms import join_vectors, read_norms
 from lightning_gradguard.sentinel.reading import Reading
 from lightning_gradguard.support.tensors import Summary, floats_of
 
@@ -49,9 +49,17 @@ class StateScanner:
         poisons = [self._poison(*entry, norm=norm) for entry, norm in zip(entries, norms, strict=True)]
         return [poison for poison in poisons if poison is not None]
 
+    def to_read(self, buffers: Sequence[tuple[str, Tensor]]) -> list[Tensor]:
+        """While everything is finite, buffers need not be told apart."""
+        tensors = [buffer for _, buffer in buffers]
+        return tensors if self._known or not tensors else join_vectors(tensors)
+
     def among_buffers(self, buffers: Sequence[tuple[str, Tensor]], norms: Sequence[float]) -> list[Poison]:
+        """``norms`` are those of `to_read`."""
         if not self._known and math.isfinite(sum(norms)):
             return []
+        if len(norms) != len(buffers):
+            norms, _ = read_norms([buffer for _, buffer in buffers])
         poisons = [self._poison("buffer", *buffer, norm=norm) for buffer, norm in zip(buffers, norms, strict=True)]
         return [poison for poison in poisons if poison is not None]
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo.eval_frame import skip_code
+from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -36,7 +37,7 @@ def uncompiled(function: _F) -> _F:
     @functools.wraps(function)
     @transparent
     def eager(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if is_dynamo_compiling():
             return disabled(*args, **kwargs)
         callback = set_eval_frame(None)
         try:
@@ -103,6 +104,13 @@ def saved_tensor_errors(node: Any) -> Iterator[tuple[str, str]]:
 
 def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def ids_and_versions(tensors: Sequence[Tensor | None]) -> list[tuple[int, int] | None]:
+    try:
+        return [None if tensor is None else (id(tensor), tensor._version) for tensor in tensors]
+    except RuntimeError:  # one of them was made in inference mode
+        return [None if tensor is None else (id(tensor), version(tensor)) for tensor in tensors]
 
 
 def view_base(tensor: Tensor) -> Tensor | None:

@@ -26,12 +26,14 @@ _LONGEST_EXPRESSION = 6  # lines
 # Lightning's loops call the step and every hook, so what lies beyond them is only `trainer.fit` and its callers.
 _LOOPS = tuple(os.path.join(package, "loops", "") for package in (f"lightning{os.sep}pytorch", "pytorch_lightning"))
 _PLUMBING = ("overrides.py", "_ops.py", "_compile.py", "eval_frame.py", "_tensor.py", "_jit_internal.py")
-_is_boundary: dict[CodeType, bool] = {}
+# Neither is keyed by code objects, whose hash is computed afresh each time.
+_boundaries: set[int] = set()
+_is_loop_file: dict[str, bool] = {}
 
 
 def boundary(function: _F) -> _F:
     """Mark a function as the root of the stacks captured below it."""
-    _is_boundary[function.__code__] = True
+    _boundaries.add(id(function.__code__))
     return function
 
 
@@ -59,16 +61,16 @@ class Stack:
         frame: FrameType | None = sys._getframe(1)
         while frame is not None:
             code = frame.f_code
-            stop = _is_boundary.get(code)
-            if stop is None:
-                stop = _is_boundary[code] = any(folder in code.co_filename for folder in _LOOPS)
-            if stop:
+            in_loop = _is_loop_file.get(code.co_filename)
+            if in_loop is None:
+                in_loop = _is_loop_file[code.co_filename] = any(folder in code.co_filename for folder in _LOOPS)
+            if in_loop or id(code) in _boundaries:
                 break
             if modules and len(running) < 4 and _runs_module(frame):
                 owner = frame.f_locals.get("self")
                 if isinstance(owner, nn.Module):
                     running.append((len(frames), owner))
-            frames.append(Frame(code, frame.f_lasti))
+            frames.append(tuple.__new__(Frame, (code, frame.f_lasti)))  # skips the Python frame of `Frame(...)`
             frame = frame.f_back
         return cls(tuple(frames), tuple(running))
 
