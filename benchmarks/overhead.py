@@ -107,21 +107,29 @@ def tabulate(workloads: dict[str, Record]) -> str:
     return results.table(header, rows)
 
 
+def write(workloads: dict[str, Record], args: argparse.Namespace, machine: Machine) -> str:
+    record = {"ranks": machine.world_size, "workloads": workloads}
+    markdown = results.write("overhead", args, record, tabulate(workloads))
+    ranks = "one process" if machine.world_size == 1 else f"DDP on {machine.world_size} ranks"
+    plot.draw(workloads, f"Cost of a healthy step: {args.device.upper()}, {ranks}", args.out / "overhead.png")
+    return markdown
+
+
 def main() -> int:
     args = parse_arguments()
     if (args.devices or 1) > 1 and not under_torchrun():
         command = [*loopback.torchrun(args.devices), "-m", "benchmarks.overhead", *sys.argv[1:]]
         return subprocess.run(command, env=loopback.GLOO_ENVIRONMENT | os.environ, check=False).returncode
-    workloads = {}
+    workloads, markdown = {}, ""
     with opened(args, distributed=under_torchrun()) as machine:
         for name in args.workloads:
             if machine.rank == 0:
                 print(f"timing {name}", file=sys.stderr)
             workloads[name] = measure(WORKLOADS[name], args, machine)
+            if machine.rank == 0:
+                markdown = write(workloads, args, machine)  # now, so that a run which is cut short keeps its figures
     if machine.rank == 0:
-        results.save("overhead", args, {"ranks": machine.world_size, "workloads": workloads}, tabulate(workloads))
-        ranks = "one process" if machine.world_size == 1 else f"DDP on {machine.world_size} ranks"
-        plot.draw(workloads, f"Cost of a healthy step: {args.device.upper()}, {ranks}", args.out / "overhead.png")
+        print(markdown)
     return 0
 
 

@@ -47,9 +47,13 @@ def mebibytes(count: float) -> str:
 
 
 def save(name: str, args: argparse.Namespace, results: Record, markdown: str) -> None:
-    """Write ``name.json`` and ``name.md``, and print the latter."""
+    print(write(name, args, results, markdown))
+
+
+def write(name: str, args: argparse.Namespace, results: Record, markdown: str) -> str:
+    """Write ``name.json`` and ``name.md``, and return the latter's text."""
     command, hardware = _command(name, args), _hardware()
-    versions = {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in _PACKAGES}
+    versions = {"python": platform.python_version()} | {package: _version(package) for package in _PACKAGES}
     machine = ", ".join([f"{hardware['cpu']} ({hardware['cores']} cores)", *hardware["gpus"]])
     software = ", ".join(f"{package} {version}" for package, version in versions.items())
     markdown += f"\n`{command}` on {machine}; {software}.\n"
@@ -57,7 +61,14 @@ def save(name: str, args: argparse.Namespace, results: Record, markdown: str) ->
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / f"{name}.json").write_text(json.dumps(record, indent=1, allow_nan=False) + "\n", encoding="utf-8")
     (args.out / f"{name}.md").write_text(markdown, encoding="utf-8")
-    print(markdown)
+    return markdown
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"  # a clone runs without it
 
 
 def _command(name: str, args: argparse.Namespace) -> str:

@@ -46,7 +46,8 @@ class Fit:
         self._workload, self._machine = workload, machine
         shape = workload.shapes[machine.size]
         torch.manual_seed(0)
-        self.module = workload.build(shape)
+        with machine.device:
+            self.module = workload.build(shape)
         torch.manual_seed(1 + machine.rank)
         batches = (workload.draw_batch(shape) for _ in range(max(_INPUTS, _TARGETS)))
         self.pool = [(inputs.to(machine.device), targets.to(machine.device)) for inputs, targets in batches]

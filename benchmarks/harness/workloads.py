@@ -95,7 +95,7 @@ def _tokens(shape: Shape) -> Tensor:
 _TRANSFORMER = Workload(
     lambda shape: Classifier(networks.GPT(_TOKENS_PER_WIDTH * shape.width, shape.extent, shape.width, shape.depth)),
     lambda shape: (_tokens(shape), _tokens(shape)),
-    {"toy": Shape(32, 1, 2, 8), "cpu": Shape(96, 4, 8, 96), "cuda": Shape(768, 12, 8, 512)},
+    {"toy": Shape(32, 1, 2, 8), "cpu": Shape(96, 4, 8, 96), "cuda": Shape(768, 12, 16, 1024)},
 )
 
 WORKLOADS = {
@@ -109,7 +109,7 @@ WORKLOADS = {
     "resnet": Workload(
         lambda shape: Classifier(networks.resnet(shape.width, shape.depth, _CLASSES)),
         lambda shape: (torch.randn(shape.batch, 3, shape.extent, shape.extent), _labels(shape)),
-        {"toy": Shape(4, 1, 2, 8), "cpu": Shape(16, 3, 12, 32), "cuda": Shape(64, 3, 128, 64)},
+        {"toy": Shape(4, 1, 2, 8), "cpu": Shape(16, 3, 12, 32), "cuda": Shape(64, 3, 512, 64)},
     ),
     "transformer": _TRANSFORMER,
     "transformer-compiled": replace(_TRANSFORMER, compiled=True),
