@@ -3,7 +3,7 @@ VENV ?= .venv
 TORCH := torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-oldest
+.PHONY: demo test lint test-cuda test-oldest
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/focal_loss.py
@@ -15,6 +15,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+test-cuda:
+	TEST_DEVICE=cuda $(MAKE) test
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest TORCH="torch==2.6.0 lightning==2.4.0 pytorch-lightning==2.4.0 torchmetrics==1.4.0"

@@ -57,7 +57,7 @@ def explain_idle(run: Run, update: Update, step: Step, idleness: Idleness, *, ce
     stale = not run.inventory.names_of(parameters)
     if not (certain or stale or idleness.had_gradients or idleness.wasted_backward or idleness.toggled_off):
         return None
-    replayable = run.why_no_replay(step) is None and not run.window.recorder.survey().iterators
+    replayable = run.can_replay_and_go_on(step)
     if replayable and not stale and cut_search.trains_later(run, step, parameters):
         return None
     idleness.reported = True

@@ -106,6 +106,10 @@ class Run:
             return "no snapshot of the step was kept"
         return "the step overwrote a large batch tensor before it could be copied" if step.batch_was_altered else None
 
+    def can_replay_and_go_on(self, step: Step) -> bool:
+        """While nothing has failed, a replay must be sure to leave no mark, and an iterator cannot be wound back."""
+        return self.why_no_replay(step) is None and not self.window.recorder.survey().iterators
+
     def stamp(self, finding: Finding, moment: Moment | None = None) -> Finding:
         """Add where and when. By default, that is the step that ran last."""
         step = self.window.latest

@@ -142,7 +142,7 @@ class Scaling:
     def _replay_edits(self, update: Update, misuse: Misuse) -> Finding | None:
         run = self._run
         steps = run.window.feeding(update.index)
-        if not steps or run.why_no_replay(steps[-1]) is not None or run.window.recorder.survey().iterators:
+        if not steps or not run.can_replay_and_go_on(steps[-1]):
             return None
         for step in steps:
             handling = idle.handling_of(run, step, update.optimizer)

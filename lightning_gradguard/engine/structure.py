@@ -167,8 +167,7 @@ class Structure:
     def _cuts(self, record: _Record, suspects: list[Tensor]) -> list[Finding]:
         run, step, update = self._run, record.step, record.update
         assert step is not None and update is not None
-        # Nothing has failed yet, so a replay must be sure to leave no mark, and an iterator cannot be wound back.
-        replayed = run.why_no_replay(step) is None and not run.window.recorder.survey().iterators
+        replayed = run.can_replay_and_go_on(step)
         if replayed:
             found, _ = cut_search.search(run, step, suspects, update.optimizer, self._excuse(record))
             found = [severance for severance in found if not cut_search.trains_later(run, step, severance.parameters)]
