@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_gradguard import GradGuard
-from tests.harness import Model, batches, fit, fp16, mse, normed, state_of
+from tests.harness import Model, batches, fit, fp16, mse, normed, one_each, state_of
 
 READS = ("item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__", "__index__", "equal")
 
@@ -62,6 +63,24 @@ def test_manual_optimization_with_a_scaler_reads_once():
         model.optimizers().step()
 
     assert added("reads", lambda: Model(step, manual=True), lambda: fp16(init_scale=8.0)) == [1] * 8
+
+
+@pytest.mark.parametrize("toggles", [False, True])
+def test_healthy_run_with_two_optimizers_and_a_scaler_is_not_replayed(toggles):
+    def step(model, batch):
+        with open("runs", "a") as runs:  # the one thing that a replay does not take back
+            runs.write(str(model.index))
+        for optimizer, net in zip(model.optimizers(), (model.net, model.critic), strict=True):
+            if toggles:
+                model.toggle_optimizer(optimizer)
+            optimizer.zero_grad()
+            model.manual_backward(net(batch[0]).square().mean())
+            optimizer.step()
+            model.untoggle_optimizer(optimizer)
+
+    model = Model(step, one_each("net", "critic"), manual=True, critic=nn.Linear(4, 1))
+    fit(model, batches(9), **fp16(init_scale=8.0)).assert_silent()
+    assert Path("runs").read_text() == "012345678"
 
 
 def test_what_is_stacked_for_the_read_has_one_dtype():

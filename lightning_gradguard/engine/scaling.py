@@ -59,8 +59,9 @@ class Scaling:
     def after_backward(self, scaler: Any, site: Stack) -> None:
         if self._stamps:
             self.ledger.after_backward(scaler, site)
-            if self._run.watching:  # a write through `.data` moves no version, so compare the values too
-                self._norms = {id(account): repr(self._read(account)) for account in self.ledger.accounts}
+            # A write through `.data` moves no version, so a watched step compares the values too.
+            watched = self.ledger.accounts if self._run.watching else []
+            self._norms = {id(account): repr(self._read(account)) for account in watched}
 
     def before_unscale(self, scaler: Any, optimizer: Any, site: Stack) -> None:
         if (account := self.ledger.account(optimizer)) is not None:
