@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_gradguard import GradGuard
-from lightning_gradguard.trace.tracer import signature_of
+from lightning_gradguard.trace.tracer import Tracer, signature_of
 from tests.distributed.launch import launch
 from tests.harness import DEVICE, Model, adam, assert_untouched, batches, fit, is_finite, mse, state_of, twice
 
@@ -108,6 +108,20 @@ def test_statistics_spoiled_by_a_second_pass_are_blamed_on_it(precision):
 @pytest.mark.parametrize("kernel", ["native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"])
 def test_every_batch_norm_kernel_is_known_to_write_its_statistics(kernel):
     assert signature_of(getattr(torch.ops.aten, kernel).default).updates_statistics
+
+
+@pytest.mark.parametrize("functions", [False, True])
+@pytest.mark.parametrize("shape", [(5, 2, 3), (5, 3)], ids=["batch", "one sequence"])
+def test_traced_ctc_loss_takes_lengths_from_the_cpu_as_an_untraced_one_does(shape, functions):
+    scores = torch.randn(shape, device=DEVICE).log_softmax(-1)
+    targets = torch.tensor([1, 2], device=DEVICE).expand(*shape[1:-1], 2)
+    arguments = scores, targets, torch.full(shape[1:-1], 4), torch.full(shape[1:-1], 2, dtype=torch.int32)
+    original, ran = torch.ctc_loss, []
+    tracer = Tracer(lambda call: ran.append(call.function) or call.function(*call.args, **call.kwargs))
+    with tracer.following(ops=True, functions=functions):
+        traced = nn.CTCLoss()(*arguments)
+    assert torch.ops.aten._ctc_loss.default in ran  # the overload for tensors wants them on the scores' device
+    assert traced == nn.CTCLoss()(*arguments) and torch.ctc_loss is original
 
 
 def test_replay_draws_the_devices_own_random_numbers():

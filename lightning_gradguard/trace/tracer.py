@@ -14,7 +14,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_gradguard.support import torch_private
+from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.support.tensors import is_plain, tensors_in
+from lightning_gradguard.trace import ctc
 from lightning_gradguard.trace.stack import Stack
 
 # Batch norm updates its statistics without its schema saying so.
@@ -168,6 +170,7 @@ class Tracer:
             if ops:
                 # Node numbers are per thread, and CUDA would run backward on threads of its own.
                 modes.enter_context(torch.autograd.set_multithreading_enabled(False))
+                ctc.accept_cpu_lengths(modes.enter_context(Patches()))
                 modes.enter_context(_OpMode(self))
             if functions:
                 modes.enter_context(_FunctionMode(self))
