@@ -7,12 +7,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_gradguard import Finding
 from lightning_gradguard.finding import Span
 from lightning_gradguard.report import files, text
-from tests.harness import Model, batches, fit, mse, reports
+from tests.harness import DEVICE, Model, batches, fit, mse, reports
 
 PROGRAM = """\
 def step(model, batch):
@@ -20,7 +21,7 @@ def step(model, batch):
     gate += 1
     return gate.mean()
 """
-EXPECTED = """\
+EXPECTED = f"""\
 error[inplace_conflict]: a tensor was changed in place after autograd saved it
   --> program.py:3:5
    |
@@ -31,7 +32,7 @@ error[inplace_conflict]: a tensor was changed in place after autograd saved it
    |     ^^^^^^^^^ `add_` overwrites it
  4 |     return gate.mean()
    |
-   = tensor: f32[8,1] on cpu, saved at version 0, now at version 1
+   = tensor: f32[8,1] on {torch.empty(0, device=DEVICE).device}, saved at version 0, now at version 1
    = when:   epoch 0, batch 0, global step 0
    = note:   the gradient of `sigmoid` is computed from its output, whose earlier values are lost
 
