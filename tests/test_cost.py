@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_gradguard import GradGuard
+from lightning_gradguard.trace.tracer import Tracer
 from tests.harness import Model, batches, fit, fp16, mse, normed, one_each, state_of
 
 READS = ("item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__", "__index__", "equal")
@@ -140,6 +141,14 @@ def test_no_compilation_and_no_graph_is_added(manual):
         return graphs, state_of(outcome), 0 if manual else breaks
 
     assert run(GradGuard()) == run(False)
+
+
+def test_traced_ops_of_one_call_share_their_frames():
+    tracer, values = Tracer(), torch.ones(2)
+    with tracer.following(ops=True, functions=False):
+        for _ in range(50):
+            values.sin().cos()
+    assert len(tracer.ops) == 100 and len({id(op.stack.frames) for op in tracer.ops}) == 2
 
 
 @pytest.mark.cuda

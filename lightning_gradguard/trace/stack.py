@@ -100,6 +100,17 @@ class Stack:
         return next((frame for frame in self.frames if ownership.owns_file(frame.code.co_filename)), None)
 
 
+class SharedFrames:
+    """One copy of each chain of frames. A copy for every op would set off full garbage collections in a replay."""
+
+    def __init__(self) -> None:
+        self._chains: dict[tuple[tuple[int, int], ...], tuple[Frame, ...]] = {}
+
+    def share(self, stack: Stack) -> Stack:
+        key = tuple([(id(code), offset) for code, offset in stack.frames])
+        return Stack(self._chains.setdefault(key, stack.frames), stack.modules)
+
+
 def _runs_module(frame: FrameType) -> bool:
     if frame.f_code is torch_private.MODULE_CALL_CODE:
         return True

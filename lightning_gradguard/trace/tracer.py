@@ -17,7 +17,7 @@ from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.support.tensors import is_plain, tensors_in
 from lightning_gradguard.trace import ctc
-from lightning_gradguard.trace.stack import Stack
+from lightning_gradguard.trace.stack import SharedFrames, Stack
 
 # Batch norm updates its statistics without its schema saying so.
 _STATISTICS = ("running_mean", "running_var")
@@ -163,6 +163,7 @@ class Tracer:
         self._execute = execute or run_op
         self._node_numbers: list[int] = []  # for each op, the number that the next node would get
         self._writers: list[int] = []
+        self._frames = SharedFrames()
 
     @contextlib.contextmanager
     def following(self, *, ops: bool, functions: bool) -> Iterator[None]:
@@ -206,7 +207,7 @@ class Tracer:
 
     def record(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         signature = signature_of(function)
-        op = Op(len(self.ops), signature.name, Stack.here(modules=True))
+        op = Op(len(self.ops), signature.name, self._frames.share(Stack.here(modules=True)))
         node = torch_private.running_node()
         if node is not None and not _is_recomputation(op.stack):
             op.node, op.forward = node.name(), self.maker_of(node)
