@@ -37,6 +37,14 @@ _LARGEST_SHARED = 2**22  # bytes of one tensor passed through the store
 _fits = itertools.count()
 
 
+class _Rows:
+    """One row of numbers for each rank, as an array and as a tensor over the same memory."""
+
+    def __init__(self, length: int) -> None:
+        self.values = array("d", [0.0] * length)
+        self.tensor = torch.frombuffer(self.values, dtype=torch.float64)
+
+
 class Ranks(Peers):
     """``patience`` is how long, in seconds, a rank waits for the others before it goes on alone."""
 
@@ -46,6 +54,9 @@ class Ranks(Peers):
         self._store = dist.PrefixStore(f"lightning_gradguard/{next(_fits)}", torch_private.default_store())
         self._others = [rank for rank in range(self.world_size) if rank != self.rank]
         self._group: Any = None
+        # Kept past the group's end. If gloo's thread were left to free them it would need the GIL, which torch 2.6
+        # holds while it waits for that thread.
+        self._rows: dict[int, tuple[_Rows, _Rows]] = {}
         self._options = dist.AllToAllOptions()
         self._options.timeout = timedelta(seconds=patience)
         self._lost = False
@@ -76,10 +87,11 @@ class Ranks(Peers):
             return values
         # Each rank sends to every other, in one hop. gloo's all-reduce is a ring, with two hops for each rank.
         row = array("d", [*values, occasion, occasion**2])
-        sent, received = row * self.world_size, row * self.world_size
-        tensors = [torch.frombuffer(rows, dtype=torch.float64) for rows in (received, sent)]
-        self._complete(self._group.alltoall_base(*tensors, [], [], self._options))
-        *totals, first, second = [sum(received[column :: len(row)]) for column in range(len(row))]
+        length = len(row) * self.world_size
+        sent, received = self._rows.get(length) or self._rows.setdefault(length, (_Rows(length), _Rows(length)))
+        sent.values[:] = row * self.world_size
+        self._complete(self._group.alltoall_base(received.tensor, sent.tensor, [], [], self._options))
+        *totals, first, second = [sum(received.values[column :: len(row)]) for column in range(len(row))]
         if (first, second) != (occasion * self.world_size, occasion**2 * self.world_size):
             self._lose()
             raise ChannelLost("the ranks do not step their optimizers at the same points")
