@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
-from lightning_gradguard.sentinel.inventory import raw_optimizer
+from lightning_gradguard.sentinel.inventory import parameters_of, raw_optimizer
 from lightning_gradguard.sentinel.reading import Stamp
 from lightning_gradguard.support.torch_private import ids_and_versions
 
@@ -53,7 +53,7 @@ class Account(Generic[Site]):
         return ids_and_versions(self._present()) != self.stamp or any(ref() is None for ref in self._gradients)
 
     def _present(self) -> list[Tensor | None]:
-        return [parameter.grad for group in self.optimizer.param_groups for parameter in group["params"]]
+        return [parameter.grad for parameter in parameters_of(self.optimizer)]
 
     def reconcile(self) -> None:
         """Account for whatever happened to the gradients out of the scaler's sight."""
