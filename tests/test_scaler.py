@@ -358,3 +358,16 @@ def test_frozen_optimizer_with_no_scaler_is_reported_when_it_lasts():
 def test_optimizer_that_waits_for_its_turn_is_no_fault(start):
     step = step_all(lambda m, b: mse(m, b) + (m.other(b[0]).mean() if m.global_step >= 2 * start else 0))
     assert_untouched(lambda: Model(step, one_each("net", "other"), manual=True, other=nn.Linear(4, 1)), batches(20))
+
+
+def test_clipping_that_begins_after_a_warm_up_is_found_at_once():
+    def step(model, batch):
+        for optimizer, net in zip(model.optimizers(), (model.net, model.critic), strict=True):
+            optimizer.zero_grad()
+            model.manual_backward(net(batch[0]).square().mean())
+            if model.index >= 6 and net is model.net:
+                nn.utils.clip_grad_norm_(net.parameters(), 1.0)  # origin
+            optimizer.step()
+
+    model = Model(step, one_each("net", "critic"), manual=True, critic=nn.Linear(4, 1))
+    assert fit(model, batches(9), **fp16(init_scale=256.0)).located("scaler_misuse", "warning").batch_idx == 6

@@ -219,3 +219,15 @@ def test_heavy_tails_and_unfreezing_are_no_spikes():
 
 def test_overflowing_norm_with_clipping_is_no_fault():
     assert_untouched(lambda: Model(lambda m, b: mse(m, b) * 1e25, net=normed()), gradient_clip_val=1.0)
+
+
+def test_finite_buffers_whose_joint_norm_overflows_are_no_alarm():
+    def build():
+        model = Model(net=normed())
+        model.register_buffer("best", torch.full((3,), torch.finfo().max))
+        model.register_buffer("table", torch.full((9,), 6e4, dtype=torch.float16))
+        model.register_buffer("wide", torch.full((2,), 1e300, dtype=torch.float64))
+        model.register_buffer("nothing", torch.zeros(0))
+        return model
+
+    assert not assert_untouched(build, batches(8)).guard.findings
