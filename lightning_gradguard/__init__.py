@@ -30,8 +30,10 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Every Trainer in the environment imports this package through its entry point, so the callbacks load on demand.
     if name in __all__:
-        from lightning_gradguard.callbacks import guards
-
+        try:
+            from lightning_gradguard.callbacks import guards
+        except AttributeError as error:  # Python would take it for "no such name", and hide the cause
+            raise ImportError(f"lightning_gradguard could not be imported: {error}") from error
         return getattr(guards, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -1,5 +1,6 @@
 """``GRADGUARD=1``: Lightning's callbacks factory. It runs for every Trainer, so it imports nothing until asked."""
 
+import logging
 import os
 from typing import Any
 
@@ -19,6 +20,10 @@ def callbacks_from_environment() -> list[Any]:
             return []
         value = "raise"
 
-    from lightning_gradguard.callbacks.guards import EnvironmentGuard
-
+    try:
+        from lightning_gradguard.callbacks.guards import EnvironmentGuard
+    except Exception as error:
+        # Not a warning, which a filter could turn into an error.
+        logging.getLogger(__package__).warning("gradguard: off, since it cannot be imported: %r", error, exc_info=True)
+        return []
     return [EnvironmentGuard(value)]

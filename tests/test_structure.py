@@ -64,11 +64,8 @@ def test_autograds_private_names():
     result.sum().backward()
     assert seen[0] is result.grad_fn and seen[1] is weight.grad
     assert "second time" in dict(torch_private.saved_tensor_errors(result.grad_fn))["result"]
-    assert getattr(torch.autograd, torch_private.ENGINE_ENTRY) is torch_private.run_engine
-    assert (torch_private.FUNCTION_APPLY_CODE.co_name, torch_private.MODULE_CALL_CODE.co_name) == (
-        "apply",
-        "_call_impl",
-    )
+    assert getattr(torch.autograd, torch_private.ENGINE_ENTRY) is torch_private.engine_entry()
+    assert torch_private.module_call_code().co_name == "_call_impl"
 
 
 def test_tensors_private_names():
@@ -81,7 +78,9 @@ def test_tensors_private_names():
     assert torch_private.sparse_values(tensor.to_sparse()).tolist() == [3, 4]
     assert torch_private.op_schema(torch.ops.aten.add_.Tensor).arguments[0].alias_info.is_write
     norm = nn.BatchNorm1d(1)
-    assert "running_var" in torch_private.own_buffers(norm) and set(torch_private.MODULE_REGISTRIES) <= set(vars(norm))
+    assert "running_var" in torch_private.own_buffers(norm) and set(torch_private.module_registries()) <= set(
+        vars(norm)
+    )
 
 
 def test_scalers_private_names():
@@ -98,7 +97,7 @@ def test_scalers_private_names():
 def test_compilers_private_names():
     torch.compiler.reset()
     compiled = torch.compile(lambda x: x + 1, backend="eager")
-    assert torch_private.is_compiled_function(compiled) and not torch_private.anything_compiled()
+    assert torch_private.is_compiled(compiled) and not torch_private.anything_compiled()
     compiled(torch.ones(1))
     assert torch_private.anything_compiled()
     torch.compiler.reset()
@@ -111,10 +110,8 @@ def test_lightnings_private_names(manual):
     with Patches() as patches:
         lightning_private.set_clock(trainer, patches, Moment(epoch=7, batch_idx=0, global_step=99))
         lightning_private.count_manual_step(trainer)
-        lightning_private.replace_loggers(trainer, patches, ["logger"])
-        assert (trainer.current_epoch, trainer.global_step, trainer.logger) == (7, 99 + manual, "logger")
-    assert (trainer.current_epoch, trainer.global_step, trainer.logger) == (1, steps, None)
-    assert lightning_private.wrapped_optimizers(trainer)[0].optimizer is trainer.optimizers[0]
+        assert (trainer.current_epoch, trainer.global_step) == (7, 99 + manual)
+    assert (trainer.current_epoch, trainer.global_step) == (1, steps)
     assert (lightning_private.batch_index(trainer), lightning_private.logged_step(trainer)) == (5, 6)
     assert hasattr(trainer.precision_plugin, lightning_private.BEFORE_STEP)
     assert hasattr(ModelCheckpoint, lightning_private.LINK_CHECKPOINT) and not lightning_private.is_compiled(

@@ -6,10 +6,7 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
-
-def is_a(instance: object, *class_names: str) -> bool:
-    """`lightning.pytorch` and `pytorch_lightning` have separate classes of the same names."""
-    return any(cls.__name__ in class_names for cls in type(instance).__mro__)
+from lightning_gradguard.callbacks.packages import is_a
 
 
 @dataclass(frozen=True)

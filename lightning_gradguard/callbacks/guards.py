@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import importlib.util
 import inspect
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
-
-import lightning.pytorch
+from typing import Any, ClassVar
 
 from lightning_gradguard import options
 from lightning_gradguard.callbacks import lightning_private
-from lightning_gradguard.callbacks.coverage import coverage_of, is_a
+from lightning_gradguard.callbacks.coverage import coverage_of
+from lightning_gradguard.callbacks.packages import Callback, is_a
 from lightning_gradguard.callbacks.session import Session
 from lightning_gradguard.checks import internal_error
 from lightning_gradguard.finding import AUTOGRAD_KINDS, NONFINITE_KINDS, SCALER_KINDS, Finding
@@ -20,22 +18,12 @@ from lightning_gradguard.report import files
 from lightning_gradguard.report.text import render
 from lightning_gradguard.response.reporter import say
 
-# Each package's Trainer and CLI accept only their own Callback, so derive from both.
-if TYPE_CHECKING or importlib.util.find_spec("pytorch_lightning") is None:
-    from lightning.pytorch import Callback as _Callback
-else:
-    import pytorch_lightning
-
-    class _Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):
-        pass
-
-
 # At the top level of a checkpoint, and not under "callbacks": one record serves any mix of guards, and Lightning
 # asks for no missing callback when the run is resumed without them.
 CHECKPOINT_KEY = "gradguard"
 
 
-class Guard(_Callback):
+class Guard(Callback):
     _kinds: ClassVar[tuple[str, ...]] = ()
 
     def __init__(

@@ -9,12 +9,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch.loggers.logger import DummyLogger
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_gradguard.callbacks import lightning_private
-from lightning_gradguard.callbacks.coverage import is_a
+from lightning_gradguard.callbacks.packages import is_a, package_of
 from lightning_gradguard.replay.host import Actions, Moment
 from lightning_gradguard.sentinel.inventory import Inventory
 from lightning_gradguard.support import torch_private
@@ -44,9 +43,7 @@ class TrainerHost:
         self.unreplayable = unreplayable
         self.sharded = is_a(trainer.strategy, "FSDPStrategy", "ModelParallelStrategy")
         self.clips_by_value = bool(trainer.gradient_clip_val) and trainer.gradient_clip_algorithm == "value"
-        self.compiled = lightning_private.is_compiled(module) or torch_private.is_compiled_function(
-            module.training_step
-        )
+        self.compiled = lightning_private.is_compiled(module) or torch_private.is_compiled(module.training_step)
         self.precision = str(trainer.precision_plugin.precision)
         model = trainer.strategy.model
         self.ddp = model if isinstance(model, DistributedDataParallel) else None
@@ -60,7 +57,7 @@ class TrainerHost:
 
     def moment(self) -> Moment:
         trainer = self._trainer
-        return Moment(trainer.current_epoch, lightning_private.batch_index(trainer), trainer.global_step)
+        return Moment(trainer.current_epoch, lightning_private.batch_index(trainer) or 0, trainer.global_step)
 
     def stateful(self) -> dict[str, object]:
         schedulers = [config.scheduler for config in self._trainer.lr_scheduler_configs]
@@ -95,12 +92,14 @@ class TrainerHost:
         for owner in (*loggers, *trainer.callbacks):
             patches.set(owner, "log", _nothing)
             patches.set(owner, "log_dict", _nothing)
-        lightning_private.replace_loggers(trainer, patches, [DummyLogger() for _ in trainer.loggers])
+        patches.on_undo(partial(setattr, trainer, "loggers", trainer.loggers))
+        trainer.loggers = [package_of(trainer, "loggers.logger").DummyLogger() for _ in trainer.loggers]
         patches.set(trainer, "save_checkpoint", _nothing)
         patches.on_undo(partial(setattr, trainer, "should_stop", trainer.should_stop))
         lightning_private.set_clock(trainer, patches, moment)
         patches.set(trainer.strategy, "backward", partial(self._backward, actions, hooks))
-        for wrapper in lightning_private.wrapped_optimizers(trainer):
+        wrappers = self._module.optimizers()
+        for wrapper in wrappers if isinstance(wrappers, list) else [wrappers]:
             patches.set(wrapper, "step", partial(self._step, actions, hooks, wrapper.optimizer))
 
     @boundary

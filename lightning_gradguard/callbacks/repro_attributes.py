@@ -13,12 +13,11 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, SimpleNamespace
 from typing import Any
 
-from lightning.pytorch import LightningModule
 from torch import nn
 from torch.utils.data import Dataset
 from torchmetrics import Metric
 
-from lightning_gradguard.callbacks.coverage import is_a
+from lightning_gradguard.callbacks.packages import is_a, package_of
 from lightning_gradguard.replay.host import Host
 from lightning_gradguard.support.ownership import Ownership
 
@@ -54,7 +53,7 @@ def _is_helper(value: object, ownership: Ownership) -> bool:
 
 def plain_attributes(owners: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
     """Owner, name and value of each attribute that is not torch's or Lightning's own bookkeeping."""
-    of_module, of_lightning = set(vars(nn.Module())), set(vars(LightningModule()))
+    of_module, of_lightning = set(vars(nn.Module())), set(vars(package_of(owners[""]).LightningModule()))
     listed = set(map(id, owners.values()))
     for path, owner in owners.items():
         internal = of_lightning if is_a(owner, "LightningModule") else of_module if isinstance(owner, nn.Module) else ()

@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gradguard.callbacks.coverage import is_a
 from lightning_gradguard.callbacks.guards import CHECKPOINT_KEY, Guard
+from lightning_gradguard.callbacks.packages import is_a
 from lightning_gradguard.callbacks.repro_attributes import Writes, owners_of, plain_attributes
 from lightning_gradguard.engine.run import Run
 from lightning_gradguard.engine.state_watch import POISONED

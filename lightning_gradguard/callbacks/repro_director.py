@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning_gradguard.callbacks import lightning_private
-from lightning_gradguard.callbacks.coverage import is_a
 from lightning_gradguard.callbacks.guards import GradGuard
+from lightning_gradguard.callbacks.packages import is_a
 from lightning_gradguard.callbacks.repro_restore import CannotReplay, Restorer
 from lightning_gradguard.callbacks.repro_trainer import PRECISIONS
 from lightning_gradguard.engine.run import Run

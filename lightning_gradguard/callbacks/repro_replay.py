@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from lightning_gradguard.callbacks.coverage import is_a
+from lightning_gradguard.callbacks.packages import is_a
 from lightning_gradguard.callbacks.repro_director import MOST_PASSES, Director
 from lightning_gradguard.callbacks.repro_restore import CannotReplay, Restorer
 from lightning_gradguard.callbacks.repro_trainer import trainer_for

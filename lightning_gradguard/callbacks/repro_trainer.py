@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import math
 import os
 import socket
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import lightning.pytorch
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_gradguard.callbacks.packages import package_of
 from lightning_gradguard.callbacks.repro_restore import CannotReplay
 from lightning_gradguard.report.repro_files import Manifest
 from lightning_gradguard.support.patches import Patches
@@ -39,8 +38,8 @@ def trainer_for(
         raise CannotReplay(f"a replay cannot run in {precision!r}; `--precision` takes {', '.join(PRECISIONS)}")
     if device == "cuda" and not torch.cuda.is_available():
         raise CannotReplay("there is no CUDA device here; use `--device cpu`")
-    package, settings = _package_of(module), manifest["trainer"]
-    environments = importlib.import_module(f"{package.__name__}.plugins.environments")
+    package, settings = package_of(module), manifest["trainer"]
+    environments = package_of(module, "plugins.environments")
 
     class OneProcess(environments.LightningEnvironment):  # type: ignore[name-defined]
         """Neither launches processes nor takes a surrounding cluster job for its own."""
@@ -92,14 +91,6 @@ def trainer_for(
             enable_model_summary=False,
             **options,
         )
-
-
-def _package_of(module: object) -> Any:
-    if isinstance(module, lightning.pytorch.LightningModule):
-        return lightning.pytorch
-    import pytorch_lightning
-
-    return pytorch_lightning
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning_gradguard.callbacks.coverage import is_a
+from lightning_gradguard.callbacks.packages import is_a
 from lightning_gradguard.callbacks.repro_replay import Request, replay
 from lightning_gradguard.callbacks.repro_restore import CannotReplay
 from lightning_gradguard.cli import debugger

@@ -50,7 +50,7 @@ class Live:
 
     def trace_values(self) -> None:
         """A fault has escaped its replay. Follow the next steps op by op, once, in the hope that it comes again."""
-        if not self._has_traced and not self._run.host.compiled and not self._run.host.sharded:
+        if not self._has_traced and self.leaves_no_mark() and not self._run.host.sharded:
             self._has_traced, self._steps_to_trace = True, _TRACED_STEPS
 
     def begin(self, arguments: tuple[Any, ...], suspects: Sequence[Tensor]) -> None:

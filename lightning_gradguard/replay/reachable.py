@@ -17,7 +17,7 @@ from torch.utils.data import Dataset
 
 from lightning_gradguard.replay.memento import Holder, Slot, holder_of, holders_of
 from lightning_gradguard.support.ownership import Ownership
-from lightning_gradguard.support.torch_private import MODULE_REGISTRIES
+from lightning_gradguard.support.torch_private import module_registries
 
 _DEPTH = 6  # below the nearest module
 _MOST_OBJECTS = 200_000
@@ -82,7 +82,7 @@ def _items(container: Any) -> list[tuple[Any, Any]]:
 def _attributes(path: str, owner: object, depth: int, found: Reachable) -> Iterator[tuple[str, Any, int]]:
     is_module = isinstance(owner, nn.Module)
     for name, value in vars(owner).items():
-        if is_module and name in MODULE_REGISTRIES:
+        if is_module and name in module_registries():
             found.holders += holders_of([value] if value else [])
             yield from ((f"{path}.{key}".lstrip("."), item, _DEPTH) for key, item in value.items())
         elif not is_module or (value is not None and name not in _MODULE_INTERNALS):

@@ -25,7 +25,7 @@ from lightning_gradguard.support.devices import device_stream, set_device_stream
 from lightning_gradguard.support.nested import map_arrays
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.support.tensors import floats_of, overwrite
-from lightning_gradguard.support.torch_private import MODULE_REGISTRIES
+from lightning_gradguard.support.torch_private import module_registries
 from lightning_gradguard.trace.places import Places
 from lightning_gradguard.trace.rows import Rows
 from lightning_gradguard.trace.stack import boundary
@@ -103,7 +103,7 @@ class Stage:
             return twins[id(value)]
 
         for _, module in self._host.inventory.modules:
-            for slots in (vars(module), *(vars(module)[name] for name in MODULE_REGISTRIES)):
+            for slots in (vars(module), *(vars(module)[name] for name in module_registries())):
                 slots.update({name: widened(value) for name, value in slots.items() if isinstance(value, Tensor)})
         self.arguments = tuple(map_arrays(argument, widened) for argument in self.arguments)
         return twins

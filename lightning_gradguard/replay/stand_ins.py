@@ -80,7 +80,7 @@ class StandIns:
     def _backward(
         self, roots: Any, seeds: Any, retains: bool, creates: bool, inputs: Any, *rest: Any, **flags: Any
     ) -> Any:
-        engine = torch_private.run_engine
+        engine = torch_private.engine_entry()
         accumulates = flags.get("accumulate_grad", False)
         self._tracer.announce("before_backward", roots, accumulates=accumulates, retains=retains)
         with torch_private.without_modes():

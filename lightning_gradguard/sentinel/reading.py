@@ -52,7 +52,7 @@ def take_reading(
         elif isinstance(rate, Tensor):
             tensor_rates.append(as_scalar(rate))
     scale = None if scaler is None else torch_private.scale_tensor(scaler)
-    flags = [] if scale is None else [scale, *torch_private.inf_record(scaler, optimizer)]
+    flags = [] if scale is None else [scale, *(torch_private.inf_record(scaler, optimizer) or ())]
 
     norms, scalars = read_norms([*gradients, *buffers], [*losses, *tensor_rates, *flags])
 

@@ -15,6 +15,7 @@ from lightning_gradguard.support import torch_private
 
 _V = TypeVar("_V")
 
+_FLOAT4 = getattr(torch, "float4_e2m1fn_x2", None)  # it has no NaN
 _DTYPE_WORDS = (("bfloat", "bf"), ("float", "f"), ("complex", "c"), ("uint", "u"), ("int", "i"))
 
 
@@ -44,13 +45,15 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
 
 
 def can_be_nonfinite(tensor: Tensor) -> bool:
-    return (tensor.is_floating_point() and tensor.dtype.itemsize > 1) or tensor.is_complex()
+    return (tensor.is_floating_point() and tensor.dtype is not _FLOAT4) or tensor.is_complex()
 
 
 def floats_of(tensor: Tensor) -> Tensor | None:
-    """Like `values_of`, for tensors that could hold a NaN."""
+    """Like `values_of`, for tensors that could hold a NaN. float8 values, on which few ops run, come as a copy."""
     values = values_of(tensor) if can_be_nonfinite(tensor) else None
-    return values if values is not None and values.numel() else None
+    if values is None or not values.numel():
+        return None
+    return values if values.dtype.itemsize > 1 else values.detach().to(torch.bfloat16)
 
 
 def all_finite(values: Tensor) -> bool:

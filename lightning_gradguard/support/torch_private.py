@@ -1,4 +1,8 @@
-"""Every private name of torch that the package uses. The tests exercise each one."""
+"""Every private name of torch that the package uses.
+
+Each is resolved on first use. It has a fallback on public API, or raises `MissingName`, which costs only the part of
+the guard that asked. They are written as strings, so that a test can take each one away.
+"""
 
 from __future__ import annotations
 
@@ -7,32 +11,32 @@ import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from types import CodeType
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
-from torch._C._dynamo.eval_frame import set_eval_frame
-from torch._dynamo.eval_frame import skip_code
+from torch.amp import GradScaler
+from torch.autograd.graph import Node
 from torch.compiler import is_dynamo_compiling
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_gradguard.support.private import MissingName, attribute, find, require
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-MODULE_CALL_CODE = nn.Module._call_impl.__code__
-FUNCTION_APPLY_CODE = cast(Any, torch.autograd.Function.apply).__func__.__code__
 # The attribute of `torch.autograd` through which `backward` and `grad` both reach the engine.
 ENGINE_ENTRY = "_engine_run_backward"
-run_engine = torch.autograd.graph._engine_run_backward
-ENGINE_ENTRY_CODE = run_engine.__code__
-MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
-_UNUSED_TAG = 2**30
 WRAPPER_NAMES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_VERSION = "_version"
+_UNUSED_TAG = 2**30
 
 
 def uncompiled(function: _F) -> _F:
     """Keep Dynamo out of a function and all that it calls, for a fraction of what `compiler.disable` costs a call."""
-    disabled = torch.compiler.disable(function)
+    disabled, set_eval_frame = torch.compiler.disable(function), find("torch._C._dynamo.eval_frame:set_eval_frame")
+    if set_eval_frame is None:
+        return cast(_F, disabled)
 
     @functools.wraps(function)
     @transparent
@@ -50,138 +54,202 @@ def uncompiled(function: _F) -> _F:
 
 def transparent(function: _F) -> _F:
     """Keep Dynamo out of a function's own frame, while what it calls compiles as it would without it."""
-    skip_code(function.__code__)  # `disable(recursive=False)` would add a frame to every traceback
+    if (skip_code := find("torch._dynamo.eval_frame:skip_code")) is None:
+        return cast(_F, torch.compiler.disable(function, recursive=False))  # it adds a frame to every traceback
+    skip_code(function.__code__)
     return function
 
 
 def anything_compiled() -> bool:
-    frames = sys.modules.get("torch._dynamo.convert_frame")
-    return frames is not None and bool(frames.input_codes.seen or frames.output_codes.seen)
+    """Whether Dynamo has compiled any code in this process; True where that cannot be told."""
+    frames = "torch._dynamo.convert_frame"
+    seen = [find(f"{frames}:input_codes"), find(f"{frames}:output_codes")] if frames in sys.modules else []
+    return any(getattr(codes, "seen", True) for codes in seen)
 
 
-def is_compiled_function(function: object) -> bool:
-    return hasattr(function, "_torchdynamo_orig_callable")
+def is_compiled(callee: object) -> bool:
+    """Whether a function or module has been through `torch.compile`, though it may not have run yet."""
+    held = getattr(callee, "__dict__", {})
+    return "_torchdynamo_orig_callable" in held or held.get("_compiled_call_impl") is not None or "dynamo_ctx" in held
 
 
-def without_function_modes() -> contextlib.AbstractContextManager[Any]:
-    return cast(contextlib.AbstractContextManager[Any], torch._C.DisableTorchFunction())
+def dispatch_mode_class() -> Any:
+    return require("torch.utils._python_dispatch:TorchDispatchMode")
+
+
+def without_function_modes() -> contextlib.AbstractContextManager[object]:
+    return cast(contextlib.AbstractContextManager[object], require("torch._C:DisableTorchFunction")())
 
 
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
-    with without_function_modes(), _disable_current_modes():
+    with without_function_modes(), require("torch.utils._python_dispatch:_disable_current_modes")():
         yield
 
 
-def running_node() -> Any:
+def module_call_code() -> CodeType | None:
+    """The code of the frame in which torch calls a module's `forward`."""
+    return getattr(find("torch.nn:Module._call_impl"), "__code__", None)
+
+
+class Registries(NamedTuple):
+    """The attributes in which a module keeps its parts."""
+
+    parameters: str
+    buffers: str
+    modules: str
+
+
+@functools.cache
+def module_registries() -> Registries:
+    """Found by experiment, which needs no private name."""
+    probe = nn.Module()
+    probe.register_parameter("parameters_", None)
+    probe.register_buffer("buffers_", None)
+    probe.register_module("modules_", None)
+    holders = {key: name for name, held in vars(probe).items() if isinstance(held, dict) for key in held}
+    return Registries(*(holders[f"{field}_"] for field in Registries._fields))
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    return cast(dict[str, Tensor | None], getattr(module, module_registries().buffers))
+
+
+def engine_entry() -> Any:
+    """The function that starts a backward pass, as torch defines it."""
+    return require(f"torch.autograd.graph:{ENGINE_ENTRY}")
+
+
+def running_node() -> Node | None:
     """The autograd node whose derivative is being computed, if any."""
-    return torch._C._current_autograd_node()
+    return cast(Node | None, require("torch._C:_current_autograd_node")())
 
 
 def next_node_number() -> int:
-    return torch._C._autograd._get_sequence_nr()
+    return int(require("torch._C:_autograd._get_sequence_nr")())
 
 
-def node_number(node: Any) -> int:
-    return int(node._sequence_nr())
+def node_number(node: object) -> int:
+    return int(attribute(node, "_sequence_nr")())
 
 
 def after_backward(callback: Callable[[], None]) -> None:
     """From inside a backward pass, run ``callback`` when it ends, and after DDP has written its gradients."""
-    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue = require("torch.autograd:Variable._execution_engine.queue_callback")
     queue(lambda: queue(callback))
 
 
-def saved_tensor_errors(node: Any) -> Iterator[tuple[str, str]]:
+def saved_tensor_errors(node: object) -> Iterator[tuple[str, str]]:
     """The saved tensors that a node refuses to hand over, by the op's name for them, with torch's reason."""
+    prefix = "_saved_"
     for name in dir(node):
-        if name.startswith("_saved_") or name == "saved_tensors":
+        if name.startswith(prefix) or name == "saved_tensors":
             try:
                 getattr(node, name)
             except RuntimeError as error:
-                yield name.removeprefix("_saved_"), str(error)
+                yield name.removeprefix(prefix), str(error)
 
 
 def version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if tensor.is_inference() else int(attribute(tensor, _VERSION))
 
 
 def ids_and_versions(tensors: Sequence[Tensor | None]) -> list[tuple[int, int] | None]:
     try:
-        return [None if tensor is None else (id(tensor), tensor._version) for tensor in tensors]
-    except RuntimeError:  # one of them was made in inference mode
+        return [None if tensor is None else (id(tensor), getattr(tensor, _VERSION)) for tensor in tensors]
+    except (RuntimeError, AttributeError):  # one of them was made in inference mode, or the name is gone
         return [None if tensor is None else (id(tensor), version(tensor)) for tensor in tensors]
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
-    return tensor._base
+    return getattr(tensor, "_base", None)
 
 
 def preserve_version(tensor: Tensor) -> contextlib.AbstractContextManager[None]:
     """On exit, set the version counter back to what it is now, so that live graphs do not see our writes."""
     if tensor.is_inference():
         return contextlib.nullcontext()
-    return torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
+    preserve = require("torch.autograd.grad_mode:_unsafe_preserve_version_counter")
+    return cast(contextlib.AbstractContextManager[None], preserve(tensor))
 
 
 def foreach_norm(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> Sequence[Tensor]:
-    return torch._foreach_norm(cast(list[Tensor], tensors), 2, dtype=dtype)
+    if (fused := find("torch:_foreach_norm")) is None:
+        return [torch.linalg.vector_norm(tensor, dtype=dtype) for tensor in tensors]
+    return cast(Sequence[Tensor], fused(tensors, 2, dtype=dtype))
 
 
 def foreach_copy(targets: list[Tensor], sources: list[Tensor]) -> None:
-    torch._foreach_copy_(targets, sources)
+    if (fused := find("torch:_foreach_copy_")) is not None:
+        fused(targets, sources)
+        return
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
 
 
 def sparse_values(tensor: Tensor) -> Tensor:
-    """The stored values, with no coalescing."""
-    return tensor._values() if tensor.is_sparse else tensor.values()
+    """The stored values, with no coalescing where that can be avoided."""
+    if not tensor.is_sparse:
+        return tensor.values()
+    stored = getattr(tensor, "_values", None)
+    return tensor.coalesce().values() if stored is None else cast(Tensor, stored())
 
 
 def local_shard(tensor: Tensor) -> Tensor:
     """A DTensor's own part, with no collective and no op; any other tensor as it is."""
-    return cast(Tensor, getattr(tensor, "_local_tensor", tensor))
+    if type(tensor) is Tensor or not hasattr(type(tensor), "to_local"):
+        return tensor
+    local = getattr(tensor, "_local_tensor", None)
+    return cast(Tensor, cast(Any, tensor).to_local() if local is None else local)
 
 
-def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
-    return module._buffers
-
-
-def op_schema(op: Any) -> Any:
-    return op._schema
+def op_schema(op: object) -> Any:
+    """None for a higher-order op, which has neither a schema nor overloads."""
+    return attribute(op, "_schema") if hasattr(op, "overloadpacket") else None
 
 
 def unscales_itself(optimizer: object) -> bool:
     """Whether this is a fused optimizer, which is handed gradients that are still scaled."""
-    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+    fused = getattr(optimizer, "defaults", {}).get("fused")
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", fused))
 
 
-def scale_tensor(scaler: Any) -> Tensor | None:
+def scale_tensor(scaler: GradScaler) -> Tensor | None:
     """The scale where it lives, to be read with no wait of its own. None until the first backward."""
-    return cast(Tensor | None, scaler._scale)
+    try:
+        return cast(Tensor | None, attribute(scaler, "_scale"))
+    except MissingName:
+        return torch.tensor(scaler.get_scale(), device="cpu")
 
 
-def inf_record(scaler: Any, optimizer: object) -> list[Tensor]:
-    """One flag for each device, non-zero if unscaling met an overflow. Empty until the optimizer is unscaled."""
-    state = scaler._per_optimizer_states.get(id(optimizer))
-    return list(state["found_inf_per_device"].values()) if state else []
+def inf_record(scaler: GradScaler, optimizer: object) -> list[Tensor] | None:
+    """One flag for each device, non-zero if unscaling met an overflow; None where the record cannot be read."""
+    if (states := getattr(scaler, "_per_optimizer_states", None)) is None:
+        return None
+    flags = states[id(optimizer)].get("found_inf_per_device") if id(optimizer) in states else {}
+    # ShardedGradScaler's have the shape (1,).
+    return None if flags is None else [flag[0] if flag.ndim else flag for flag in flags.values()]
 
 
-def forget_step(scaler: Any) -> None:
+def forget_step(scaler: GradScaler) -> None:
     """Drop a scaler's record of a step that was abandoned, so that it can be used again."""
-    scaler._per_optimizer_states.clear()
+    if (states := getattr(scaler, "_per_optimizer_states", None)) is None:
+        scaler.update(scaler.get_scale())
+    else:
+        states.clear()
 
 
-def reduction_is_incomplete(ddp: Any) -> bool:
+def reduction_is_incomplete(ddp: DistributedDataParallel) -> bool:
     """Whether DDP has begun to reduce this backward's gradients and still waits for some."""
     try:
-        ddp.reducer._check_reducer_finalized()
+        attribute(ddp, "reducer._check_reducer_finalized")()
     except RuntimeError:
         return True
     return False
 
 
 def default_store() -> Any:
-    return torch.distributed.distributed_c10d._get_default_store()
+    return require("torch.distributed.distributed_c10d:_get_default_store")()
 
 
 def reduction_of(boxed: Any) -> int | None:
@@ -193,12 +261,12 @@ def finished_work(result: object) -> Any:
     """What a collective op returns once it is done."""
     future: Any = torch.futures.Future()
     future.set_result(result)
-    return cast(Any, torch._C._distributed_c10d)._create_work_from_future(future).boxed()
+    return require("torch._C:_distributed_c10d._create_work_from_future")(future).boxed()
 
 
 def abort_gloo_group(group: Any) -> None:
     """Break a group's connections, so that peers inside a collective get an error at once."""
-    if "gloo" in str(torch.distributed.get_backend(group)):
+    if "gloo" in str(torch.distributed.get_backend_config(group)):
         # gloo's `abort` leaves its sockets open, but a receive that times out closes them all.
         for peer in set(range(group.size())) - {group.rank()}:
             with contextlib.suppress(RuntimeError):
@@ -207,6 +275,6 @@ def abort_gloo_group(group: Any) -> None:
 
 def abort_nccl_groups() -> None:
     """End this process's NCCL kernels, from any thread. Unlike torch's own abort, it leaves the groups registered."""
-    for group in reversed(list(torch.distributed.distributed_c10d._world.pg_names)):
-        if "nccl" in str(torch.distributed.get_backend(group)):
-            cast(Any, group._get_backend(torch.device("cuda"))).abort()
+    for group in reversed(list(require("torch.distributed.distributed_c10d:_world").pg_names)):
+        if "nccl" in str(torch.distributed.get_backend_config(group)):
+            attribute(group, "_get_backend")(torch.device("cuda")).abort()

@@ -18,6 +18,7 @@ from lightning_gradguard.finding import Span
 from lightning_gradguard.sentinel.inventory import Inventory
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.ownership import Ownership, in_package
+from lightning_gradguard.trace.functions import depth_of_application
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -58,6 +59,7 @@ class Stack:
     def here(cls, *, modules: bool = False) -> Stack:
         frames: list[Frame] = []
         running: list[tuple[int, nn.Module]] = []
+        module_call = torch_private.module_call_code() if modules else None
         frame: FrameType | None = sys._getframe(1)
         while frame is not None:
             code = frame.f_code
@@ -66,7 +68,7 @@ class Stack:
                 in_loop = _is_loop_file[code.co_filename] = any(folder in code.co_filename for folder in _LOOPS)
             if in_loop or id(code) in _boundaries:
                 break
-            if modules and len(running) < 4 and _runs_module(frame):
+            if modules and len(running) < 4 and _runs_module(frame, module_call):
                 owner = frame.f_locals.get("self")
                 if isinstance(owner, nn.Module):
                     running.append((len(frames), owner))
@@ -93,8 +95,8 @@ class Stack:
 
     def function_call(self) -> Stack | None:
         """Where the custom autograd function that is running was applied."""
-        depth = self.depth_of(lambda code: code is torch_private.FUNCTION_APPLY_CODE)
-        return None if depth is None else self.outside(depth + 1)
+        depth = depth_of_application([frame.code for frame in self.frames])
+        return None if depth is None else self.outside(depth)
 
     def user_frame(self, ownership: Ownership) -> Frame | None:
         return next((frame for frame in self.frames if ownership.owns_file(frame.code.co_filename)), None)
@@ -111,10 +113,10 @@ class SharedFrames:
         return Stack(self._chains.setdefault(key, stack.frames), stack.modules)
 
 
-def _runs_module(frame: FrameType) -> bool:
-    if frame.f_code is torch_private.MODULE_CALL_CODE:
+def _runs_module(frame: FrameType, module_call: CodeType | None) -> bool:
+    if frame.f_code is module_call:
         return True
-    called_directly = frame.f_back is not None and frame.f_back.f_code is not torch_private.MODULE_CALL_CODE
+    called_directly = frame.f_back is not None and frame.f_back.f_code is not module_call
     return frame.f_code.co_name == "forward" and called_directly
 
 

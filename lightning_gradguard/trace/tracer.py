@@ -17,6 +17,7 @@ from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.support.tensors import is_plain, tensors_in
 from lightning_gradguard.trace import ctc
+from lightning_gradguard.trace.functions import forget_known_functions
 from lightning_gradguard.trace.stack import SharedFrames, Stack
 
 # Batch norm updates its statistics without its schema saying so.
@@ -41,6 +42,8 @@ class Signature:
 @functools.cache
 def signature_of(function: Any) -> Signature:
     schema = torch_private.op_schema(function)
+    if schema is None:  # a higher-order op, such as `cond`: what runs inside it is not followed
+        return Signature("higher_order", function.__name__, (), (), False, False, False, random=True)
     namespace, _, name = schema.name.partition("::")
     arguments = tuple(argument.name for argument in schema.arguments)
     writes = tuple(a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write)
@@ -154,6 +157,7 @@ class Tracer:
     """Runs observers over whatever executes inside `following`."""
 
     def __init__(self, execute: Callable[[OpCall], Any] | None = None) -> None:
+        forget_known_functions()
         self.observers: list[Observer] = []
         self.ops: list[Op] = []
         self.first_node = torch_private.next_node_number()
@@ -167,12 +171,14 @@ class Tracer:
 
     @contextlib.contextmanager
     def following(self, *, ops: bool, functions: bool) -> Iterator[None]:
+        with torch_private.without_modes():  # if a name that the modes need is gone, fail here and not in the step
+            torch_private.running_node()
         with contextlib.ExitStack() as modes:
             if ops:
                 # Node numbers are per thread, and CUDA would run backward on threads of its own.
                 modes.enter_context(torch.autograd.set_multithreading_enabled(False))
                 ctc.accept_cpu_lengths(modes.enter_context(Patches()))
-                modes.enter_context(_OpMode(self))
+                modes.enter_context(_op_mode_class()(self))
             if functions:
                 modes.enter_context(_FunctionMode(self))
             yield
@@ -206,6 +212,21 @@ class Tracer:
         return next(iter(named or nearby), None)
 
     def record(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            call = self._begin(function, args, kwargs)
+        except Exception as error:
+            self.failure = self.failure or error
+            return function(*args, **kwargs)
+        self.tell("before_op", call)
+        try:
+            call.result = self._execute(call)
+        except Exception as error:
+            self.tell("op_failed", call, error)
+            raise
+        self.tell("after_op", call)
+        return call.result
+
+    def _begin(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpCall:
         signature = signature_of(function)
         op = Op(len(self.ops), signature.name, self._frames.share(Stack.here(modules=True)))
         node = torch_private.running_node()
@@ -216,15 +237,7 @@ class Tracer:
         self._node_numbers.append(torch_private.next_node_number())
         if signature.writes:
             self._writers.append(op.index)
-        call = OpCall(op, function, signature, args, kwargs)
-        self.tell("before_op", call)
-        try:
-            call.result = self._execute(call)
-        except Exception as error:
-            self.tell("op_failed", call, error)
-            raise
-        self.tell("after_op", call)
-        return call.result
+        return OpCall(op, function, signature, args, kwargs)
 
 
 def run_op(call: OpCall) -> Any:
@@ -237,25 +250,38 @@ def run_op(call: OpCall) -> Any:
 def _is_recomputation(stack: Stack) -> bool:
     """Whether an op inside backward belongs to a checkpoint's second forward pass."""
     for frame in stack.frames:
-        if frame.code is torch_private.ENGINE_ENTRY_CODE:
+        if frame.code is torch_private.engine_entry().__code__:
             return False
         if frame.code.co_filename.endswith("checkpoint.py"):
             return True
     return False
 
 
-class _OpMode(torch_private.TorchDispatchMode):
-    def __init__(self, tracer: Tracer) -> None:
-        super().__init__()
-        self._tracer = tracer
+@functools.cache
+def _op_mode_class() -> Any:
+    """Defined on first use, since its base class is private."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch_private.without_function_modes():
-            if self._tracer.paused:
-                return func(*args, **(kwargs or {}))
-            if types and not all(is_plain(tensor) for tensor in tensors_in((args, kwargs))):
-                return NotImplemented  # let the subclass turn this into ops on ordinary tensors, and trace those
-            return self._tracer.record(func, args, kwargs or {})
+    class OpMode(torch_private.dispatch_mode_class()):  # type: ignore[misc]
+        supports_higher_order_operators = True
+
+        def __init__(self, tracer: Tracer) -> None:
+            super().__init__()
+            self._tracer = tracer
+
+        @classmethod
+        def ignore_compile_internals(cls) -> bool:
+            """Let code that is compiled under this mode compile as it would without it."""
+            return True
+
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            with torch_private.without_function_modes():
+                if self._tracer.paused:
+                    return func(*args, **(kwargs or {}))
+                if types and not all(is_plain(tensor) for tensor in tensors_in((args, kwargs))):
+                    return NotImplemented  # let the subclass turn this into ops on ordinary tensors, and trace those
+                return self._tracer.record(func, args, kwargs or {})
+
+    return OpMode
 
 
 class _FunctionMode(TorchFunctionMode):
@@ -264,7 +290,7 @@ class _FunctionMode(TorchFunctionMode):
         self._tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._tracer.paused:
+        if torch.compiler.is_dynamo_compiling() or self._tracer.paused:
             return func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
         if name in ("__get__", "__set__"):

@@ -1,0 +1,58 @@
+"""One base class for both of Lightning's packages, with neither imported on its account.
+
+`lightning.pytorch` and `pytorch_lightning` each accept only their own `Callback`. Importing either points a logger and
+a warning class that they share at itself, so importing the one that a program does not use would take over its log.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+
+
+def is_a(instance: object, *class_names: str) -> bool:
+    """`isinstance` by name, since the two packages have separate classes of the same names."""
+    return any(cls.__name__ in class_names for cls in type(instance).__mro__)
+
+
+def package_of(instance: object, submodule: str = "") -> Any:
+    """The package that a Trainer or LightningModule comes from, or one of its submodules."""
+    homes = (cls.__module__ for cls in reversed(type(instance).__mro__))
+    name = next(package for home in homes for package in _PACKAGES if home.startswith(package))
+    return importlib.import_module(f"{name}.{submodule}".rstrip("."))
+
+
+class _NoPackageYet:
+    """Python lets a class change its bases only if it does not derive from `object` directly."""
+
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback as Callback
+else:
+
+    class Callback(_NoPackageYet):
+        """Derives from the `Callback` of each package that has been imported."""
+
+
+def _derive_from_imported() -> None:
+    homes = (sys.modules.get(f"{package}.callbacks") for package in _PACKAGES)
+    bases = tuple(base for home in homes if (base := getattr(home, "Callback", None)) is not None)
+    if bases and bases != Callback.__bases__:
+        Callback.__bases__ = bases
+
+
+class _ImportListener:
+    """Learns that a package is being imported. It finds no module itself."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
+        if name.startswith(_PACKAGES):
+            _derive_from_imported()
+
+
+_derive_from_imported()
+if len(Callback.__bases__) < len(_PACKAGES):
+    sys.meta_path.insert(0, _ImportListener())
