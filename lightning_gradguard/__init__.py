@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from lightning_gradguard.finding import Finding, GradGuardError
 
 if TYPE_CHECKING:
-    from lightning_gradguard.callbacks.guards import (
+    from lightning_gradguard.frontends.lightning.guards import (
         AutogradGuard,
         GradGuard,
         GradientMonitor,
@@ -31,7 +31,7 @@ def __getattr__(name: str) -> Any:
     # Every Trainer in the environment imports this package through its entry point, so the callbacks load on demand.
     if name in __all__:
         try:
-            from lightning_gradguard.callbacks import guards
+            from lightning_gradguard.frontends.lightning import guards
         except AttributeError as error:  # Python would take it for "no such name", and hide the cause
             raise ImportError(f"lightning_gradguard could not be imported: {error}") from error
         return getattr(guards, name)

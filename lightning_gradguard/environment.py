@@ -21,7 +21,7 @@ def callbacks_from_environment() -> list[Any]:
         value = "raise"
 
     try:
-        from lightning_gradguard.callbacks.guards import EnvironmentGuard
+        from lightning_gradguard.frontends.lightning.guards import EnvironmentGuard
     except Exception as error:
         # Not a warning, which a filter could turn into an error.
         logging.getLogger(__package__).warning("gradguard: off, since it cannot be imported: %r", error, exc_info=True)

@@ -110,7 +110,7 @@ def test_environment_variable_is_inert_when_unset():
     script = """
 import sys, lightning
 trainer = lightning.Trainer(logger=False)
-assert "lightning_gradguard.environment" in sys.modules and "lightning_gradguard.callbacks" not in sys.modules
+assert "lightning_gradguard.environment" in sys.modules and "lightning_gradguard.frontends" not in sys.modules
 assert not any("Guard" in type(callback).__name__ for callback in trainer.callbacks)
 """
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

@@ -24,7 +24,7 @@ from benchmarks.scoring.rank import PROGRAM_FILE, Ending, Job, train
 _PRELOADED = [
     "torch._dynamo",
     "lightning",
-    "lightning_gradguard.callbacks.guards",
+    "lightning_gradguard.frontends.lightning.guards",
     *(f"transformers.models.{model}.modeling_{model}" for model in ("bert", "gpt2", "t5", "vit")),
 ]
 

@@ -1,1 +1,1 @@
-"""The callbacks and their seams: the only code that imports Lightning."""
+"""Where the guards were in the first release."""

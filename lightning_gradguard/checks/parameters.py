@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from lightning_gradguard.checks.graph_cut import ignore_entries
+from lightning_gradguard.checks.graph.cut_findings import ignore_entries
 from lightning_gradguard.finding import Finding
 from lightning_gradguard.support import words
 

@@ -8,7 +8,7 @@ import pdb
 import sys
 from typing import TextIO
 
-from lightning_gradguard.checks.nonfinite import op_name
+from lightning_gradguard.checks.nonfinite.value_findings import op_name
 from lightning_gradguard.engine.run import Run
 from lightning_gradguard.finding import Finding, Span
 from lightning_gradguard.replay.deadline import Deadline
@@ -30,7 +30,7 @@ class _Search(Observer):
 
     def after_op(self, call: OpCall) -> None:
         source, stack = call.op.source
-        frame, wanted = stack.user_frame(self._run.inventory.ownership), self._span
+        frame, wanted = stack.user_frame(self._run.module_index.ownership), self._span
         if frame is None or (frame.code.co_filename, frame.position[0]) != (wanted.file, wanted.line):
             return
         span = self._run.locator.span(stack, "")
@@ -45,7 +45,7 @@ class _Search(Observer):
 
 class _Breakpoint(Observer):
     def __init__(self, run: Run, index: int, terminal: TextIO) -> None:
-        self._owns, self._index, self._terminal = run.inventory.ownership.owns_file, index, terminal
+        self._owns, self._index, self._terminal = run.module_index.ownership.owns_file, index, terminal
         self.reached = False
 
     def before_op(self, call: OpCall) -> None:

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lightning_gradguard.finding import Finding
-from lightning_gradguard.report import files, repro_files, text
+from lightning_gradguard.report import files, text
+from lightning_gradguard.repro import files as repro_files
 from lightning_gradguard.support import words
 
 

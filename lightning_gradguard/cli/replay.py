@@ -12,14 +12,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning_gradguard.callbacks.packages import is_a
-from lightning_gradguard.callbacks.repro_replay import Request, replay
-from lightning_gradguard.callbacks.repro_restore import CannotReplay
 from lightning_gradguard.cli import debugger
 from lightning_gradguard.cli.lookup import BadCall, find_repro, reading
 from lightning_gradguard.engine.run import Run
 from lightning_gradguard.finding import Finding, GradGuardError
-from lightning_gradguard.report import repro_files, text
+from lightning_gradguard.frontends.lightning.packages import is_a
+from lightning_gradguard.frontends.lightning.repro_replay import Request, replay
+from lightning_gradguard.report import text
+from lightning_gradguard.repro import files as repro_files
+from lightning_gradguard.repro.restore import CannotReplay
 from lightning_gradguard.support import words
 
 _EXIT_CODES = {"passes": 0, "fails": 1, "unknown": 2}

@@ -10,7 +10,8 @@ import sys
 
 from lightning_gradguard.cli.lookup import BadCall, Stored, find_findings, names_one_finding
 from lightning_gradguard.finding import KINDS
-from lightning_gradguard.report import files, manual, repro_files, text
+from lightning_gradguard.report import files, manual, text
+from lightning_gradguard.repro import files as repro_files
 from lightning_gradguard.support import words
 
 REPORT_NAME = "report.html"

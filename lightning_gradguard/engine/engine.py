@@ -10,21 +10,22 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from lightning_gradguard.engine import graph_search, scaling
+from lightning_gradguard.checks.graph import saved_tensors as graph_search
+from lightning_gradguard.checks.graph.missing_grads import MissingGradCheck
+from lightning_gradguard.checks.nonfinite.state import StateWatch
+from lightning_gradguard.checks.progress.unoptimized import UnoptimizedParamCheck
+from lightning_gradguard.checks.ranks.unused import DDPUnusedParamCheck
+from lightning_gradguard.checks.scaler import misuse as scaling
+from lightning_gradguard.checks.scaler.misuse import GradScalerCheck
+from lightning_gradguard.core.live import Live
+from lightning_gradguard.core.reporter import say
+from lightning_gradguard.core.rollback import Rollback
 from lightning_gradguard.engine.failures import Failures
 from lightning_gradguard.engine.gate import Gate
-from lightning_gradguard.engine.live import Live
-from lightning_gradguard.engine.reduction import Reduction
 from lightning_gradguard.engine.run import Run, Update
-from lightning_gradguard.engine.scaling import Scaling
-from lightning_gradguard.engine.state_watch import StateWatch
-from lightning_gradguard.engine.strays import Strays
-from lightning_gradguard.engine.structure import Structure
-from lightning_gradguard.response.reporter import say
-from lightning_gradguard.response.rollback import Rollback
-from lightning_gradguard.sentinel.inventory import raw_optimizer
-from lightning_gradguard.sentinel.norms import as_scalar
-from lightning_gradguard.sentinel.reading import stamp_of, take_reading
+from lightning_gradguard.monitor.grad_stats import read_stats, stamp_of
+from lightning_gradguard.monitor.module_index import raw_optimizer
+from lightning_gradguard.monitor.norms import as_scalar
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.trace.stack import Stack
 
@@ -62,11 +63,11 @@ class Engine:
         self.live = Live(run)
         self.state = StateWatch(run)
         self.gate = Gate(run, self.state, self.live)
-        self.scaling = Scaling(run)
-        self.structure = Structure(run, self.live)
-        self.strays = Strays(run)
+        self.scaling = GradScalerCheck(run)
+        self.structure = MissingGradCheck(run, self.live)
+        self.strays = UnoptimizedParamCheck(run)
         self.failures = Failures(run, self.state, self.scaling)
-        self._reduction = Reduction(run)
+        self._reduction = DDPUnusedParamCheck(run)
         self.update: Update | None = None
         self._adopt_scaler = adopt_scaler
         self._has_scalers = run.host.scaler is not None
@@ -98,7 +99,7 @@ class Engine:
             run.attempt(LIVE, self.live.begin, arguments, self.structure.suspects)
 
     def _watch(self) -> None:
-        self.run.inventory.refresh()
+        self.run.module_index.refresh()
         found = self.run.window.recorder.survey()
         self.run.window.recorder.watch(found)
         for scaler in found.scalers if not self.run.host.compiled else ():
@@ -181,7 +182,7 @@ class Engine:
         ]
         losses = [loss for step in unread for loss in step.unread_losses]
         tensors = self.state.scanner.to_read(buffers)
-        reading = take_reading(update.optimizer, losses, tensors, scaler, still_scaled=not update.unscaled)
+        reading = read_stats(update.optimizer, losses, tensors, scaler, still_scaled=not update.unscaled)
         values = iter(reading.losses)
         for step in unread:
             step.losses += [next(values) for _ in step.unread_losses]
@@ -224,7 +225,7 @@ class Engine:
         if update.edited_late or not (math.isfinite(reading.norm) or reading.found_inf):
             unscaled = update.unscaled or bool(update.scaler and torch_private.inf_record(update.scaler, update.handle))
             update.unscaled = unscaled
-            update.final = take_reading(update.optimizer, (), (), update.scaler, still_scaled=not unscaled)
+            update.final = read_stats(update.optimizer, (), (), update.scaler, still_scaled=not unscaled)
             update.edited_late |= self._late_hooks and not self.run.host.clips_by_value
 
     @event

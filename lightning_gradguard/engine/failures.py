@@ -8,12 +8,16 @@ from collections.abc import Callable
 
 import torch
 
-from lightning_gradguard.checks import graph_cut, graph_freed, inplace_conflict
-from lightning_gradguard.engine import cut_search, graph_search, scaling, value_search
+from lightning_gradguard.checks.graph import conflict_findings as inplace_conflict
+from lightning_gradguard.checks.graph import cut_findings, cut_search
+from lightning_gradguard.checks.graph import freed_findings as graph_freed
+from lightning_gradguard.checks.graph import saved_tensors as graph_search
+from lightning_gradguard.checks.nonfinite import value_search
+from lightning_gradguard.checks.nonfinite.state import StateWatch
+from lightning_gradguard.checks.scaler import misuse as scaling
+from lightning_gradguard.checks.scaler.misuse import GradScalerCheck
 from lightning_gradguard.engine.remedy import Remedy
 from lightning_gradguard.engine.run import Run
-from lightning_gradguard.engine.scaling import Scaling
-from lightning_gradguard.engine.state_watch import StateWatch
 from lightning_gradguard.finding import Finding, GradGuardError
 from lightning_gradguard.replay.sandbox import is_out_of_memory
 from lightning_gradguard.replay.snapshot import Step
@@ -38,7 +42,7 @@ _INTACT = "weights are intact: the step failed before its update"
 
 
 class Failures:
-    def __init__(self, run: Run, state: StateWatch, scaling: Scaling) -> None:
+    def __init__(self, run: Run, state: StateWatch, scaling: GradScalerCheck) -> None:
         self._run, self._state, self._scaling = run, state, scaling
         self._seen: BaseException | None = None
 
@@ -110,31 +114,31 @@ class Failures:
     def _loud_cut(self, step: Step) -> Finding | None:
         run = self._run
         trainable = [p for p, was in step.trainable if was] or [
-            p for p in run.inventory.parameters.values() if p.requires_grad
+            p for p in run.module_index.parameters.values() if p.requires_grad
         ]
         if not trainable:
             help = (
                 "unfreeze what should train with `requires_grad_(True)`; an adapter loaded for inference comes frozen"
             )
-            return graph_cut.without_cut("every parameter has `requires_grad=False`", help)
+            return cut_findings.without_cut("every parameter has `requires_grad=False`", help)
         if not step.grad_enabled:
             help = "look for `torch.set_grad_enabled(False)` in a hook or at import time, and use it as a `with` block"
-            return graph_cut.without_cut("gradients were already turned off when the step began", help)
-        found, cuts = cut_search.search(run, step, trainable, None, lambda severance: False)
+            return cut_findings.without_cut("gradients were already turned off when the step began", help)
+        found, cuts = cut_search.search(run, step, trainable, None, lambda graph_cut: False)
         if found:
-            return graph_cut.as_raised(found[0].finding(run))
+            return cut_findings.as_raised(found[0].finding(run))
         if cuts.losses and (constant := cuts.losses[-1].constant) is not None:
             help = (
                 "for a batch with nothing to learn from, return None, or a zero that is attached, as `0 * output.sum()`"
             )
             origin = run.locator.span(constant, "the loss starts here as a constant, and nothing attached is added")
-            return graph_cut.without_cut("no parameter's value reaches the loss", help, origin)
+            return cut_findings.without_cut("no parameter's value reaches the loss", help, origin)
         if cuts.losses and not cuts.losses[-1].leaves:
             help = "check that the modules that feed this loss are not frozen, or toggled off"
-            return graph_cut.without_cut("no trainable parameter was seen to feed the loss", help, known=False)
+            return cut_findings.without_cut("no trainable parameter was seen to feed the loss", help, known=False)
         return None
 
 
 def _unlocated_cut(why: str) -> Finding:
     help = "look between the model and the loss for `argmax`, `.item()`, `.detach()`, NumPy or `torch.tensor(...)`"
-    return graph_cut.without_cut(why, help, known=False)
+    return cut_findings.without_cut(why, help, known=False)

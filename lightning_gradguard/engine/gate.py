@@ -7,19 +7,19 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_gradguard.engine import value_search
-from lightning_gradguard.engine.diagnosis import Diagnosis
-from lightning_gradguard.engine.live import Live
+from lightning_gradguard.checks.nonfinite import value_search
+from lightning_gradguard.checks.nonfinite.state import StateWatch
+from lightning_gradguard.checks.nonfinite.values import Diagnosis
+from lightning_gradguard.core.live import Live
+from lightning_gradguard.core.symptoms import Symptoms, assess
+from lightning_gradguard.distributed.communicator import ChannelLost, PeerFailed
 from lightning_gradguard.engine.remedy import Remedy
 from lightning_gradguard.engine.run import Run, Update
-from lightning_gradguard.engine.state_watch import StateWatch
-from lightning_gradguard.engine.symptoms import Symptoms, assess
 from lightning_gradguard.finding import Finding
-from lightning_gradguard.response.peers import ChannelLost, PeerFailed
-from lightning_gradguard.sentinel.history import Entry, Event
-from lightning_gradguard.sentinel.overflows import Overflows
-from lightning_gradguard.sentinel.spikes import Baseline, Spike
-from lightning_gradguard.sentinel.statistics import Statistics
+from lightning_gradguard.monitor.history import Entry, Event
+from lightning_gradguard.monitor.overflows import Overflows
+from lightning_gradguard.monitor.spikes import Baseline, Spike
+from lightning_gradguard.monitor.statistics import Statistics
 
 _VALUE_KINDS = ("nonfinite_input", "nonfinite_forward", "nonfinite_backward")
 _AGREEING = "agreeing with the other ranks"

@@ -7,15 +7,15 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Literal
 
+from lightning_gradguard.checks.nonfinite.state import POISONED, StateWatch
+from lightning_gradguard.core.skips import Skips
+from lightning_gradguard.core.symptoms import Symptoms
+from lightning_gradguard.distributed.communicator import ChannelLost
 from lightning_gradguard.engine.run import Run, Update
-from lightning_gradguard.engine.state_watch import POISONED, StateWatch
-from lightning_gradguard.engine.symptoms import Symptoms
 from lightning_gradguard.finding import Finding, with_notes
+from lightning_gradguard.monitor.module_index import parameters_of
+from lightning_gradguard.monitor.state import Poison
 from lightning_gradguard.replay.snapshot import Step
-from lightning_gradguard.response.peers import ChannelLost
-from lightning_gradguard.response.skips import Skips
-from lightning_gradguard.sentinel.inventory import parameters_of
-from lightning_gradguard.sentinel.state import Poison
 from lightning_gradguard.support import torch_private, words
 from lightning_gradguard.support.patches import Patches
 
@@ -84,7 +84,7 @@ class Remedy:
         if options.action == "warn" or finding.severity == "info":
             return "continue", None
         stops: Outcome = "raise" if finding.severity == "error" else "continue"
-        in_buffers = bool(finding.parameters) and set(finding.parameters) <= self._run.inventory.buffers().keys()
+        in_buffers = bool(finding.parameters) and set(finding.parameters) <= self._run.module_index.buffers().keys()
         curable = finding.kind != "scale_collapse" and (finding.kind != "nonfinite_state" or in_buffers)
         if options.action == "raise" or not curable or (finding.kind == "gradient_spike" and not options.skip_spikes):
             return stops, None
@@ -124,11 +124,11 @@ class Remedy:
         """Poison may predate the window, or lie in a lazy module that had no statistics to copy yet."""
         for poison in buffers:
             if (step := self._state.last_clean_step(poison)) is not None:
-                current = self._run.inventory.buffers().get(poison.name)
+                current = self._run.module_index.buffers().get(poison.name)
                 if current is None or not current.isfinite().all():
                     step.restore_buffers({poison.name})
             else:
-                getattr(self._run.inventory.owner_of(poison.name), "reset_running_stats", lambda: None)()
+                getattr(self._run.module_index.owner_of(poison.name), "reset_running_stats", lambda: None)()
 
     @staticmethod
     def put_buffers_back(steps: Sequence[Step]) -> None:

@@ -9,20 +9,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
-from lightning_gradguard.checks import internal_error
-from lightning_gradguard.engine.window import Window
+from lightning_gradguard.core import internal_error
+from lightning_gradguard.core.reporter import Reporter
+from lightning_gradguard.core.rollback import Rollback
+from lightning_gradguard.distributed.communicator import Communicator
 from lightning_gradguard.finding import Finding, GradGuardError
+from lightning_gradguard.monitor.grad_stats import GradStats, Stamp
+from lightning_gradguard.monitor.history import History
+from lightning_gradguard.monitor.state import Poison
 from lightning_gradguard.options import Policy
 from lightning_gradguard.replay.deadline import Deadline
-from lightning_gradguard.replay.host import Host, Moment
+from lightning_gradguard.replay.replayable import Moment, Replayable
 from lightning_gradguard.replay.sandbox import Sandbox
 from lightning_gradguard.replay.snapshot import Step
-from lightning_gradguard.response.peers import Peers
-from lightning_gradguard.response.reporter import Reporter
-from lightning_gradguard.response.rollback import Rollback
-from lightning_gradguard.sentinel.history import History
-from lightning_gradguard.sentinel.reading import Reading, Stamp
-from lightning_gradguard.sentinel.state import Poison
+from lightning_gradguard.replay.step_buffer import StepBuffer
 from lightning_gradguard.support import devices, words
 from lightning_gradguard.trace.stack import Locator, Stack
 
@@ -43,8 +43,8 @@ class Update:
     by_lightning: bool
     handle: Any  # the object that the scaler is given: the optimizer, or Lightning's wrapper of it
     rollback: Rollback | None = None
-    reading: Reading | None = None  # before hooks and clipping
-    final: Reading | None = None  # after them
+    reading: GradStats | None = None  # before hooks and clipping
+    final: GradStats | None = None  # after them
     poisoned_buffers: list[Poison] = field(default_factory=list)
     stamp: Stamp | None = None
     edited_late: bool = False
@@ -54,12 +54,12 @@ class Update:
 
 
 class Run:
-    def __init__(self, host: Host, policy: Policy, peers: Peers, reporter: Reporter) -> None:
+    def __init__(self, host: Replayable, policy: Policy, peers: Communicator, reporter: Reporter) -> None:
         self.host, self.policy, self.peers, self.reporter = host, policy, peers, reporter
-        self.inventory = host.inventory
-        self.locator = Locator(host.inventory)
-        self.window = Window(host)
-        self.history = History(host.inventory)
+        self.module_index = host.module_index
+        self.locator = Locator(host.module_index)
+        self.window = StepBuffer(host)
+        self.history = History(host.module_index)
         self.sandbox = Sandbox(host)
         self.sandbox.gather_for = peers.gather_for
         self.broken: set[str] = set()
@@ -89,7 +89,7 @@ class Run:
             return None
         self.sandbox.deadline, self.replay_failure = Deadline(self.policy.options(kind).time_limit), None
         try:
-            self.inventory.refresh()
+            self.module_index.refresh()
             return search(*args, **kwargs)
         except Exception as error:
             self._failed_diagnoses[kind] += 1

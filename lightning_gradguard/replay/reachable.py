@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from lightning_gradguard.replay.memento import Holder, Slot, holder_of, holders_of
+from lightning_gradguard.replay.object_snapshot import Holder, Slot, holder_of, holders_of
 from lightning_gradguard.support.ownership import Ownership
 from lightning_gradguard.support.torch_private import module_registries
 

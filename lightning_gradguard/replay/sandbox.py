@@ -12,16 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.replay.collectives import Collectives, Gather
 from lightning_gradguard.replay.deadline import Deadline, Expired
-from lightning_gradguard.replay.host import Host, Moment
-from lightning_gradguard.replay.memento import Memento, global_generators, holders_of
+from lightning_gradguard.replay.object_snapshot import ObjectSnapshot, global_generators, holders_of
 from lightning_gradguard.replay.reachable import Reachable, reachable
+from lightning_gradguard.replay.replayable import Moment, Replayable
 from lightning_gradguard.replay.snapshot import Step, copy_arguments
 from lightning_gradguard.replay.stand_ins import StandIns
-from lightning_gradguard.replay.undo import Quarantine, UndoLog
-from lightning_gradguard.sentinel.inventory import parameters_of
-from lightning_gradguard.support.devices import device_stream, set_device_stream
+from lightning_gradguard.replay.undo import OldGraphDetacher, UndoLog
+from lightning_gradguard.support.devices import device_rng_state, set_device_rng_state
 from lightning_gradguard.support.nested import map_arrays
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.support.tensors import floats_of, overwrite
@@ -49,16 +49,16 @@ class ReplayFailed(Exception):
 class Stage:
     """A step, rewound and ready to run. Look at gradients and buffers before the sandbox closes."""
 
-    def __init__(self, host: Host, step: Step, undo: UndoLog, deadline: Deadline, gather: Gather | None) -> None:
+    def __init__(self, host: Replayable, step: Step, undo: UndoLog, deadline: Deadline, gather: Gather | None) -> None:
         self._host, self._deadline = host, deadline
         self.step = step
         self.arguments = copy_arguments(step.arguments, _COPIED_FIELD, [])
         self.collectives = Collectives(gather)
         # Sharded weights can only be gathered for real, so there all ranks replay together.
         self.tracer = Tracer(None if host.sharded else self.collectives.execute)
-        self.quarantine = Quarantine(self.tracer)
-        self.tracer.observers += [deadline, undo, self.quarantine]
-        self.stand_ins = StandIns(host, self.tracer, self.quarantine)
+        self.detacher = OldGraphDetacher(self.tracer)
+        self.tracer.observers += [deadline, undo, self.detacher]
+        self.stand_ins = StandIns(host, self.tracer, self.detacher)
         self.scalers: list[Any] = []
         self.clock = step.moment
         self.finished = False
@@ -66,11 +66,11 @@ class Stage:
 
     @cached_property
     def attributes(self) -> Reachable:
-        return reachable(self._host.stateful(), self._host.inventory.ownership)
+        return reachable(self._host.stateful(), self._host.module_index.ownership)
 
     @cached_property
     def places(self) -> Places:
-        return Places(self._host.inventory, self.arguments[0], self.attributes.tensors.values())
+        return Places(self._host.module_index, self.arguments[0], self.attributes.tensors.values())
 
     def rows(self) -> Rows:
         rows = Rows(self.arguments[0])
@@ -84,8 +84,10 @@ class Stage:
         """Run the step, or a later one after it; return the exception that the program raised, if any."""
         if step is not None:
             self.arguments, self.clock = copy_arguments(step.arguments, _COPIED_FIELD, []), step.moment
-        rehearse = partial(self._host.rehearse, self.arguments, self.stand_ins, hooks=hooks, plain=bool(self._dtype))
-        return self._perform(rehearse, hooks)
+        replay_step = partial(
+            self._host.replay_step, self.arguments, self.stand_ins, hooks=hooks, plain=bool(self._dtype)
+        )
+        return self._perform(replay_step, hooks)
 
     def widen(self, dtype: torch.dtype) -> dict[int, Tensor]:
         """Run in this type, with no autocast. Returns each tensor's stand-in, by the original's id.
@@ -102,14 +104,14 @@ class Stage:
                 twins[id(value)] = nn.Parameter(twin, value.requires_grad) if isinstance(value, nn.Parameter) else twin
             return twins[id(value)]
 
-        for _, module in self._host.inventory.modules:
+        for _, module in self._host.module_index.modules:
             for slots in (vars(module), *(vars(module)[name] for name in module_registries())):
                 slots.update({name: widened(value) for name, value in slots.items() if isinstance(value, Tensor)})
         self.arguments = tuple(map_arrays(argument, widened) for argument in self.arguments)
         return twins
 
     def run_hooks_between_batches(self) -> Exception | None:
-        return self._perform(partial(self._host.rehearse_between, self.arguments, self.clock), True)
+        return self._perform(partial(self._host.replay_between_batches, self.arguments, self.clock), True)
 
     @staticmethod
     def finish(look: Callable[[], None]) -> None:
@@ -148,7 +150,7 @@ class Stage:
 
 
 class Sandbox:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Replayable) -> None:
         self.host = host
         self.deadline = Deadline(0)
         self.was_interrupted = False  # the last replay ended before the end of its step
@@ -158,7 +160,7 @@ class Sandbox:
     def open(self, step: Step, *, alone: bool = False) -> Iterator[Stage]:
         """``alone`` is for an experiment, whose values are not to be mixed with those of the peers' replays."""
         host = self.host
-        present = reachable(host.stateful(), host.inventory.ownership)
+        present = reachable(host.stateful(), host.module_index.ownership)
         optimized = [parameter for optimizer in host.optimizers for parameter in parameters_of(optimizer)]
         tensors = {id(t): t for t in (*(tensor for _, tensor in present.tensors.values()), *optimized)}
         with contextlib.ExitStack() as restore:
@@ -168,8 +170,8 @@ class Sandbox:
             groups = [group for optimizer in host.optimizers for group in optimizer.param_groups]
             streams = [*global_generators(), *holders_of([torch.default_generator])]
             holders = [*present.holders, *streams, *holders_of(groups), *step.state.holders()]
-            restore.callback(Memento(holders).restore)
-            restore.callback(set_device_stream, host.device, device_stream(host.device))
+            restore.callback(ObjectSnapshot(holders).restore)
+            restore.callback(set_device_rng_state, host.device, device_rng_state(host.device))
             restore.callback(_set_buffers, step, [slots.get(key) for _, slots, key in step.buffer_slots])
             undo = UndoLog(tensors.values())
             _set_gradients_aside(list(tensors.values()), restore)
@@ -183,9 +185,9 @@ class Sandbox:
                 self.was_interrupted = not stage.finished
 
     def _rewind(self, step: Step, undo: UndoLog) -> None:
-        step.global_streams.restore()  # from the last watch: still right for a stream that nothing has used since
+        step.global_rng_state.restore()  # from the last watch: still right for a stream that nothing has used since
         step.state.restore()
-        set_device_stream(self.host.device, step.device_stream)
+        set_device_rng_state(self.host.device, step.device_rng_state)
         _set_buffers(step, step.buffers)
         for tensor, copy in step.copies.pairs():
             undo.save(tensor)

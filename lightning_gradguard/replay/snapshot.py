@@ -15,11 +15,11 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lightning_gradguard.replay.host import Host, Moment
-from lightning_gradguard.replay.memento import Holder, Memento, global_generators, holders_of
+from lightning_gradguard.replay.object_snapshot import Holder, ObjectSnapshot, global_generators, holders_of
 from lightning_gradguard.replay.reachable import Reachable, reachable
+from lightning_gradguard.replay.replayable import Moment, Replayable
 from lightning_gradguard.support import torch_private
-from lightning_gradguard.support.devices import device_stream
+from lightning_gradguard.support.devices import device_rng_state
 from lightning_gradguard.support.nested import map_arrays
 from lightning_gradguard.support.tensors import overwrite, values_of
 
@@ -79,9 +79,9 @@ class Step:
     moment: Moment
     arguments: tuple[Any, ...]
     shared: list[tuple[Tensor, int]]
-    state: Memento
-    global_streams: Memento
-    device_stream: Tensor | None
+    state: ObjectSnapshot
+    global_rng_state: ObjectSnapshot
+    device_rng_state: Tensor | None
     buffers: list[Tensor | None]  # what each of the inventory's slots held
     buffer_slots: list[tuple[str, dict[str, Tensor | None], str]]
     copies: TensorCopies
@@ -114,7 +114,7 @@ class Step:
 
 
 class Recorder:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Replayable) -> None:
         self._host = host
         self._changing: dict[int, Holder] = {}
         self._changing_tensors: set[int] = set()
@@ -122,10 +122,10 @@ class Recorder:
         self._tensors: list[Tensor] = []
         self._copied_slots: list[int] = []
         self._copied_buffers: list[tuple[str, dict[str, Tensor | None], str]] = []
-        self._slots = host.inventory.buffer_slots
+        self._slots = host.module_index.buffer_slots
         self._batch_limit = _SMALL_BATCH_FIELD
-        self._global_streams = Memento(())
-        self._watch: tuple[Memento, list[tuple[Tensor, int]], list[Any]] | None = None
+        self._global_rng_state = ObjectSnapshot(())
+        self._watch: tuple[ObjectSnapshot, list[tuple[Tensor, int]], list[Any]] | None = None
         self._spare: list[TensorCopies] = []
         self._first = True
 
@@ -134,13 +134,13 @@ class Recorder:
         return self._copied_buffers
 
     def survey(self) -> Reachable:
-        return reachable(self._host.stateful(), self._host.inventory.ownership)
+        return reachable(self._host.stateful(), self._host.module_index.ownership)
 
     def watch(self, found: Reachable) -> None:
         """Compare everything before and after the next step."""
         host = self._host
         # A metric's state is large, changes in every step, and does not feed the loss.
-        metrics = tuple(f"{name}." for name, module in host.inventory.modules if isinstance(module, Metric))
+        metrics = tuple(f"{name}." for name, module in host.module_index.modules if isinstance(module, Metric))
         tensors = [
             tensor
             for path, tensor in found.tensors.values()
@@ -150,9 +150,9 @@ class Recorder:
         alive = {id(holder.target) for holder in holders} | {id(holder.target) for holder in global_generators()}
         self._changing = {key: holder for key, holder in self._changing.items() if key in alive}
         self._changing_tensors &= {id(tensor) for tensor in tensors}
-        self._global_streams = Memento(global_generators())
+        self._global_rng_state = ObjectSnapshot(global_generators())
         versions = [(tensor, torch_private.version(tensor)) for tensor in tensors]
-        self._watch = Memento([*holders, *global_generators()]), versions, holders
+        self._watch = ObjectSnapshot([*holders, *global_generators()]), versions, holders
         self._plan(tensors)
 
     def begin(self, arguments: tuple[Any, ...]) -> Step:
@@ -161,14 +161,14 @@ class Recorder:
         buffers = [registry.get(key) for _, registry, key in slots]
         tensors = [buffer for index in self._copied_slots if (buffer := buffers[index]) is not None] + self._tensors
         limit = _LARGE_BATCH_FIELD if self._first else self._batch_limit
-        parameters = () if host.automatic else host.inventory.parameters.values()
+        parameters = () if host.automatic else host.module_index.parameters.values()
         return Step(
             moment=host.moment(),
             arguments=copy_arguments(arguments, limit, shared) if host.unreplayable is None else (),
             shared=shared,
-            state=Memento(self._always) if self._watch is None else self._watched_state(),
-            global_streams=self._global_streams,
-            device_stream=device_stream(host.device),
+            state=ObjectSnapshot(self._always) if self._watch is None else self._watched_state(),
+            global_rng_state=self._global_rng_state,
+            device_rng_state=device_rng_state(host.device),
             buffers=buffers,
             buffer_slots=slots,
             copies=TensorCopies(tensors, self._spare.pop() if self._spare else None),
@@ -190,14 +190,18 @@ class Recorder:
         """A step will not be needed again, so the next one can use its memory."""
         self._spare.append(step.copies)
 
-    def _watched_state(self) -> Memento:
+    def _watched_state(self) -> ObjectSnapshot:
         assert self._watch is not None
-        return Memento([*self._watch[2], *global_generators(), *holders_of([torch.default_generator])])
+        return ObjectSnapshot([*self._watch[2], *global_generators(), *holders_of([torch.default_generator])])
 
     def _plan(self, tensors: list[Tensor]) -> None:
-        inventory = self._host.inventory
+        module_index = self._host.module_index
         # The user's own modules are cheap to copy, and may begin to change an attribute at any time.
-        own = [vars(m) for _, m in inventory.modules if m is inventory.module or inventory.ownership.owns_type(type(m))]
+        own = [
+            vars(m)
+            for _, m in module_index.modules
+            if m is module_index.module or module_index.ownership.owns_type(type(m))
+        ]
         holders = [*holders_of([torch.default_generator, *own]), *self._changing.values()]
         self._always = list({id(h.target): h for h in holders if h.size <= _LONGEST_LEARNED}.values())
 
@@ -207,9 +211,9 @@ class Recorder:
             changing = id(tensor) in self._changing_tensors and tensor.nbytes <= _LARGEST_LEARNED
             return changing or (always and tensor.numel() <= _SMALL_BUFFER)
 
-        buffers = [registry.get(key) for _, registry, key in inventory.buffer_slots]
-        self._slots = inventory.buffer_slots
+        buffers = [registry.get(key) for _, registry, key in module_index.buffer_slots]
+        self._slots = module_index.buffer_slots
         self._copied_slots = [index for index, buffer in enumerate(buffers) if worth_copying(buffer, True)]
-        self._copied_buffers = [inventory.buffer_slots[index] for index in self._copied_slots]
+        self._copied_buffers = [module_index.buffer_slots[index] for index in self._copied_slots]
         registered = {id(buffer) for buffer in buffers}
         self._tensors = [t for t in tensors if id(t) not in registered and worth_copying(t, self._watch is not None)]

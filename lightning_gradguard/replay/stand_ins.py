@@ -9,9 +9,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from lightning_gradguard.replay.host import Host
-from lightning_gradguard.replay.undo import Quarantine
-from lightning_gradguard.sentinel.inventory import parameters_of, raw_optimizer
+from lightning_gradguard.monitor.module_index import parameters_of, raw_optimizer
+from lightning_gradguard.replay.replayable import Replayable
+from lightning_gradguard.replay.undo import OldGraphDetacher
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.trace.gradients import SCALED
@@ -22,8 +22,8 @@ from lightning_gradguard.trace.tracer import Tracer
 class StandIns:
     """Updates move no weight and scalers keep no record, but observers still learn of both."""
 
-    def __init__(self, host: Host, tracer: Tracer, quarantine: Quarantine) -> None:
-        self._host, self._tracer, self._quarantine = host, tracer, quarantine
+    def __init__(self, host: Replayable, tracer: Tracer, detacher: OldGraphDetacher) -> None:
+        self._host, self._tracer, self._detacher = host, tracer, detacher
         self.loss_scale = 1.0
 
     def install(self, patches: Patches, scalers: Sequence[Any]) -> None:
@@ -85,7 +85,7 @@ class StandIns:
         self._tracer.announce("before_backward", roots, accumulates=accumulates, retains=retains)
         with torch_private.without_modes():
             # A custom function can lead into a live graph past the quarantine.
-            retains = retains or any(map(self._quarantine.is_old_node, nodes_of(roots)))
+            retains = retains or any(map(self._detacher.is_old_node, nodes_of(roots)))
             bypass = accumulates and self._host.ddp is not None and not hides_leaves(roots)
             leaves = (list(inputs) or leaves_of(roots)) if bypass else []
         if leaves:

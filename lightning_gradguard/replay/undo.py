@@ -76,7 +76,7 @@ def _inside_fsdp(stack: Stack) -> bool:
     return stack.depth_of(lambda code: in_package(code.co_filename, "torch.distributed.fsdp")) is not None
 
 
-class Quarantine(Observer):
+class OldGraphDetacher(Observer):
     """Keeps a replay out of graphs that were built before it, which its backward would otherwise run and free."""
 
     def __init__(self, tracer: Tracer) -> None:

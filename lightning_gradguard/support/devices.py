@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 
-def device_stream(device: torch.device) -> Tensor | None:
+def device_rng_state(device: torch.device) -> Tensor | None:
     if device.type == "cpu":
         return None
     state: Tensor = torch.get_device_module(device).get_rng_state(device)
     return state
 
 
-def set_device_stream(device: torch.device, state: Tensor | None) -> None:
+def set_device_rng_state(device: torch.device, state: Tensor | None) -> None:
     if state is not None and device.type == "cuda":
         torch.cuda.init()
         generator = torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]

@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_gradguard.sentinel.inventory import parameters_of
-from lightning_gradguard.sentinel.reading import Stamp, stamp_of
+from lightning_gradguard.monitor.grad_stats import Stamp, stamp_of
+from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.support.tensors import storage_of
 from lightning_gradguard.trace.graph import nodes_of
 from lightning_gradguard.trace.stack import Stack

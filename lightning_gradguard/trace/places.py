@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from torch import Tensor
 
-from lightning_gradguard.sentinel.inventory import Inventory
+from lightning_gradguard.monitor.module_index import ModuleIndex
 from lightning_gradguard.support.nested import arrays_in
 from lightning_gradguard.support.tensors import floats_of, values_of
 
@@ -28,11 +28,11 @@ class Place:
 class Places:
     """Looks a tensor up by its address, so that views, detached aliases and `from_numpy` find their owner."""
 
-    def __init__(self, inventory: Inventory, batch: Any, attributes: Iterable[tuple[str, Tensor]] = ()) -> None:
+    def __init__(self, module_index: ModuleIndex, batch: Any, attributes: Iterable[tuple[str, Tensor]] = ()) -> None:
         groups: list[tuple[Role, Iterable[tuple[str, Any]]]] = [
             ("batch field", arrays_in(batch)),
-            ("parameter", inventory.parameters.items()),
-            ("buffer", inventory.buffers().items()),
+            ("parameter", module_index.parameters.items()),
+            ("buffer", module_index.buffers().items()),
             ("attribute", attributes),
         ]
         # Each array is held, so that no new tensor can take its address.

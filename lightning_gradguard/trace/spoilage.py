@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from lightning_gradguard.sentinel.inventory import parameters_of
+from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.trace.provenance import Cause, Provenance
 from lightning_gradguard.trace.tracer import Observer, Tracer
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch import nn
 
 from lightning_gradguard.finding import Span
-from lightning_gradguard.sentinel.inventory import Inventory
+from lightning_gradguard.monitor.module_index import ModuleIndex
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.ownership import Ownership, in_package
 from lightning_gradguard.trace.functions import depth_of_application
@@ -123,15 +123,15 @@ def _runs_module(frame: FrameType, module_call: CodeType | None) -> bool:
 class Locator:
     """Turns stacks into spans."""
 
-    def __init__(self, inventory: Inventory) -> None:
-        self.inventory = inventory
+    def __init__(self, module_index: ModuleIndex) -> None:
+        self.module_index = module_index
 
     def span(self, stack: Stack | None, label: str, *, op: str | None = None, role: str = "origin") -> Span | None:
         """The innermost line of the user's code, with the innermost running module."""
         if stack is None:
             return None
-        frame = stack.user_frame(self.inventory.ownership)
-        name, module = next(((n, m) for _, m in stack.modules if (n := self.inventory.name_of(m))), (None, None))
+        frame = stack.user_frame(self.module_index.ownership)
+        name, module = next(((n, m) for _, m in stack.modules if (n := self.module_index.name_of(m))), (None, None))
         if frame is None and module is None:
             return None
         place = Span() if frame is None else frame_span(frame)
@@ -144,7 +144,7 @@ class Locator:
 
     def library(self, stack: Stack) -> tuple[Span, ...]:
         """The innermost library frame below the user's line, preferring any library to torch itself."""
-        owns = self.inventory.ownership.owns_file
+        owns = self.module_index.ownership.owns_file
         below = [
             frame
             for frame in itertools.takewhile(lambda frame: not owns(frame.code.co_filename), stack.frames)

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lightning_gradguard.sentinel.inventory import parameters_of
+from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.tensors import IdentityMap, notation, storage_of, values_of
 from lightning_gradguard.trace.places import Place, Places, byte_extent

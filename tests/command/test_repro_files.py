@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_gradguard.report import repro_files
+from lightning_gradguard.repro import files as repro_files
 from tests.command.programs import SAFE_LOG, fail, positive, source
 
 FROZEN = Path(__file__).parent / "format1"

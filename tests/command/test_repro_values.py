@@ -16,8 +16,8 @@ import safetensors.torch
 import torch
 
 from lightning_gradguard.report.files import UnreadableFile
-from lightning_gradguard.report.repro_decode import Decoder, StandIn
-from lightning_gradguard.report.repro_encode import Parcel
+from lightning_gradguard.repro.decode import Decoder, StandIn
+from lightning_gradguard.repro.encode import Parcel
 from lightning_gradguard.support.ownership import Ownership
 
 

@@ -16,7 +16,7 @@ from benchmarks import loopback
 from tests.harness import DEVICE, state_of
 
 _SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(["pytest", "lightning", "lightning_gradguard.callbacks.guards"])
+_SERVER.set_forkserver_preload(["pytest", "lightning", "lightning_gradguard.frontends.lightning.guards"])
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import torch.distributed as dist
 
-from lightning_gradguard.response.ranks import Ranks
+from lightning_gradguard.distributed.gloo import GlooCommunicator
 from tests.distributed.launch import launch
 
 FITS = 60
@@ -12,7 +12,7 @@ def short_fits(rank):
     dist.init_process_group("gloo")
     totals = []
     for _ in range(FITS):
-        ranks = Ranks(patience=20)
+        ranks = GlooCommunicator(patience=20)
         ranks.open()
         totals.append([ranks.total([rank + step] * length, step) for step, length in enumerate((2, 3, 2))])
         ranks.close()

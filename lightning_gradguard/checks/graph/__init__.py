@@ -1,0 +1,1 @@
+"""Faults of autograd's graph: cut, freed or overwritten."""

@@ -1,0 +1,1 @@
+"""NaN and infinity in the batch, the step and the state."""

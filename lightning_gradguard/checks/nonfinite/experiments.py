@@ -1,0 +1,165 @@
+"""Experiments on a failing step: run it again with something changed, and see whether it still fails."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_gradguard.engine.run import Run
+from lightning_gradguard.finding import Finding
+from lightning_gradguard.monitor.module_index import parameters_of
+from lightning_gradguard.replay.sandbox import ReplayFailed, stop
+from lightning_gradguard.replay.snapshot import Step
+from lightning_gradguard.support import words
+from lightning_gradguard.support.nested import batch_size, list_position, map_arrays, nonfinite_fields
+from lightning_gradguard.support.tensors import floats_of, is_nonfinite
+from lightning_gradguard.trace.rows import rows_where
+from lightning_gradguard.trace.tracer import Observer
+
+Change = Callable[[Any], Any]
+
+_MOST_ROWS_TRIED = 12
+_OPS_FOR_ROWS = 2000
+_MOST_WIDENED = 2**20  # parameters
+
+
+class _Outcome(Observer):
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        self.twins: dict[int, Tensor] = {}
+        self.failed = False
+
+    def on_loss(self, loss: Tensor) -> None:
+        if is_nonfinite(loss):
+            self.failed = True
+            stop()
+
+    def on_optimizer_step(self, optimizer: Any) -> None:
+        if optimizer is self._optimizer:
+            gradients = (self.twins.get(id(parameter), parameter).grad for parameter in parameters_of(optimizer))
+            self.failed |= any(gradient is not None and is_nonfinite(gradient) for gradient in gradients)
+
+
+def fails_with(run: Run, step: Step, optimizer: Any, change: Change, dtype: torch.dtype | None = None) -> bool | None:
+    """Whether the step is non-finite with this change to its batch; None if it raises instead."""
+    with run.sandbox.open(step, alone=True) as stage:
+        outcome = _Outcome(optimizer)
+        stage.arguments = (change(stage.arguments[0]), *stage.arguments[1:])
+        if dtype is not None:
+            outcome.twins = stage.widen(dtype)
+        stage.observe(outcome)
+        if stage.run() is not None or (stage.collectives.guessed and outcome.failed):
+            return None
+        if optimizer is not None:
+            stage.finish(partial(outcome.on_optimizer_step, optimizer))
+        return outcome.failed
+
+
+def triage(run: Run, step: Step, optimizer: Any, finding: Finding, ops: int) -> list[str]:
+    """Was it the data or the precision? ``ops`` is the length of the step's trace, and so the cost of one try."""
+    seen: list[str] = []
+    if run.why_no_replay(step) is not None:
+        return seen
+    # The line is known already, and must not be lost for the sake of an experiment.
+    with contextlib.suppress(ReplayFailed):
+        rows, observation = _try_rows(run, step, optimizer, finding.samples, tries=max(2, _OPS_FOR_ROWS // max(ops, 1)))
+        seen += filter(None, [observation])
+        if finding.kind != "nonfinite_input" and (dtype := _wider_type(run)) is not None:
+            failed = fails_with(run, step, optimizer, partial(_select, rows=rows), dtype)
+            name = "fp32" if dtype is torch.float32 else "fp64"
+            seen += [] if failed is None else [f"{'fails' if failed else 'finite'} in {name}{' too' * failed}"]
+    return seen
+
+
+def _try_rows(
+    run: Run, step: Step, optimizer: Any, suspects: Sequence[int], tries: int
+) -> tuple[list[int] | None, str]:
+    """Rows that were seen to fail by themselves, if any were, and what was seen."""
+    size = batch_size(step.batch)
+    if size is None or size < 2:
+        return None, ""
+
+    def fails(rows: Sequence[int]) -> bool | None:
+        return fails_with(run, step, optimizer, partial(_select, rows=list(rows)))
+
+    alone = None
+    if not 0 < len(suspects) < size:
+        alone = list(range(size))
+        while len(alone) > 1 and tries >= 2:
+            halves = alone[: len(alone) // 2], alone[len(alone) // 2 :]
+            outcomes, tries = [fails(half) for half in halves], tries - 2
+            if all(outcomes) and len(alone) == size:
+                return halves[0], "fails on any rows tried: each half of the batch fails alone"
+            if outcomes not in ([True, False], [False, True]):
+                break
+            alone = halves[outcomes.index(True)]
+        if len(alone) == size:
+            return None, ""
+        if len(alone) == size - size // 2 or len(alone) == size // 2:  # the other half has been tried just now
+            return alone, f"finite without {words.rows(alone)}"
+        suspects = alone
+    failed = fails([row for row in range(size) if row not in suspects])
+    return alone, "" if failed is None else f"{'still fails' if failed else 'finite'} without {words.rows(suspects)}"
+
+
+def _select(batch: Any, rows: list[int] | None) -> Any:
+    size = batch_size(batch)
+    return batch if rows is None else map_arrays(batch, lambda a: a[rows] if a.shape[:1] == (size,) else a)
+
+
+def _wider_type(run: Run) -> torch.dtype | None:
+    """Converting the weights takes memory that a large model does not have to spare. Leaving autocast does not."""
+    parameters = [p for p in run.module_index.parameters.values() if p.is_floating_point()]
+    small = sum(parameter.numel() for parameter in parameters) <= _MOST_WIDENED
+    if run.host.precision.endswith("mixed") or "16" in run.host.precision:
+        return torch.float32 if small or all(parameter.dtype is torch.float32 for parameter in parameters) else None
+    return torch.float64 if small and run.host.precision.startswith("32") and run.host.device.type != "mps" else None
+
+
+def harmful_rows(run: Run, step: Step, optimizer: Any, field: str) -> tuple[int, ...]:
+    """The rows whose non-finite values do harm. Others may hold some too, as marks for what is missing."""
+    size, fields = batch_size(step.batch), nonfinite_fields(step.batch)
+    if size is None or field not in fields or fields[field].shape[:1] != (size,):
+        return () if size is not None or (position := list_position(field)) is None else (position,)
+    rows = {
+        name: rows_where(~values.isfinite(), size)
+        for name, values in fields.items()
+        if values.shape[:1] == (size,) and floats_of(values) is values
+    }
+    blamed = rows.get(field, ())
+    candidates = sorted(set().union(*rows.values()))
+    if len(candidates) > _MOST_ROWS_TRIED:
+        candidates = list(blamed)
+    if not 1 < len(candidates) <= _MOST_ROWS_TRIED or run.why_no_replay(step) is not None:
+        return blamed
+
+    def fails_alone(kept: Collection[int]) -> bool:
+        return fails_with(run, step, optimizer, lambda batch: _mended(batch, size, kept)) is not False
+
+    deadline, harmful = run.sandbox.deadline, []
+    if fails_alone(()):
+        return blamed  # the stand-in values fail too, so the experiment can tell nothing
+    for row in candidates:
+        if deadline.remaining < deadline.seconds / 2:
+            return blamed
+        harmful += [row] if fails_alone((row,)) else []
+    return tuple(harmful) or blamed
+
+
+def _mended(batch: Any, size: int, kept: Collection[int]) -> Any:
+    """The batch with ordinary values in place of the non-finite ones, except in the ``kept`` rows."""
+
+    def mend(array: Any) -> Any:
+        if not isinstance(array, Tensor) or floats_of(array) is not array or array.shape[:1] != (size,):
+            return array
+        broken = ~array.isfinite()
+        finite = array.detach()[~broken]
+        broken[list(kept)] = False
+        return array.masked_fill(broken, finite[finite.abs().argsort()[len(finite) // 2]] if len(finite) else 1)
+
+    return map_arrays(batch, mend)

@@ -1,0 +1,103 @@
+"""`nonfinite_state`: a weight, buffer, optimizer state or learning rate that is not finite."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from lightning_gradguard.checks.nonfinite.value_findings import evidence_for, label_for, op_name
+from lightning_gradguard.finding import Certainty, Finding, Span
+from lightning_gradguard.monitor.state import Poison
+from lightning_gradguard.support import words
+from lightning_gradguard.trace.provenance import Cause
+from lightning_gradguard.trace.stack import Locator, Stack
+
+_RESUME = "resume from an earlier checkpoint"
+
+
+def _finding(poisons: Sequence[Poison], when: str, help: str, certainty: Certainty = "observed") -> Finding:
+    first = poisons[0]
+    subject = words.names([poison.label for poison in poisons], most=3)
+    return Finding(
+        "nonfinite_state",
+        "error",
+        f"{first.values.word} in {first.role} {subject} {when}",
+        help,
+        certainty,
+        optimizer=first.optimizer,
+        parameters=tuple(dict.fromkeys(poison.name for poison in poisons)),
+        evidence={poison.label: poison.values.as_json() for poison in poisons[:4]},
+    )
+
+
+def from_the_start(poisons: Sequence[Poison]) -> Finding:
+    return _finding(
+        poisons,
+        "before the first update",
+        "check the checkpoint that was loaded, and that every tensor made by `torch.empty`, on the meta device or by "
+        "resizing an embedding is initialised",
+    )
+
+
+def after_update(
+    poisons: Sequence[Poison], optimizer: Any, index: int, norm: float, origin: Span | None, certain: bool
+) -> Finding:
+    half = any(poison.tensor.dtype is torch.float16 for poison in poisons)
+    epsilons = [group["eps"] for group in optimizer.param_groups if isinstance(group.get("eps"), int | float)]
+    if any(epsilon < (3e-8 if half else 1e-37) for epsilon in epsilons) and any(p.values.nan for p in poisons):
+        help = f"`eps={min(epsilons):g}` is zero{' in fp16' if half else ''}, so an entry with no gradient gets 0/0: "
+        help += "use `eps=1e-4` or more, or train in `16-mixed` or bf16" if half else "use `eps=1e-8`"
+    elif norm * norm > torch.finfo(torch.float16 if half else torch.float32).max:
+        help = (
+            f"the gradient norm was {norm:.3g}, too large to square: clip gradients (`gradient_clip_val`), "
+            f"look for an outlier in this batch, and {_RESUME}"
+        )
+    else:
+        help = f"check the learning rate, weight decay and any division in the optimizer's update, and {_RESUME}"
+    when = f"after `{type(optimizer).__name__}` stepped"
+    finding = _finding(poisons, when, help, "observed" if certain else "unlocated")
+    notes = ["the loss and all gradients of that step were finite"]
+    if not certain:
+        notes.append("it was found one step later, so code that ran between the two steps may have written it instead")
+    return dataclasses.replace(finding, origin=origin, optimizer=index, notes=tuple(notes))
+
+
+def since(poisons: Sequence[Poison], clean_step: int) -> Finding:
+    help = f"look for code that writes to it outside the optimizer, such as an average or a reset, and {_RESUME}"
+    finding = _finding(poisons, "from a write that was not seen", help, "unlocated")
+    return dataclasses.replace(finding, notes=(f"it was last known to be finite at global step {clean_step}",))
+
+
+def written_by(poisons: Sequence[Poison], writer: Stack, name: str, locator: Locator, cause: Cause | None) -> Finding:
+    """``cause`` is where the value was made, if the replay made it again."""
+    origin = locator.span(writer, f"`{op_name(name)}` writes {poisons[0].values.word} here", op=op_name(name))
+    help = "make the value finite before it is stored: put a floor under any divisor, and leave out empty groups"
+    if "batch_norm" in name:
+        help = "its input is too large, or not finite: mask fill values and normalise the data before this layer"
+    finding = _finding(poisons, "from a side effect of the step", help, "observed" if cause is None else "reproduced")
+    finding = dataclasses.replace(finding, origin=origin, related=locator.library(writer))
+    if cause is None:
+        return dataclasses.replace(finding, notes=("no other line of the step or its hooks writes to it",))
+    if cause.op is None:
+        return dataclasses.replace(finding, notes=(f"the value came from {cause.place}",) if cause.place else ())
+    made = locator.related(cause.op.source[1], label_for(cause), "made", op=op_name(cause.op.name))
+    if origin is not None:
+        made = tuple(span for span in made if (span.file, span.line) != (origin.file, origin.line))
+    inputs = {key: value for key, value in evidence_for(cause).items() if key in ("input", "input 1")}
+    return dataclasses.replace(finding, related=(*made, *finding.related), evidence=finding.evidence | inputs)
+
+
+def learning_rate(index: int, rates: Sequence[float]) -> Finding:
+    return Finding(
+        "nonfinite_state",
+        "error",
+        f"the learning rate of optimizer {index} is not finite",
+        "check the schedule at this step: a warm-up of length zero, or a step past the end of a decay, gives 0/0 or "
+        "a root of a negative number",
+        "observed",
+        optimizer=index,
+        evidence={"learning rates": ", ".join(map(str, rates))},
+    )

@@ -1,0 +1,1 @@
+"""Runs that go on, but do not learn as they should."""

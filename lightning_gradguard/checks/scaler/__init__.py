@@ -1,0 +1,1 @@
+"""Misuse of a GradScaler, and a collapsing loss scale."""

@@ -1,0 +1,1 @@
+"""The ranks' own channel."""

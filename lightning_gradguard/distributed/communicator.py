@@ -1,0 +1,68 @@
+"""What a process can ask of the job's other ranks. On its own, it answers for itself."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lightning_gradguard.finding import Finding
+from lightning_gradguard.replay.collectives import Gather
+from lightning_gradguard.replay.replayable import Moment
+
+
+class ChannelLost(Exception):
+    """The ranks can no longer agree. Each goes on by itself."""
+
+
+class PeerFailed(Exception):
+    """Another rank has stopped on its own, for this reason."""
+
+    def __init__(self, finding: Finding) -> None:
+        self.finding = finding
+
+
+class Communicator:
+    def __init__(self, rank: int = 0, world_size: int = 1) -> None:
+        self.rank, self.world_size = rank, world_size
+
+    @property
+    def in_agreement(self) -> bool:
+        """Whether a decision taken here is the whole job's."""
+        return self.world_size == 1
+
+    def total(self, values: Sequence[float], occasion: int) -> Sequence[float]:
+        """Sum over all ranks, which must all call this for the same ``occasion``."""
+        return values
+
+    def begin_round(self) -> None:
+        """All ranks have agreed on a fault, and begin to look into it."""
+
+    def gather_for(self, moment: Moment) -> Gather | None:
+        """Between `begin_round` and `choose`: how a replay of this batch gets its peers' share of a collective."""
+        return None
+
+    def choose(self, finding: Finding | None) -> Finding | None:
+        """The best of all ranks' explanations of a fault that they have agreed on."""
+        return finding
+
+    def settle(self) -> None:
+        """Wait until every rank has the chosen finding on disk."""
+
+    def claim(self, finding: Finding) -> bool:
+        """Whether this rank is the first to report something that others may see too."""
+        return True
+
+    def all_say(self, statement: str, seconds: float | None) -> bool:
+        """Whether every rank makes this statement in time. None is as long as a rank ever waits."""
+        return True
+
+    def begin_failure(self) -> None:
+        """This rank has met an exception, and is looking into it."""
+
+    def end_failure(self, finding: Finding | None) -> Finding | None:
+        """Offer an explanation of why this rank stops; return the job's, which is the first one offered."""
+        return finding
+
+    def release(self, *, abort: bool) -> None:
+        """Just before raising. With ``abort``, free the peers that would wait for this rank for ever."""
+
+    def close(self) -> None: ...

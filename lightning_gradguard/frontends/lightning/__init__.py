@@ -1,0 +1,1 @@
+"""The callbacks, for `lightning.pytorch` and `pytorch_lightning`."""

@@ -1,0 +1,164 @@
+"""The Trainer as the engine sees it, and the rehearsal of a step without the Trainer's loops."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_gradguard.frontends.lightning import lightning_private
+from lightning_gradguard.frontends.lightning.packages import is_a, package_of
+from lightning_gradguard.monitor.module_index import ModuleIndex
+from lightning_gradguard.replay.replayable import Actions, Moment
+from lightning_gradguard.support import torch_private
+from lightning_gradguard.support.ownership import in_package
+from lightning_gradguard.support.patches import Patches
+from lightning_gradguard.trace.stack import boundary
+
+_FRAMEWORK = ("lightning", "pytorch_lightning", "lightning_gradguard")
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+def _implements(owner: object, name: str) -> bool:
+    function = inspect.unwrap(getattr(owner, name, _nothing))
+    code = getattr(function, "__code__", None)
+    return code is None or not in_package(code.co_filename, *_FRAMEWORK)
+
+
+class LightningAdapter:
+    def __init__(self, trainer: Any, module: Any, unreplayable: str | None) -> None:
+        self._trainer, self._module = trainer, module
+        self.module_index = ModuleIndex(module)
+        self.device: torch.device = trainer.strategy.root_device
+        self.automatic = bool(module.automatic_optimization)
+        self.unreplayable = unreplayable
+        self.sharded = is_a(trainer.strategy, "FSDPStrategy", "ModelParallelStrategy")
+        self.clips_by_value = bool(trainer.gradient_clip_val) and trainer.gradient_clip_algorithm == "value"
+        self.compiled = lightning_private.is_compiled(module) or torch_private.is_compiled(module.training_step)
+        self.precision = str(trainer.precision_plugin.precision)
+        model = trainer.strategy.model
+        self.ddp = model if isinstance(model, DistributedDataParallel) else None
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
+
+    @property
+    def optimizers(self) -> list[Any]:
+        optimizers: list[Any] = self._trainer.strategy.optimizers
+        return optimizers
+
+    def moment(self) -> Moment:
+        trainer = self._trainer
+        return Moment(trainer.current_epoch, lightning_private.batch_index(trainer) or 0, trainer.global_step)
+
+    def stateful(self) -> dict[str, object]:
+        schedulers = [config.scheduler for config in self._trainer.lr_scheduler_configs]
+        return {
+            "": self._module,
+            **{type(callback).__name__ + f"#{index}": callback for index, callback in enumerate(self._own_callbacks())},
+            "datamodule": self._trainer.datamodule,
+            "schedulers": [vars(scheduler) for scheduler in schedulers if not self.automatic],
+        }
+
+    def has_hooks(self, *names: str) -> bool:
+        owners = [self._module, *self._trainer.callbacks]
+        return any(hasattr(owner, name) and _implements(owner, name) for owner in owners for name in names)
+
+    def hold_schedulers(self, patches: Patches) -> None:
+        configs = self._trainer.lr_scheduler_configs
+        if not self.automatic:
+            for config in configs:
+                patches.set(config.scheduler, "step", _nothing)
+            return
+        held = [config.scheduler for config in configs if config.interval == "step"]
+
+        def step_unless_held(step: Callable[..., None], scheduler: Any, *args: Any) -> None:
+            if not any(scheduler is other for other in held):
+                step(scheduler, *args)
+
+        patches.wrap(self._module, "lr_scheduler_step", step_unless_held)
+
+    def isolate(self, patches: Patches, actions: Actions, moment: Moment, *, hooks: bool) -> None:
+        trainer = self._trainer
+        loggers = [module for _, module in self.module_index.modules if is_a(module, "LightningModule")]
+        for owner in (*loggers, *trainer.callbacks):
+            patches.set(owner, "log", _nothing)
+            patches.set(owner, "log_dict", _nothing)
+        patches.on_undo(partial(setattr, trainer, "loggers", trainer.loggers))
+        trainer.loggers = [package_of(trainer, "loggers.logger").DummyLogger() for _ in trainer.loggers]
+        patches.set(trainer, "save_checkpoint", _nothing)
+        patches.on_undo(partial(setattr, trainer, "should_stop", trainer.should_stop))
+        lightning_private.set_clock(trainer, patches, moment)
+        patches.set(trainer.strategy, "backward", partial(self._backward, actions, hooks))
+        wrappers = self._module.optimizers()
+        for wrapper in wrappers if isinstance(wrappers, list) else [wrappers]:
+            patches.set(wrapper, "step", partial(self._step, actions, hooks, wrapper.optimizer))
+
+    @boundary
+    def replay_step(self, arguments: tuple[Any, ...], actions: Actions, *, hooks: bool, plain: bool) -> None:
+        with contextlib.nullcontext() if plain else self._trainer.precision_plugin.train_step_context():
+            output = self._module.training_step(*arguments)
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if not self.automatic:
+            return
+        optimizer = self.optimizers[0]
+        self._call(hooks, "on_before_zero_grad", optimizer)
+        optimizer.zero_grad()
+        if isinstance(loss, Tensor):
+            self._backward(actions, hooks, loss / self._trainer.accumulate_grad_batches, optimizer)
+        self._step(actions, hooks, optimizer)
+
+    @boundary
+    def replay_between_batches(self, arguments: tuple[Any, ...], moment: Moment) -> None:
+        outputs = {"loss": torch.zeros((), device=self.device)}
+        self._call(True, "on_train_batch_end", outputs, arguments[0], moment.batch_idx)
+        self._call(True, "on_train_batch_start", arguments[0], moment.batch_idx + 1)
+
+    def _backward(
+        self, actions: Actions, hooks: bool, loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        actions.note_loss(loss)
+        scaled = loss if self.scaler is None else actions.scale(loss)
+        self._call(hooks, "on_before_backward", scaled)
+        self._module.backward(scaled, *args, **kwargs)
+        self._call(hooks, "on_after_backward")
+        return scaled.detach()
+
+    def _step(
+        self, actions: Actions, hooks: bool, optimizer: Any, closure: Callable[[], Any] | None = None, **_: Any
+    ) -> Any:
+        with torch.enable_grad():
+            result = None if closure is None else closure()
+        if not torch_private.unscales_itself(optimizer):
+            actions.unscale(optimizer)
+        self._call(hooks, "on_before_optimizer_step", optimizer)
+        if hooks and self.automatic and _implements(self._module, "configure_gradient_clipping"):
+            trainer = self._trainer
+            self._module.configure_gradient_clipping(
+                optimizer, trainer.gradient_clip_val, trainer.gradient_clip_algorithm
+            )
+        actions.step(optimizer)
+        lightning_private.count_manual_step(self._trainer)
+        return result
+
+    def _call(self, enabled: bool, hook: str, *args: Any) -> None:
+        """Only the user's own hooks are rehearsed: a library's may save, upload or draw."""
+        if enabled:
+            for callback in self._own_callbacks():
+                if _implements(callback, hook):
+                    getattr(callback, hook)(self._trainer, self._module, *args)
+            getattr(self._module, hook)(*args)
+
+    def _own_callbacks(self) -> list[Any]:
+        owns = self.module_index.ownership.owns_type
+        return [
+            c for c in self._trainer.callbacks if owns(type(c)) and not is_a(c, "Checkpoint", "ProgressBar", "Guard")
+        ]

@@ -1,0 +1,211 @@
+"""The public callbacks: thin hooks over one shared session."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from lightning_gradguard import options
+from lightning_gradguard.core import internal_error
+from lightning_gradguard.core.reporter import say
+from lightning_gradguard.finding import AUTOGRAD_KINDS, NONFINITE_KINDS, SCALER_KINDS, Finding
+from lightning_gradguard.frontends.lightning import lightning_private
+from lightning_gradguard.frontends.lightning.coverage import coverage_of
+from lightning_gradguard.frontends.lightning.packages import Callback, is_a
+from lightning_gradguard.frontends.lightning.session import Session
+from lightning_gradguard.report import files
+from lightning_gradguard.report.text import render
+
+# At the top level of a checkpoint, and not under "callbacks": one record serves any mix of guards, and Lightning
+# asks for no missing callback when the run is resumed without them.
+CHECKPOINT_KEY = "gradguard"
+
+
+class Guard(Callback):
+    _kinds: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(
+        self,
+        action: str = "raise",
+        *,
+        report_dir: str | os.PathLike[str] | None = None,
+        ignore: str | Sequence[str | dict[str, str]] | None = (),
+        save_repro: bool = False,
+        audit: bool = False,
+        spike_factor: float = 50.0,
+        time_limit: float = 60.0,
+        skip_spikes: bool = False,
+        hold_scheduler: bool = False,
+        max_consecutive_skips: int | float = 10,
+        max_skip_share: float = 0.25,
+        repro_megabytes: float = 1024.0,
+        log_statistics: bool = False,
+        log_depth: int = 0,
+        **unknown: Any,
+    ) -> None:
+        """
+        Args:
+            action: On an error: ``"raise"`` before the update, ``"skip"`` the update, or only ``"warn"``.
+            report_dir: Where findings are written. By default, ``gradguard/`` in the Trainer's log directory.
+            ignore: Kinds to leave alone, or ``"kind:glob"`` over parameter and module names.
+            save_repro: Also store the failing batches and the state before them, for ``gradguard replay``.
+            audit: Replay the first steps, to find overwritten tensors that torch cannot see.
+            spike_factor: A gradient norm this many times its recent median is a spike.
+            time_limit: Seconds that one diagnosis may take.
+            skip_spikes: With ``action="skip"``, also drop the updates of gradient spikes.
+            hold_scheduler: With ``action="skip"``, keep per-step schedulers from advancing on a skipped step.
+            max_consecutive_skips: Stop when more steps than this would be skipped in a row.
+            max_skip_share: Stop when more than this share of the last 100 steps would be skipped.
+            repro_megabytes: The most that one repro may hold.
+            log_statistics: Also log what `GradientMonitor` logs.
+            log_depth: With ``log_statistics``, also log the norm of each module down to this depth.
+
+        Raises:
+            TypeError: For an unknown option.
+            ValueError: For a value that an option cannot take.
+        """
+        valid = [name for name in inspect.signature(Guard).parameters if name != "unknown"]
+        options.reject_unknown(type(self).__name__, unknown, valid)
+        self._options = options.Options(
+            kinds=self._kinds,
+            action=options.parse_action(action),
+            report_dir=options.parse_directory("report_dir", report_dir),
+            ignore=options.parse_ignore(ignore),
+            save_repro=options.parse_flag("save_repro", save_repro),
+            repro_megabytes=options.parse_number("repro_megabytes", repro_megabytes, above=0),
+            audit=options.parse_flag("audit", audit),
+            spike_factor=options.parse_number("spike_factor", spike_factor, above=1),
+            time_limit=options.parse_number("time_limit", time_limit, above=0, at_most=86400),
+            skip_spikes=options.parse_flag("skip_spikes", skip_spikes),
+            hold_scheduler=options.parse_flag("hold_scheduler", hold_scheduler),
+            max_consecutive_skips=options.parse_count("max_consecutive_skips", max_consecutive_skips),
+            max_skip_share=options.parse_number("max_skip_share", max_skip_share, above=0, at_most=1),
+            log_statistics=options.parse_flag("log_statistics", log_statistics),
+            log_depth=options.parse_count("log_depth", log_depth, least=0),
+        )
+        self.findings: list[Finding] = []
+        self._session: Session | None = None
+        self._logs = False
+        self._saved: dict[str, Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_session": None}
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit" and trainer.global_step == 0:
+            self._saved = None  # another Trainer's counters; a checkpoint's arrive after this
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        present = dict.fromkeys(callback for callback in trainer.callbacks if isinstance(callback, Guard))
+        guards = sorted(present, key=lambda guard: (not guard._kinds, isinstance(guard, EnvironmentGuard)))
+        if self is not guards[0] or self._session is not None:
+            return
+        coverage, self._logs = coverage_of(trainer, pl_module), any(guard._options.log_statistics for guard in guards)
+        if coverage.notice is not None and trainer.is_global_zero:
+            say(f"gradguard: {coverage.notice}\n")
+        if not coverage.active:
+            return
+
+        def record(finding: Finding) -> None:
+            for guard in guards:
+                if finding.kind in (*guard._kinds, "internal_error"):
+                    guard.findings.append(finding)
+
+        try:
+            session = Session(trainer, pl_module, coverage, [guard._options for guard in guards], record)
+            session.open(self._saved)
+        except Exception as error:
+            record(failure := internal_error.finding_for("starting, and is off", error))
+            say(render(failure))
+        else:
+            self._session = session
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if self._session is not None:
+            self._session.begin_batch()
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self._session is not None:
+            self._session.seam.end_batch()
+        if self._logs and lightning_private.logs_this_batch(trainer):
+            values = {"active": 0.0} if self._session is None else self._session.statistics()
+            for logger in trainer.loggers:
+                logger.log_metrics(
+                    {f"gradguard/{k}": v for k, v in values.items()}, lightning_private.logged_step(trainer)
+                )
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._session is not None:
+            self._session.engine.end_run()
+            self._close()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self._session is not None and isinstance(exception, Exception):
+            self._session.engine.on_outside_error(exception)
+        elif is_a(exception, "ProcessRaisedException"):  # only the text of a spawned worker's error comes back
+            self.findings += [found for found in files.named_in(str(exception)) if found.kind in self._kinds]
+        self._close()
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._close()
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        state = self._saved if self._session is None else self._session.state_dict()
+        if state is not None and (self._session is not None or CHECKPOINT_KEY not in checkpoint):
+            checkpoint[CHECKPOINT_KEY] = state
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self._saved = checkpoint.get(CHECKPOINT_KEY)
+
+    def _close(self) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            self._saved = session.state_dict()
+            session.close()
+
+
+class GradGuard(Guard):
+    """Every check: non-finite values, autograd's errors and the loss scaler.
+
+    >>> trainer = lightning.Trainer(callbacks=[GradGuard()])  # doctest: +SKIP
+    """
+
+    _kinds = (*NONFINITE_KINDS, *AUTOGRAD_KINDS, *SCALER_KINDS)
+
+
+class NonFiniteGuard(Guard):
+    """NaN and infinity in the batch, the forward pass, the gradients and the state; and gradient spikes."""
+
+    _kinds = NONFINITE_KINDS
+
+
+class AutogradGuard(Guard):
+    """In-place conflicts, cut and freed graphs, and parameters that DDP or the optimizers miss."""
+
+    _kinds = AUTOGRAD_KINDS
+
+
+class ScalerGuard(Guard):
+    """Optimizers with no gradients, misuse of a GradScaler, and a collapsing loss scale."""
+
+    _kinds = SCALER_KINDS
+
+
+class GradientMonitor(Guard):
+    """Logs gradient norms, the loss scale and skipped steps at ``log_every_n_steps``. It checks nothing."""
+
+    def __init__(self, log_depth: int = 0, **unknown: Any) -> None:
+        """
+        Args:
+            log_depth: Also log the norm of each module down to this depth.
+        """
+        options.reject_unknown(type(self).__name__, unknown, ["log_depth"])
+        super().__init__("warn", log_statistics=True, log_depth=log_depth)
+
+
+class EnvironmentGuard(Guard):
+    """The one that ``GRADGUARD=1`` adds. It covers only what the Trainer's own guards do not."""
+
+    _kinds = GradGuard._kinds

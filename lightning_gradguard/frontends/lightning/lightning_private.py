@@ -1,0 +1,57 @@
+"""Every private name of Lightning that the package uses, under the rules of `torch_private`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lightning_gradguard.replay.replayable import Moment
+from lightning_gradguard.support.patches import Patches
+from lightning_gradguard.support.private import MissingName, attribute
+
+# The precision plugin's method that runs `on_before_optimizer_step` and then clips.
+BEFORE_STEP = "_after_closure"
+# ModelCheckpoint's method behind `save_last="link"`.
+LINK_CHECKPOINT = "_link_checkpoint"
+_MANUAL_STEPS = "fit_loop.epoch_loop.manual_optimization.optim_step_progress.total"
+
+
+def is_compiled(module: object) -> bool:
+    return getattr(module, "_compiler_ctx", None) is not None
+
+
+def batch_index(trainer: object) -> int | None:
+    try:
+        return max(int(attribute(trainer, "fit_loop.epoch_loop.batch_idx")), 0)
+    except MissingName:
+        return None
+
+
+def set_clock(trainer: object, patches: Patches, moment: Moment) -> None:
+    """Make `global_step` and `current_epoch` read as given, until the patches come off."""
+    automatic = attribute(trainer, "fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total")
+    patches.set(automatic, "completed", moment.global_step)
+    steps = attribute(trainer, _MANUAL_STEPS)
+    before = steps.completed
+    steps.completed = moment.global_step
+    patches.on_undo(lambda: setattr(steps, "completed", before))
+    patches.set(attribute(trainer, "fit_loop.epoch_progress.current"), "completed", moment.epoch)
+
+
+def count_manual_step(trainer: object) -> None:
+    attribute(trainer, _MANUAL_STEPS).completed += 1
+
+
+def logs_this_batch(trainer: Any) -> bool:
+    """Whether Lightning will write its own metrics at the end of the running batch."""
+    try:
+        due = attribute(trainer, "_logger_connector.should_update_logs")
+        return bool(due) and not attribute(trainer, "fit_loop._should_accumulate")()
+    except MissingName:
+        return bool(trainer.log_every_n_steps) and trainer.global_step % trainer.log_every_n_steps == 0
+
+
+def logged_step(trainer: Any) -> int:
+    try:
+        return int(attribute(trainer, "fit_loop.epoch_loop._batches_that_stepped"))
+    except MissingName:
+        return int(trainer.global_step)

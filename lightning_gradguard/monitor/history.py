@@ -1,0 +1,65 @@
+"""The last optimizer steps, as the numbers that the sentinel read anyway."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import Tensor
+
+from lightning_gradguard.monitor.module_index import ModuleIndex
+
+Event = Literal["skipped", "overflow", "spike", "fault"]
+
+_LENGTH = 200
+_REPORTED_DEPTH = 2
+_MOST_MODULES = 24
+
+
+@dataclass(slots=True)
+class Entry:
+    global_step: int
+    optimizer: int
+    loss: float | None
+    norm: float
+    scale: float | None
+    event: Event | None
+    parameters: Sequence[Tensor]
+    norms: Sequence[float]
+
+
+class History:
+    def __init__(self, module_index: ModuleIndex) -> None:
+        self._module_index = module_index
+        self.entries: deque[Entry] = deque(maxlen=_LENGTH)
+
+    def as_evidence(self) -> dict[str, Any]:
+        if not self.entries:
+            return {}
+        columns = ("global_step", "optimizer", "loss", "norm", "scale", "event")
+        history = {column: [getattr(entry, column) for entry in self.entries] for column in columns}
+        modules = module_of_each(self._module_index, _REPORTED_DEPTH)
+        if len(set(modules.values())) > _MOST_MODULES:
+            modules = module_of_each(self._module_index, 1)
+        rows = [square_norms_by_module(modules, entry.parameters, entry.norms) for entry in self.entries]
+        names = list(dict.fromkeys(name for row in rows for name in row))[:_MOST_MODULES]
+        norms = {name: [math.sqrt(row[name]) if name in row else None for row in rows] for name in names}
+        return {"history": history, "module_norms": {"global_step": history["global_step"], "norms": norms}}
+
+
+def module_of_each(module_index: ModuleIndex, depth: int) -> dict[int, str]:
+    """By each parameter's id, the module that holds it, cut to ``depth``. One at the top stands for itself."""
+    return {id(p): ".".join(name.split(".")[:-1][:depth]) or name for name, p in module_index.parameters.items()}
+
+
+def square_norms_by_module(
+    modules: dict[int, str], parameters: Sequence[Tensor], norms: Sequence[float]
+) -> dict[str, float]:
+    squares: dict[str, float] = {}
+    for parameter, norm in zip(parameters, norms, strict=True):
+        if (name := modules.get(id(parameter))) is not None:
+            squares[name] = squares.get(name, 0.0) + norm * norm
+    return squares

@@ -1,0 +1,108 @@
+"""Each optimizer's dealings with a loss scaler. Everything here is known on the host, and nothing is read for it."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from torch import Tensor
+
+from lightning_gradguard.monitor.grad_stats import Stamp
+from lightning_gradguard.monitor.module_index import parameters_of, raw_optimizer
+from lightning_gradguard.support.torch_private import ids_and_versions
+
+Site = TypeVar("Site")  # where a call was made
+
+_MOST_BACKWARDS = 64
+
+
+@dataclass
+class ScaledBackward(Generic[Site]):
+    site: Site
+    scaler: Any
+    # Set when the scaler is updated while these gradients still wait for their step.
+    scale: float | None = None
+    updated_at: Site | None = None
+
+
+@dataclass
+class Unscale(Generic[Site]):
+    site: Site
+    scaler: Any
+    key: object  # the object that the scaler was given, under whose id it keeps its record
+
+
+@dataclass
+class Account(Generic[Site]):
+    optimizer: Any
+    backwards: list[ScaledBackward[Site]] = field(default_factory=list)
+    unscales: list[Unscale[Site]] = field(default_factory=list)
+    spent_at: Site | None = None  # the step that used the gradients which are still there
+    edited: bool = False  # something other than a scaled backward changed the gradients
+    stamp: Stamp = field(default_factory=list)
+    _gradients: list[weakref.ref[Any]] = field(default_factory=list)
+
+    def restamp(self) -> None:
+        gradients = self._present()
+        self.stamp = ids_and_versions(gradients)
+        self._gradients = [weakref.ref(gradient) for gradient in gradients if gradient is not None]
+
+    def changed(self) -> bool:
+        # A new gradient often takes the address, and so the id, of the one that was just dropped.
+        return ids_and_versions(self._present()) != self.stamp or any(ref() is None for ref in self._gradients)
+
+    def _present(self) -> list[Tensor | None]:
+        return [parameter.grad for parameter in parameters_of(self.optimizer)]
+
+    def reconcile(self) -> None:
+        """Account for whatever happened to the gradients out of the scaler's sight."""
+        if self.changed():
+            self.restamp()
+            self.spent_at, self.edited = None, any(self.stamp)
+            if not self.edited:
+                self.backwards.clear()
+
+
+class Ledger(Generic[Site]):
+    def __init__(self) -> None:
+        self._accounts: dict[int, Account[Site]] = {}
+        self._scales: dict[int, float] = {}  # as last read, by the id of the scaler
+        self.last_update: Site | None = None
+
+    def open_accounts(self, optimizers: list[Any]) -> None:
+        self._accounts = {id(o): self._accounts.get(id(o)) or Account(o) for o in optimizers}
+
+    @property
+    def accounts(self) -> list[Account[Site]]:
+        return list(self._accounts.values())
+
+    def account(self, optimizer: Any) -> Account[Site] | None:
+        return self._accounts.get(id(raw_optimizer(optimizer)))
+
+    def after_backward(self, scaler: Any, site: Site) -> None:
+        for account in self._accounts.values():
+            if account.changed():
+                account.restamp()
+                account.spent_at = None
+                if len(account.backwards) < _MOST_BACKWARDS:
+                    account.backwards.append(ScaledBackward(site, scaler))
+
+    def note_scale(self, scaler: Any, scale: float) -> None:
+        self._scales[id(scaler)] = scale
+
+    def after_step(self, account: Account[Site], site: Site) -> None:
+        account.spent_at = site if account.backwards else account.spent_at
+        account.backwards.clear()
+        account.edited = False
+
+    def after_update(self, scaler: Any, site: Site) -> None:
+        scale, self.last_update = self._scales.pop(id(scaler), None), site
+        for account in self._accounts.values():
+            if any(unscale.scaler is scaler for unscale in account.unscales):
+                account.spent_at = site if account.backwards else account.spent_at
+                account.backwards.clear()
+                account.unscales.clear()
+            for backward in account.backwards:
+                if backward.scaler is scaler and backward.updated_at is None:
+                    backward.scale, backward.updated_at = scale, site

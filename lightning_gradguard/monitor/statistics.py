@@ -1,0 +1,57 @@
+"""Gradient statistics for the Trainer's loggers."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torchmetrics import MaxMetric, MeanMetric, MetricCollection
+
+from lightning_gradguard.monitor.grad_stats import GradStats
+from lightning_gradguard.monitor.history import module_of_each, square_norms_by_module
+from lightning_gradguard.monitor.module_index import ModuleIndex
+
+
+class Statistics:
+    """The norms that arrive here are the whole job's already, so the metrics never need a collective of their own."""
+
+    def __init__(self, module_index: ModuleIndex, depth: int) -> None:
+        self._module_index, self._depth = module_index, depth
+        self._norms: defaultdict[int, list[float]] = defaultdict(list)
+        self._by_module: dict[str, float] = {}
+        self._scale: float | None = None
+        aggregates: dict[str, Any] = {
+            "mean": MeanMetric(sync_on_compute=False),
+            "max": MaxMetric(sync_on_compute=False),
+        }
+        self._aggregates = MetricCollection(aggregates, compute_groups=False).set_dtype(torch.float64)
+        self.is_due = False  # the running batch will be logged
+
+    def module_squares(self, reading: GradStats | None) -> dict[str, float]:
+        """This rank's part of each module's squared norm. Every rank lists the same modules, in the same order."""
+        if not (self._depth and self.is_due):
+            return {}
+        modules = module_of_each(self._module_index, self._depth)
+        squares = {} if reading is None else square_norms_by_module(modules, reading.parameters, reading.norms)
+        return {name: squares.get(name, 0.0) for name in modules.values()}
+
+    def note_step(self, index: int, norm: float, scale: float | None, by_module: Sequence[tuple[str, float]]) -> None:
+        self._scale = scale
+        if math.isfinite(norm):
+            self._norms[index].append(norm)
+            self._by_module.update((name, math.sqrt(square)) for name, square in by_module if square)
+
+    def take(self, optimizers: int) -> dict[str, float]:
+        """Everything since the last call."""
+        values = {f"grad_norm/{name}": norm for name, norm in self._by_module.items()}
+        for index, norms in self._norms.items():
+            key = "grad_norm" if optimizers == 1 else f"grad_norm_optimizer{index}"
+            self._aggregates.update(torch.tensor(norms, dtype=torch.float64, device="cpu"))
+            values |= {key: norms[-1]} | {f"{key}_{name}": float(v) for name, v in self._aggregates.compute().items()}
+            self._aggregates.reset()
+        self._norms.clear()
+        self._by_module.clear()
+        return values if self._scale is None else values | {"loss_scale": self._scale}

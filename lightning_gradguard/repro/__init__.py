@@ -1,0 +1,1 @@
+"""Repro files: capture, format and restore."""

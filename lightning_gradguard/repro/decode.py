@@ -1,0 +1,205 @@
+"""Rebuilding the values of a repro, without letting the file choose any code to import or run.
+
+An object gets its own class back only if the program has loaded that class already and it is a plausible type for a
+batch. No constructor or `__setstate__` is called. Any other object becomes a stand-in with the same contents.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import math
+import operator
+import sys
+from collections import OrderedDict, UserDict, UserList, deque
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import MemberDescriptorType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_gradguard.report.files import UnreadableFile
+from lightning_gradguard.repro.encode import Node
+from lightning_gradguard.support.ownership import Ownership
+
+_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+_LAYOUTS = {"jagged": torch.jagged, "sparse_csr": torch.sparse_csr, "sparse_csc": torch.sparse_csc}
+_SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+_LEAVES: dict[str, Callable[[Any], Any]] = {
+    "float": float,
+    "complex": complex,
+    "bytes": bytes.fromhex,
+    "path": Path,
+    "dtype": _DTYPES.__getitem__,
+    "size": torch.Size,
+    "range": lambda ends: range(*ends),
+    "slice": lambda ends: slice(*ends),
+}
+
+
+class StandIn(SimpleNamespace):
+    """An object whose class is not at hand: it has the attributes, but not the methods."""
+
+
+class Decoder:
+    def __init__(self, tensors: Mapping[str, Tensor], ownership: Ownership, device: torch.device) -> None:
+        self._tensors, self._ownership, self._device = tensors, ownership, device
+        self._made: dict[str, Tensor] = {}
+        self._classes: dict[tuple[str, str], type | None] = {}
+
+    @property
+    def missing_classes(self) -> list[str]:
+        return [name for (_, name), cls in self._classes.items() if cls is None]
+
+    def decode(self, node: Node) -> Any:
+        """A fresh copy, which the caller may write to."""
+        try:
+            return self._value(node)
+        except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+            raise UnreadableFile(f"a stored value is damaged ({type(error).__name__}: {error})") from None
+        finally:
+            self._made = {}
+
+    def _value(self, node: Node) -> Any:
+        if isinstance(node, list):
+            return [self._value(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        match node["type"]:
+            case "tensor":
+                return self._tensor(node)
+            case "sparse" | "nested":
+                return self._composite_tensor(node)
+            case "ndarray":
+                return self._ndarray(node)
+            case "numpy scalar":
+                return self._ndarray(node["array"])[()] if node["array"]["type"] == "ndarray" else None
+            case "device":
+                return torch.device("cpu") if node["value"] == "cpu" else self._device
+            case "deque":
+                return deque(self._value(node["items"]), node["maxlen"])
+            case "enum":
+                cls = self._class(node)
+                if cls is not None and issubclass(cls, enum.Enum) and node["name"] in cls.__members__:
+                    return cls[node["name"]]
+                return self._value(node["value"])
+            case "opaque":
+                return None
+            case kind if kind in _LEAVES:
+                return _LEAVES[kind](node["value"])
+        return self._container(node)
+
+    def _tensor(self, node: Node) -> Tensor:
+        if node["key"] not in self._made:
+            tensor = self._tensors[node["key"]].to(self._device, copy=True)
+            tensor = torch.view_as_complex(tensor).clone() if node.get("complex") else tensor
+            self._made[node["key"]] = tensor.requires_grad_(node["requires_grad"] and not node["attached"])
+        return self._made[node["key"]]
+
+    def _composite_tensor(self, node: Node) -> Tensor:
+        parts, layout = self._value(node["parts"]), _LAYOUTS.get(node["layout"])
+        if node["type"] == "nested":
+            return torch.nested.nested_tensor(parts, layout=layout)
+        tensor = torch.sparse_coo_tensor(parts[0], parts[1], node["shape"], check_invariants=True).coalesce()
+        return tensor if layout is None else tensor.to_sparse(layout=layout)
+
+    def _ndarray(self, node: Node) -> np.ndarray[Any, Any]:
+        if "items" not in node:
+            raw = bytearray(self._tensors[node["bytes"]["key"]].numpy().tobytes())
+            return np.frombuffer(raw, np.dtype(node["dtype"])).reshape(node["shape"])
+        if math.prod(node["shape"]) != len(node["items"]):
+            raise ValueError("an array's shape does not match its items")
+        return np.fromiter(self._value(node["items"]), object).reshape(node["shape"])
+
+    def _container(self, node: Node) -> Any:
+        kind, cls = node["type"], self._class(node) if "class" in node else None
+        value: Any
+        if kind == "dict":
+            base = OrderedDict if cls is not None and issubclass(cls, OrderedDict) else dict
+            if cls is None or not issubclass(cls, dict):
+                cls = _AttributeDict if "class" in node else dict
+            value = base.__new__(cls)
+            for key, item in node["items"]:
+                base.__setitem__(value, self._value(key), self._value(item))
+            if node.get("keys_are_attributes"):
+                object.__setattr__(value, "__dict__", value)
+        elif kind == "object":
+            is_mapping = isinstance(data := node["attributes"].get("data"), dict) and data["type"] == "dict"
+            stand_in = _MappingStandIn if is_mapping else StandIn
+            value = stand_in() if cls is None else SimpleNamespace() if cls is SimpleNamespace else object.__new__(cls)
+        else:
+            base, items = _SEQUENCES[kind], self._value(node["items"])
+            if cls is None or not issubclass(cls, base):
+                cls = _named_tuple(node["fields"]) if "fields" in node else base
+            value = base.__new__(cls, items)
+            if kind in ("list", "set"):
+                base.__init__(value, items)
+        for name, item in node.get("attributes", {}).items():
+            _set_attribute(value, name, self._value(item))
+        return value
+
+    def _class(self, node: Node) -> type | None:
+        key = node["module"], node["class"]
+        if key not in self._classes:
+            self._classes[key] = self._find(*key)
+        return self._classes[key]
+
+    def _find(self, module: str, name: str) -> type | None:
+        if (cls := _loaded(module, name)) is not None:
+            return cls if self._holds_data(cls) else None
+        # What was `__main__` in the run has a name of its own once it is imported.
+        found = {cls for other in list(sys.modules) if (cls := _loaded(other, name)) is not None}
+        own = [cls for cls in found if self._ownership.owns_type(cls) and self._holds_data(cls)]
+        return own[0] if len(own) == 1 else None
+
+    def _holds_data(self, cls: type) -> bool:
+        if hasattr(cls, "__del__"):  # it would act on attributes that the file chose
+            return False
+        plain = cls in (SimpleNamespace, OrderedDict) or issubclass(cls, tuple | enum.Enum | UserDict | UserList)
+        return plain or dataclasses.is_dataclass(cls) or self._ownership.owns_type(cls)
+
+
+class _AttributeDict(dict[Any, Any]):
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+class _MappingStandIn(UserDict[Any, Any]):
+    """For a `UserDict`, such as a tokenizer's output, whose keys often double as attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(self).get("data", {}):
+            raise AttributeError(name)
+        return self.data[name]
+
+
+def _loaded(module: str, name: str) -> type | None:
+    """Through `__dict__` alone, since a lazy module imports what it is asked for."""
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        try:
+            found = (vars(found) if isinstance(found, type) else object.__getattribute__(found, "__dict__")).get(part)
+        except AttributeError:
+            return None
+    return found if isinstance(found, type) else None
+
+
+def _named_tuple(fields: list[str]) -> type:
+    """Not `collections.namedtuple`, which compiles its field names."""
+    getters = {name: property(operator.itemgetter(i)) for i, name in enumerate(fields) if not name.startswith("__")}
+    return type("StandInTuple", (tuple,), {**getters, "_fields": tuple(fields)})
+
+
+def _set_attribute(owner: Any, name: str, value: object) -> None:
+    if name.startswith("__"):
+        return
+    slot = next((vars(cls)[name] for cls in type(owner).__mro__ if name in vars(cls)), None)
+    if isinstance(slot, MemberDescriptorType):
+        slot.__set__(owner, value)
+    elif hasattr(owner, "__dict__"):
+        vars(owner)[name] = value

@@ -1,1 +1,0 @@
-"""Raise, skip or warn, and agreement among ranks."""
