@@ -1,4 +1,4 @@
-"""The record of one fault, and the kinds of fault."""
+"""The record of one fault."""
 
 from __future__ import annotations
 
@@ -6,15 +6,12 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from lightning_gradguard.kinds import VALUE_KINDS, Severity
+
 SCHEMA = 1
+POISONED = "poisoned: do not resume from these weights"  # as a finding's `weights`
 
-Severity = Literal["info", "warning", "error"]
 Certainty = Literal["observed", "reproduced", "unlocated"]
-
-NONFINITE_KINDS = ("nonfinite_input", "nonfinite_forward", "nonfinite_backward", "nonfinite_state", "gradient_spike")
-AUTOGRAD_KINDS = ("inplace_conflict", "graph_cut", "graph_freed", "unused_parameters", "unoptimized_parameters")
-SCALER_KINDS = ("optimizer_without_gradients", "scaler_misuse", "scale_collapse")
-KINDS = (*NONFINITE_KINDS, *AUTOGRAD_KINDS, *SCALER_KINDS, "internal_error")
 
 
 @dataclass(frozen=True)
@@ -81,11 +78,15 @@ def with_notes(finding: Finding, *notes: str) -> Finding:
     return dataclasses.replace(finding, notes=(*finding.notes, *notes))
 
 
+def with_evidence(finding: Finding, **evidence: object) -> Finding:
+    return dataclasses.replace(finding, evidence=finding.evidence | evidence)
+
+
 def cause_key(finding: Finding) -> tuple[object, ...]:
     """What two findings share when they have one cause."""
     if finding.origin is not None and finding.origin.line is not None:
         return finding.kind, finding.severity, finding.origin.file, finding.origin.line
     subject = finding.evidence.get("field") or finding.evidence.get("check")
     # With no line, which gradients a NaN reached varies from batch to batch and says nothing about its cause.
-    reached = finding.kind in NONFINITE_KINDS and finding.kind != "nonfinite_state"
+    reached = finding.kind in (*VALUE_KINDS, "gradient_spike")
     return finding.kind, finding.severity, finding.optimizer, subject, () if reached else finding.parameters

@@ -10,7 +10,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from lightning_gradguard.finding import KINDS, Finding
+from lightning_gradguard.finding import Finding
+from lightning_gradguard.kinds import INTERNAL, KINDS
 
 ACTIONS = ("raise", "skip", "warn")
 _FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -35,17 +36,19 @@ class Options:
     max_skip_share: float
     log_statistics: bool
     log_depth: int
+    replay: bool = True  # later options need a default, since guards from earlier releases are unpickled
 
 
 class Policy:
     """What a Trainer's guards ask for together. For each kind, the first guard that covers it decides."""
 
     def __init__(self, guards: Sequence[Options]) -> None:
-        self._guards = guards
-        self._by_kind = {kind: guard for guard in reversed(guards) for kind in guard.kinds}
+        self.guards = guards
+        self._by_kind = {kind: guard for guard in reversed(guards) for kind in (*guard.kinds, INTERNAL)}
+        self.replays = all(guard.replay for guard in guards)
 
     def options(self, kind: str) -> Options:
-        return self._by_kind.get(kind, self._guards[0])
+        return self._by_kind.get(kind, self.guards[0])
 
     def wants(self, *kinds: str) -> bool:
         return any(kind in self._by_kind and (kind, None) not in self._by_kind[kind].ignore for kind in kinds)
@@ -56,6 +59,9 @@ class Policy:
         names = [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
         globs = [glob for ignored, glob in self.options(kind).ignore if ignored == kind and glob is not None]
         return any(fnmatchcase(candidate, glob) for glob in globs for candidate in names)
+
+    def protects_from(self, finding: Finding) -> bool:
+        return not self.ignores(finding) and self.options(finding.kind).action != "warn"
 
     def ignores(self, finding: Finding) -> bool:
         kind, module = finding.kind, finding.origin.module if finding.origin else None
@@ -127,7 +133,7 @@ def parse_ignore(value: object) -> tuple[tuple[str, str | None], ...]:
     if value is None:
         return ()
     if isinstance(value, Mapping):  # YAML reads `kind: glob`, with a space, as a mapping
-        value = [f"{kind}:{glob}" for kind, globs in value.items() for glob in _as_list(globs)]
+        value = [_entry(kind, glob) for kind, globs in value.items() for glob in _as_list(globs)]
     rules: list[tuple[str, str | None]] = []
     for entry in _as_list(value):
         if isinstance(entry, Mapping):
@@ -139,8 +145,16 @@ def parse_ignore(value: object) -> tuple[tuple[str, str | None], ...]:
     return tuple(rules)
 
 
+def _entry(kind: object, glob: object) -> str:
+    if glob is None or glob is True:
+        return str(kind)
+    if isinstance(glob, bool) or not isinstance(glob, str | int):  # YAML reads a layer named 0 as a number
+        raise ValueError(f"ignore takes a glob for {kind!r}, or nothing for all names, not {glob!r}.")
+    return f"{kind}:{glob}"
+
+
 def _as_list(value: object) -> list[object]:
-    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping) else [value]
 
 
 def _parse_rule(text: str) -> tuple[str, str | None]:

@@ -15,7 +15,7 @@ from lightning.pytorch.tuner import Tuner
 from torchmetrics import MeanMetric
 
 from lightning_gradguard import GradGuard, GradGuardError
-from lightning_gradguard.checks.graph import missing_grads as structure
+from lightning_gradguard.checks.graph import missing_grads
 from tests.harness import QUIET, Model, batches, fit, fp16, is_finite, loader, mse, normed, scheduled, state_of
 
 CALLS = 0
@@ -39,7 +39,7 @@ def kinds(outcome):
 
 
 def test_check_that_throws_is_reported_once_and_the_others_go_on(monkeypatch):
-    monkeypatch.setattr(structure.MissingGradCheck, "note_update", lambda *_: 1 / 0)
+    monkeypatch.setattr(missing_grads.MissingGradCheck, "review", lambda *_: 1 / 0)
     outcome = fit(Model(), batches(spoil=4))
     assert kinds(outcome) == ["internal_error", "nonfinite_input"]
     assert "ZeroDivisionError" in outcome.alarms[0].summary and outcome.trainer.global_step == 4

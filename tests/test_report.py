@@ -117,7 +117,7 @@ def test_finding_json_is_strict_and_opens_whole():
         2,
         "div",
     )
-    assert text.render(files.from_json(path.read_text())) == text.render(finding)
+    assert text.render(files.load(path)) == text.render(finding)
     assert [entry.name for entry in path.parent.parent.iterdir()] == ["step2-rank0-nonfinite_forward"]
 
 

@@ -16,8 +16,8 @@ from lightning_gradguard.support.patches import Patches
 from tests.harness import Model, fit
 
 PACKAGE = Path(lightning_gradguard.__file__).parent
-LAYERS = ["support", "finding", "options", "monitor", "trace", "replay", "report", "distributed", "repro", "core"]
-LAYERS += ["checks", "engine", "frontends", "callbacks", "environment", "cli", "__main__", "__init__"]
+LAYERS = ["kinds", "finding", "serialization", "options", "support", "monitor", "trace", "replay", "distributed"]
+LAYERS += ["report", "repro", "core", "checks", "engine", "frontends", "callbacks", "environment", "cli", "__main__", "__init__"]
 
 
 def imports(path):
@@ -28,7 +28,6 @@ def imports(path):
             yield from (alias.name for alias in node.names)
 
 
-@pytest.mark.xfail(reason="the checks still take the engine's Run")
 def test_imports_go_one_way():
     for path in PACKAGE.rglob("*.py"):
         layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
@@ -113,7 +112,7 @@ def test_lightnings_private_names(manual):
         lightning_private.count_manual_step(trainer)
         assert (trainer.current_epoch, trainer.global_step) == (7, 99 + manual)
     assert (trainer.current_epoch, trainer.global_step) == (1, steps)
-    assert (lightning_private.batch_index(trainer), lightning_private.logged_step(trainer)) == (5, 6)
+    assert lightning_private.logged_step(trainer) == 6
     assert hasattr(trainer.precision_plugin, lightning_private.BEFORE_STEP)
     assert hasattr(ModelCheckpoint, lightning_private.LINK_CHECKPOINT) and not lightning_private.is_compiled(
         outcome.model

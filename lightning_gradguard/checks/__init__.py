@@ -1,1 +1,60 @@
-"""One module for each kind of fault: evidence in, a finding out."""
+"""The families of faults. Each check detects its own and explains them; `make_checks` is the one list of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NoReturn
+
+from lightning_gradguard.checks.graph.idle_optimizer import IdleOptimizerCheck
+from lightning_gradguard.checks.graph.loud_cut import LoudCutCheck
+from lightning_gradguard.checks.graph.missing_grads import MissingGradCheck
+from lightning_gradguard.checks.graph.saved_tensors import SavedTensorCheck
+from lightning_gradguard.checks.nonfinite.state import StateCheck
+from lightning_gradguard.checks.nonfinite.unguarded import UnguardedUpdateCheck
+from lightning_gradguard.checks.nonfinite.values import ValueCheck
+from lightning_gradguard.checks.progress.spike import SpikeCheck
+from lightning_gradguard.checks.progress.statistics import StatisticsCheck
+from lightning_gradguard.checks.progress.unoptimized import UnoptimizedParamCheck
+from lightning_gradguard.checks.ranks.comm_hooks import CommHookCheck
+from lightning_gradguard.checks.ranks.unused import DDPUnusedParamCheck
+from lightning_gradguard.checks.scaler.collapse import CollapseCheck
+from lightning_gradguard.checks.scaler.misuse import GradScalerCheck
+from lightning_gradguard.core.adapter import Adapter
+from lightning_gradguard.core.check import Check
+from lightning_gradguard.core.follower import Follower
+from lightning_gradguard.distributed.communicator import Communicator
+from lightning_gradguard.finding import Finding
+from lightning_gradguard.kinds import VALUE_KINDS
+from lightning_gradguard.options import Policy
+from lightning_gradguard.replay.replayer import Replayer
+
+
+def make_checks(
+    adapter: Adapter,
+    policy: Policy,
+    peers: Communicator,
+    replayer: Replayer,
+    follower: Follower,
+    stop: Callable[[Finding], NoReturn],
+) -> list[Check]:
+    """Where several could explain an alarm or an error, the first does."""
+    state, cuts = StateCheck(policy, replayer), MissingGradCheck(policy, replayer, follower)
+    values = ValueCheck(policy, peers, replayer, follower, state, stop)
+    depths = [guard.log_depth for guard in policy.guards if guard.log_statistics]
+    checks: list[tuple[Check, bool]] = [
+        (SavedTensorCheck(policy, replayer), policy.wants("inplace_conflict", "graph_freed")),
+        (LoudCutCheck(replayer), policy.wants("graph_cut")),
+        (GradScalerCheck(adapter, policy, replayer, follower), True),  # it knows whose scale the gradients carry
+        (state, policy.wants(*VALUE_KINDS, "nonfinite_state")),
+        (CollapseCheck(policy, values), True),  # it counts the scaler's skips
+        (values, policy.wants(*VALUE_KINDS, "nonfinite_state")),
+        (UnguardedUpdateCheck(adapter, state), policy.wants("nonfinite_state")),
+        (SpikeCheck(policy, adapter.module_index), policy.wants("gradient_spike")),
+        (cuts, policy.wants("graph_cut")),
+        (IdleOptimizerCheck(replayer, follower, cuts), policy.wants("optimizer_without_gradients")),
+        (UnoptimizedParamCheck(adapter, policy), policy.wants("unoptimized_parameters")),
+        (DDPUnusedParamCheck(policy, peers, replayer), adapter.ddp is not None and policy.wants("unused_parameters")),
+        (CommHookCheck(adapter), adapter.ddp is not None),
+    ]
+    statistics = [StatisticsCheck(adapter, max(depths))] if depths else []
+    return [check for check, wanted in checks if wanted] + statistics

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from lightning_gradguard.finding import Finding
 from lightning_gradguard.report import files, text
 from lightning_gradguard.repro import files as repro_files
+from lightning_gradguard.serialization import UnreadableFile
 from lightning_gradguard.support import words
 
 
@@ -19,6 +20,8 @@ class BadCall(Exception):
 
 
 class Stored(NamedTuple):
+    """A finding, and the file that it was read from."""
+
     path: Path
     finding: Finding
 
@@ -32,7 +35,7 @@ class Stored(NamedTuple):
 def reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (files.UnreadableFile, OSError) as error:
+    except (UnreadableFile, OSError) as error:
         raise BadCall(f"cannot read {path}: {error}") from None
 
 
@@ -80,4 +83,4 @@ def _under(folder: Path, name: str) -> list[Path]:
 
 def _load(file: Path) -> Stored:
     with reading(file):
-        return Stored(file, files.from_json(file.read_bytes()))
+        return Stored(file, files.load(file))

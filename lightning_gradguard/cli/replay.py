@@ -14,14 +14,14 @@ from typing import Any
 
 from lightning_gradguard.cli import debugger
 from lightning_gradguard.cli.lookup import BadCall, find_repro, reading
-from lightning_gradguard.engine.run import Run
 from lightning_gradguard.finding import Finding, GradGuardError
-from lightning_gradguard.frontends.lightning.packages import is_a
 from lightning_gradguard.frontends.lightning.repro_replay import Request, replay
+from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.report import text
 from lightning_gradguard.repro import files as repro_files
 from lightning_gradguard.repro.restore import CannotReplay
 from lightning_gradguard.support import words
+from lightning_gradguard.support.ownership import is_a
 
 _EXIT_CODES = {"passes": 0, "fails": 1, "unknown": 2}
 
@@ -37,11 +37,11 @@ def run(arguments: argparse.Namespace) -> int:
     request = Request(module, callbacks, arguments.keep, arguments.precision, arguments.device)
     stopped = False
 
-    def on_alarm(guarded: Run, finding: Finding, is_failure: bool) -> None:
+    def on_alarm(replayer: Replayer, finding: Finding, is_failure: bool) -> None:
         nonlocal stopped
         print(text.render(finding, colour=text.wants_colour(sys.stdout)), flush=True)
         if arguments.pdb and is_failure and not stopped:
-            stopped = debugger.stop_at(guarded, finding)
+            stopped = debugger.stop_at(replayer, finding)
 
     try:
         outcome = replay(manifest, tensors, request, on_alarm)

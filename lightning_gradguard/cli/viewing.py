@@ -8,10 +8,11 @@ import json
 import shlex
 import sys
 
-from lightning_gradguard.cli.lookup import BadCall, Stored, find_findings, names_one_finding
-from lightning_gradguard.finding import KINDS
-from lightning_gradguard.report import files, manual, text
+from lightning_gradguard.cli.lookup import BadCall, Stored, complain, find_findings, names_one_finding
+from lightning_gradguard.kinds import KINDS
+from lightning_gradguard.report import manual, text
 from lightning_gradguard.repro import files as repro_files
+from lightning_gradguard.serialization import UnreadableFile, to_json
 from lightning_gradguard.support import words
 
 REPORT_NAME = "report.html"
@@ -21,7 +22,7 @@ def show(arguments: argparse.Namespace) -> int:
     found, complete = find_findings(arguments.path)
     single = names_one_finding(arguments.path)
     if arguments.json:
-        records = [json.loads(files.to_json(stored.finding)) | {"path": str(stored.path)} for stored in found]
+        records = [json.loads(to_json(stored.finding)) | {"path": str(stored.path)} for stored in found]
         print(json.dumps(records[0] if single else records, indent=2))
     elif single or len(found) == 1:
         print(text.render(found[0].finding, found[0].path, colour=text.wants_colour(sys.stdout)), end="")
@@ -42,7 +43,7 @@ def _about_repro(stored: Stored) -> list[str]:
         return []
     try:
         manifest = repro_files.read_manifest(stored.repro)
-    except (files.UnreadableFile, OSError) as error:
+    except (UnreadableFile, OSError) as error:
         return [f"repro:   cannot be read: {error}"]
     command = f"replay:  gradguard replay {shlex.quote(str(stored.path.parent))} --model package.module:factory"
     omissions = [f"left out of the repro: {omission}" for omission in repro_files.omissions(manifest)]
@@ -53,6 +54,13 @@ def report(arguments: argparse.Namespace) -> int:
     from lightning_gradguard.report import html  # the other commands need no jinja2
 
     found, complete = find_findings(arguments.path)
+    for stored in list(found):
+        try:
+            html.render([stored.finding])
+        except Exception as error:  # `evidence` is free in form, so only drawing it shows whether it is sound
+            complain(f"cannot read {stored.path}: its evidence is damaged ({words.first_line(error)})")
+            found.remove(stored)
+            complete = False
     if not found:
         raise BadCall(f"there are no findings under {arguments.path}")
     output = arguments.output or (arguments.path.parent if arguments.path.is_file() else arguments.path)

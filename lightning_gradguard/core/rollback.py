@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.support.tensors import overwrite
@@ -13,7 +14,7 @@ from lightning_gradguard.support.tensors import overwrite
 class Rollback:
     """One more copy of the weights is little beside the history that L-BFGS keeps."""
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self._weights = [(parameter, parameter.detach().clone()) for parameter in parameters_of(optimizer)]
         self._state = {key: {k: _copy(v) for k, v in state.items()} for key, state in optimizer.state.items()}

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, deque
+from collections.abc import Sequence
 from typing import Any
 
 from lightning_gradguard.finding import Finding
@@ -10,14 +12,22 @@ from lightning_gradguard.options import Options
 from lightning_gradguard.report.text import printable, short_path
 from lightning_gradguard.support import words
 
-_RECENT = 100  # steps over which the share is taken
+_LEAST_WINDOW, _LONGEST_WINDOW = 100, 10_000  # steps over which a share is taken
 _MOST_CAUSES = 20
 
 
+def _window(share: float) -> int:
+    """Long enough for the share to allow one skip."""
+    return min(max(_LEAST_WINDOW, math.ceil(1 / share)), _LONGEST_WINDOW)
+
+
 class Skips:
-    def __init__(self) -> None:
+    """Counts skipped steps by cause. ``shares`` are the values of `max_skip_share` that it will be asked about."""
+
+    def __init__(self, shares: Sequence[float]) -> None:
         self.by_cause: Counter[str] = Counter()
-        self._recent: deque[bool] = deque(maxlen=_RECENT)
+        self.by_scaler_too = 0  # steps that the scaler and the guard each count as theirs
+        self._recent: deque[bool] = deque(maxlen=max(map(_window, shares)))
         self._in_a_row = 0
 
     @property
@@ -33,27 +43,33 @@ class Skips:
         if self._in_a_row >= options.max_consecutive_skips:
             skipped = words.counted(self._in_a_row, "step")
             return f"{skipped} in a row had been skipped, the most that `max_consecutive_skips` allows"
-        recent = sum(list(self._recent)[1 - _RECENT :])
-        if recent + 1 > options.max_skip_share * _RECENT:
-            limit = f"`max_skip_share={options.max_skip_share:g}` allows in {_RECENT}"
-            return f"{recent} of the last {len(self._recent)} steps had been skipped, the most that {limit}"
+        window = _window(options.max_skip_share)
+        recent = sum(list(self._recent)[1 - window :])
+        if recent + 1 > max(options.max_skip_share * window, 1):
+            limit = f"`max_skip_share={options.max_skip_share:g}` allows in {window}"
+            return (
+                f"{recent} of the last {min(len(self._recent), window)} steps had been skipped, the most that {limit}"
+            )
         return None
 
-    def note_skip(self, finding: Finding) -> None:
+    def note_skip(self, finding: Finding, *, by_scaler_too: bool) -> None:
+        self._in_a_row += 1
+        self._recent.append(True)
+        self.by_scaler_too += by_scaler_too
         origin = finding.origin
         place = f" at {short_path(origin.file)}:{origin.line}" if origin is not None and origin.file else ""
         cause = finding.kind + (place or (f" in {finding.evidence['field']}" if "field" in finding.evidence else ""))
         self.by_cause[cause if cause in self.by_cause or len(self.by_cause) < _MOST_CAUSES else "other causes"] += 1
-        self._in_a_row += 1
-        self._recent.append(True)
 
     def summary(self) -> str:
         lines = [f"  {count:>6}  {printable(cause)}" for cause, count in self.by_cause.most_common()]
         return "\n".join([f"gradguard: skipped {words.counted(self.total, 'optimizer step')}", *lines]) + "\n"
 
     def state_dict(self) -> dict[str, Any]:
-        return {"by_cause": dict(self.by_cause), "recent": list(self._recent), "in_a_row": self._in_a_row}
+        skips = {"by_cause": dict(self.by_cause), "recent": list(self._recent), "in_a_row": self._in_a_row}
+        return {"skips": skips, "both_skipped": self.by_scaler_too}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.by_cause, self._in_a_row = Counter(state["by_cause"]), state["in_a_row"]
-        self._recent = deque(state["recent"], maxlen=_RECENT)
+        skips, self.by_scaler_too = state["skips"], state["both_skipped"]
+        self.by_cause, self._in_a_row = Counter(skips["by_cause"]), skips["in_a_row"]
+        self._recent = deque(skips["recent"], maxlen=self._recent.maxlen)

@@ -25,7 +25,7 @@ from lightning_gradguard.distributed.watchdog import AbortWatchdog
 from lightning_gradguard.finding import Finding, cause_key
 from lightning_gradguard.replay.collectives import Gather
 from lightning_gradguard.replay.replayable import Moment
-from lightning_gradguard.report import files
+from lightning_gradguard.serialization import from_json, to_json
 from lightning_gradguard.support import torch_private
 
 _OPENING = timedelta(seconds=30)
@@ -154,8 +154,8 @@ class GlooCommunicator(Communicator):
         self._sharing, self._shared = False, {}
         if not self.in_agreement:
             return finding
-        offers = self._collect("finding", "-" if finding is None else files.to_json(finding))
-        findings = [files.from_json(offer) for offer in offers if offer != b"-"]
+        offers = self._collect("finding", "-" if finding is None else to_json(finding))
+        findings = [from_json(offer) for offer in offers if offer != b"-"]
         return min(findings, key=_merit, default=None)
 
     def settle(self) -> None:
@@ -203,11 +203,11 @@ class GlooCommunicator(Communicator):
     def end_failure(self, finding: Finding | None) -> Finding | None:
         try:
             if finding is not None and finding.certainty != "unlocated":
-                self._store.compare_set("failure", "", files.to_json(finding))
+                self._store.compare_set("failure", "", to_json(finding))
             self._store.add("looking", -1)
             self._wait(lambda: self._has("failure") or self._store.add("looking", 0) <= 0, self._patience)
             if finding is not None:
-                self._store.compare_set("failure", "", files.to_json(finding))
+                self._store.compare_set("failure", "", to_json(finding))
             else:
                 self._wait(lambda: self._has("failure"), 0.2)
         except RuntimeError:
@@ -241,7 +241,7 @@ class GlooCommunicator(Communicator):
                 dist.destroy_process_group(group)
 
     def _posted_failure(self) -> Finding | None:
-        return files.from_json(self._store.get("failure")) if self._has("failure") else None
+        return from_json(self._store.get("failure")) if self._has("failure") else None
 
     def _post(self, key: str, value: str | bytes) -> None:
         if (full := f"{self._round}/{key}") not in self._keys:

@@ -15,7 +15,7 @@ class AbortWatchdog:
         self.progressed = False
         self._store, self._key, self._action, self._interval = store, key, action, interval
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="gradguard-lookout", daemon=True)
+        self._thread = threading.Thread(target=self._watch, name="gradguard-watchdog", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:

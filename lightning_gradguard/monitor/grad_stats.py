@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import Optimizer
 
 from lightning_gradguard.monitor.module_index import parameters_of
-from lightning_gradguard.monitor.norms import as_scalar, read_norms
+from lightning_gradguard.monitor.norms import as_scalar, launch_norms
 from lightning_gradguard.support import torch_private
 
 
 @dataclass(slots=True)
 class GradStats:
+    """One optimizer's gradients, and the other numbers that were read with them."""
+
     parameters: list[Tensor]  # those with a gradient
     norms: list[float]
     missing: list[Tensor]  # trainable, but with no gradient
+    is_empty: bool  # none of the optimizer's own parameters has a gradient
     losses: list[float]
-    buffer_norms: list[float]
+    other_norms: list[float]
     learning_rates: list[float]
     scale: float | None
-    found_inf: bool
+    found_inf: bool | None  # None where the scaler's record cannot be read
     # The total norm, free of the loss scale. It is non-finite exactly when some gradient is.
     norm: float
 
@@ -32,9 +36,16 @@ class GradStats:
         return [p for p, norm in zip(self.parameters, self.norms, strict=True) if not math.isfinite(norm)]
 
 
-def read_stats(
-    optimizer: Any, losses: Sequence[Tensor], buffers: Sequence[Tensor], scaler: Any, *, still_scaled: bool
-) -> GradStats:
+def launch_stats(
+    optimizer: Optimizer,
+    borrowed: Sequence[Tensor],
+    losses: Sequence[Tensor],
+    others: Sequence[Tensor],
+    scaler: GradScaler | None,
+    *,
+    still_scaled: bool,
+) -> Callable[[], GradStats]:
+    """Queue the measurement on the device, and return the function that reads it."""
     parameters, gradients, missing = [], [], []
     for parameter in parameters_of(optimizer):
         gradient = parameter.grad
@@ -43,35 +54,50 @@ def read_stats(
             gradients.append(gradient)
         elif parameter.requires_grad:
             missing.append(parameter)
-    rates, tensor_rates = [], []
+    is_empty = not parameters
+    for parameter in borrowed:
+        if parameter.grad is not None:
+            parameters.append(parameter)
+            gradients.append(parameter.grad)
+    rates, tensor_rates = _learning_rates(optimizer)
+    scale = None if scaler is None else torch_private.scale_tensor(scaler)
+    record = [] if scaler is None or scale is None else torch_private.inf_record(scaler, optimizer)
+    flags = [] if scale is None else [scale, *(record or ())]
+    read_norms = launch_norms([*gradients, *others], [*losses, *tensor_rates, *flags])
+
+    def read() -> GradStats:
+        norms, scalars = read_norms()
+        after_losses, after_rates = len(losses), len(losses) + len(tensor_rates)
+        factor = scalars[after_rates] if flags else None
+        gradient_norms = norms[: len(gradients)]
+        if still_scaled and factor is not None:
+            gradient_norms = [norm / factor if factor else math.nan for norm in gradient_norms]
+        return GradStats(
+            parameters=parameters,
+            norms=gradient_norms,
+            missing=missing,
+            is_empty=is_empty,
+            losses=scalars[:after_losses],
+            other_norms=norms[len(gradients) :],
+            learning_rates=rates + scalars[after_losses:after_rates],
+            scale=factor,
+            found_inf=None if record is None else any(scalars[after_rates + 1 :]),
+            norm=total_norm(gradient_norms),
+        )
+
+    return read
+
+
+def _learning_rates(optimizer: Optimizer) -> tuple[list[float], list[Tensor]]:
+    rates, tensors = list[float](), list[Tensor]()
     for group in optimizer.param_groups:
         if isinstance(rate := group.get("lr"), (float, int)):
             rates.append(rate)
         elif isinstance(rate, complex):  # Python's answer to a polynomial decay that has run past its end
             rates.append(math.nan)
         elif isinstance(rate, Tensor):
-            tensor_rates.append(as_scalar(rate))
-    scale = None if scaler is None else torch_private.scale_tensor(scaler)
-    flags = [] if scale is None else [scale, *(torch_private.inf_record(scaler, optimizer) or ())]
-
-    norms, scalars = read_norms([*gradients, *buffers], [*losses, *tensor_rates, *flags])
-
-    after_losses, after_rates = len(losses), len(losses) + len(tensor_rates)
-    factor = scalars[after_rates] if flags else None
-    gradient_norms = norms[: len(gradients)]
-    if still_scaled and factor is not None:
-        gradient_norms = [norm / factor if factor else math.nan for norm in gradient_norms]
-    return GradStats(
-        parameters=parameters,
-        norms=gradient_norms,
-        missing=missing,
-        losses=scalars[:after_losses],
-        buffer_norms=norms[len(gradients) :],
-        learning_rates=rates + scalars[after_losses:after_rates],
-        scale=factor,
-        found_inf=any(scalars[after_rates + 1 :]),
-        norm=total_norm(gradient_norms),
-    )
+            tensors.append(as_scalar(rate))
+    return rates, tensors
 
 
 def total_norm(norms: Sequence[float]) -> float:

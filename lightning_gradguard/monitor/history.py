@@ -1,4 +1,4 @@
-"""The last optimizer steps, as the numbers that the sentinel read anyway."""
+"""The last optimizer steps, as the numbers that were read anyway."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _MOST_MODULES = 24
 
 @dataclass(slots=True)
 class Entry:
+    """One optimizer step."""
+
     global_step: int
     optimizer: int
     loss: float | None
@@ -32,6 +34,8 @@ class Entry:
 
 
 class History:
+    """What led up to a finding, for its plots."""
+
     def __init__(self, module_index: ModuleIndex) -> None:
         self._module_index = module_index
         self.entries: deque[Entry] = deque(maxlen=_LENGTH)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import Optimizer
 
 from lightning_gradguard.monitor.grad_stats import Stamp
 from lightning_gradguard.monitor.module_index import parameters_of, raw_optimizer
@@ -20,7 +22,7 @@ _MOST_BACKWARDS = 64
 @dataclass
 class ScaledBackward(Generic[Site]):
     site: Site
-    scaler: Any
+    scaler: GradScaler
     # Set when the scaler is updated while these gradients still wait for their step.
     scale: float | None = None
     updated_at: Site | None = None
@@ -29,13 +31,13 @@ class ScaledBackward(Generic[Site]):
 @dataclass
 class Unscale(Generic[Site]):
     site: Site
-    scaler: Any
+    scaler: GradScaler
     key: object  # the object that the scaler was given, under whose id it keeps its record
 
 
 @dataclass
 class Account(Generic[Site]):
-    optimizer: Any
+    optimizer: Optimizer
     backwards: list[ScaledBackward[Site]] = field(default_factory=list)
     unscales: list[Unscale[Site]] = field(default_factory=list)
     spent_at: Site | None = None  # the step that used the gradients which are still there
@@ -70,17 +72,17 @@ class Ledger(Generic[Site]):
         self._scales: dict[int, float] = {}  # as last read, by the id of the scaler
         self.last_update: Site | None = None
 
-    def open_accounts(self, optimizers: list[Any]) -> None:
+    def open_accounts(self, optimizers: list[Optimizer]) -> None:
         self._accounts = {id(o): self._accounts.get(id(o)) or Account(o) for o in optimizers}
 
     @property
     def accounts(self) -> list[Account[Site]]:
         return list(self._accounts.values())
 
-    def account(self, optimizer: Any) -> Account[Site] | None:
+    def account(self, optimizer: Optimizer) -> Account[Site] | None:
         return self._accounts.get(id(raw_optimizer(optimizer)))
 
-    def after_backward(self, scaler: Any, site: Site) -> None:
+    def after_backward(self, scaler: GradScaler, site: Site) -> None:
         for account in self._accounts.values():
             if account.changed():
                 account.restamp()
@@ -88,7 +90,7 @@ class Ledger(Generic[Site]):
                 if len(account.backwards) < _MOST_BACKWARDS:
                     account.backwards.append(ScaledBackward(site, scaler))
 
-    def note_scale(self, scaler: Any, scale: float) -> None:
+    def note_scale(self, scaler: GradScaler, scale: float) -> None:
         self._scales[id(scaler)] = scale
 
     def after_step(self, account: Account[Site], site: Site) -> None:
@@ -96,7 +98,7 @@ class Ledger(Generic[Site]):
         account.backwards.clear()
         account.edited = False
 
-    def after_update(self, scaler: Any, site: Site) -> None:
+    def after_update(self, scaler: GradScaler, site: Site) -> None:
         scale, self.last_update = self._scales.pop(id(scaler), None), site
         for account in self._accounts.values():
             if any(unscale.scaler is scaler for unscale in account.unscales):

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.ownership import Ownership
+
+BufferSlot = tuple[str, dict[str, Tensor | None], str]  # a buffer's name, its module's registry, and its key there
 
 
 def unwrapped(name: str) -> str:
@@ -16,13 +19,13 @@ def unwrapped(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in torch_private.WRAPPER_NAMES)
 
 
-def parameters_of(optimizer: Any) -> list[Tensor]:
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def raw_optimizer(optimizer: Any) -> Any:
+def raw_optimizer(optimizer: Optimizer) -> Optimizer:
     """The optimizer inside Lightning's wrapper."""
-    return optimizer.optimizer if hasattr(type(optimizer), "toggle_model") else optimizer
+    return cast(Optimizer, cast(Any, optimizer).optimizer) if hasattr(type(optimizer), "toggle_model") else optimizer
 
 
 class ModuleIndex:
@@ -40,7 +43,7 @@ class ModuleIndex:
         self.parameters: dict[str, Tensor] = {unwrapped(name): p for name, p in self.module.named_parameters()}
         self._names = {id(part): name for name, part in (*self.modules, *self.parameters.items())}
         # Slots, not tensors: a step may assign a new tensor to a buffer.
-        self.buffer_slots = [
+        self.buffer_slots: list[BufferSlot] = [
             (f"{prefix}.{key}".lstrip("."), torch_private.own_buffers(module), key)
             for prefix, module in self.modules
             for key in torch_private.own_buffers(module)
@@ -54,6 +57,22 @@ class ModuleIndex:
 
     def names_of(self, parameters: Iterable[Tensor]) -> tuple[str, ...]:
         return tuple(name for parameter in parameters if (name := self.name_of(parameter)) is not None)
+
+    def unheld(self, optimizers: Iterable[Optimizer]) -> list[Tensor]:
+        """The trainable parameters that are in none of these optimizers."""
+        held = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
+        return [
+            parameter for parameter in self.parameters.values() if parameter.requires_grad and id(parameter) not in held
+        ]
+
+    def borrowed_by(self, optimizer: Optimizer, optimizers: Iterable[Optimizer]) -> list[Tensor]:
+        """The parameters of which an optimizer holds master copies, and whose gradients it takes inside its step."""
+        copies = [p for p in parameters_of(optimizer) if self.name_of(p) is None and not nn.parameter.is_lazy(p)]
+        if (size := sum(copy.numel() for copy in copies)) <= 1:
+            return []
+        unheld = [parameter for parameter in self.unheld(optimizers) if not nn.parameter.is_lazy(parameter)]
+        flattened, shapes = size == sum(parameter.numel() for parameter in unheld), {copy.shape for copy in copies}
+        return [parameter for parameter in unheld if flattened or parameter.shape in shapes]
 
     def owner_of(self, name: str) -> nn.Module:
         """The module that holds a parameter or buffer."""

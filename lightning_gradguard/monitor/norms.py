@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -23,14 +23,26 @@ def read_norms(tensors: Sequence[Tensor], scalars: Sequence[Tensor] = ()) -> tup
 
     A norm is non-finite only if its tensor holds a non-finite value: one that merely overflowed is computed again.
     """
+    return launch_norms(tensors, scalars)()
+
+
+def launch_norms(tensors: Sequence[Tensor], scalars: Sequence[Tensor]) -> Callable[[], tuple[list[float], list[float]]]:
+    """Queue the work of `read_norms` on the device. Only the function that is returned waits for it."""
     if len(kinds := {(type(t), t.dtype, t.layout, t.device) for t in tensors}) == 1:
         cls, dtype, layout, device = kinds.pop()
         usual = cls is Tensor and layout is torch.strided and dtype in _FLOATS
         if usual and all(scalar.device == device for scalar in scalars):
             pieces = torch_private.foreach_norm(tensors, torch.float32 if dtype in _HALVES else None)
-            return _checked(tensors, torch.stack([*pieces, *scalars]).tolist())
+            stacked = torch.stack([*pieces, *scalars])
+            return lambda: _checked(tensors, stacked.tolist())
     with torch.no_grad():
-        return _checked(tensors, _read_mixed(tensors, scalars))
+        stacks = _launch_mixed(tensors, scalars)
+
+    def read() -> tuple[list[float], list[float]]:
+        numbers = {index: n for indices, stack in stacks for index, n in zip(indices, stack.tolist(), strict=True)}
+        return _checked(tensors, [numbers.get(index, 0.0) for index in range(len(tensors) + len(scalars))])
+
+    return read
 
 
 def join_vectors(tensors: list[Tensor]) -> list[Tensor]:
@@ -53,8 +65,8 @@ def _checked(tensors: Sequence[Tensor], numbers: list[float]) -> tuple[list[floa
     return norms, numbers[len(tensors) :]
 
 
-def _read_mixed(tensors: Sequence[Tensor], scalars: Sequence[Tensor]) -> list[float]:
-    """One fused norm for each dtype and device, and one read for each device."""
+def _launch_mixed(tensors: Sequence[Tensor], scalars: Sequence[Tensor]) -> list[tuple[list[int], Tensor]]:
+    """One fused norm for each dtype and device. For each device, the positions of its results and their values."""
     groups: defaultdict[tuple[torch.dtype, torch.device], dict[int, Tensor]] = defaultdict(dict)
     for index, tensor in enumerate(tensors):
         ordinary = type(tensor) in _ORDINARY and tensor.layout is torch.strided and tensor.dtype in _FLOATS
@@ -66,11 +78,7 @@ def _read_mixed(tensors: Sequence[Tensor], scalars: Sequence[Tensor]) -> list[fl
         results[device].update(zip(members, norms, strict=True))
     for index, scalar in enumerate(scalars, len(tensors)):
         results[scalar.device][index] = scalar
-    numbers = [0.0] * (len(tensors) + len(scalars))
-    for pieces in results.values():
-        for index, number in zip(pieces, torch.stack(list(pieces.values())).tolist(), strict=True):
-            numbers[index] = number
-    return numbers
+    return [(list(pieces), torch.stack(list(pieces.values()))) for pieces in results.values()]
 
 
 def _redo_overflows(tensors: Sequence[Tensor], norms: list[float]) -> None:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_gradguard.monitor.grad_stats import GradStats
 from lightning_gradguard.monitor.module_index import ModuleIndex, parameters_of
@@ -43,7 +44,7 @@ class StateScanner:
     def known(self) -> set[str]:
         return set(self._known)
 
-    def scan(self, optimizers: Sequence[Any]) -> list[Poison]:
+    def scan(self, optimizers: Sequence[Optimizer]) -> list[Poison]:
         entries = list(self._entries(optimizers))
         norms, _ = read_norms([entry[2] for entry in entries])
         poisons = [self._poison(*entry, norm=norm) for entry, norm in zip(entries, norms, strict=True)]
@@ -85,7 +86,7 @@ class StateScanner:
             return None
         return Poison(role, name, tensor, Summary.of(values), optimizer, key)
 
-    def _entries(self, optimizers: Sequence[Any]) -> Iterator[tuple[Role, str, Tensor, int | None, str | None]]:
+    def _entries(self, optimizers: Sequence[Optimizer]) -> Iterator[tuple[Role, str, Tensor, int | None, str | None]]:
         for name, parameter in self._module_index.parameters.items():
             yield "parameter", name, parameter, None, None
         for name, buffer in self._module_index.buffers().items():
@@ -99,7 +100,7 @@ class StateScanner:
                         yield "optimizer state", name, value, index, str(key)
 
 
-def could_overflow(optimizer: Any, reading: GradStats) -> bool:
+def could_overflow(optimizer: Optimizer, reading: GradStats) -> bool:
     """Whether an update from these finite gradients might still leave the weights or its state non-finite."""
     if not reading.parameters:
         return False

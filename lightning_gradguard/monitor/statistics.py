@@ -28,14 +28,11 @@ class Statistics:
             "max": MaxMetric(sync_on_compute=False),
         }
         self._aggregates = MetricCollection(aggregates, compute_groups=False).set_dtype(torch.float64)
-        self.is_due = False  # the running batch will be logged
 
-    def module_squares(self, reading: GradStats | None) -> dict[str, float]:
+    def module_squares(self, stats: GradStats | None) -> dict[str, float]:
         """This rank's part of each module's squared norm. Every rank lists the same modules, in the same order."""
-        if not (self._depth and self.is_due):
-            return {}
-        modules = module_of_each(self._module_index, self._depth)
-        squares = {} if reading is None else square_norms_by_module(modules, reading.parameters, reading.norms)
+        modules = module_of_each(self._module_index, self._depth) if self._depth else {}
+        squares = {} if stats is None else square_norms_by_module(modules, stats.parameters, stats.norms)
         return {name: squares.get(name, 0.0) for name in modules.values()}
 
     def note_step(self, index: int, norm: float, scale: float | None, by_module: Sequence[tuple[str, float]]) -> None:

@@ -1,16 +1,20 @@
-"""A time limit that also interrupts code which runs no torch op."""
+"""The time limit of a diagnosis, enforced on whichever thread it runs."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
+from lightning_gradguard.support import signals
+from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.trace.tracer import Observer, OpCall
 
-_REPEAT = 0.25  # seconds between interruptions, in case the step swallows one
+_POLL = 0.05  # seconds between looks at the clock, and between attempts to break into a step
 
 
 class Expired(BaseException):
@@ -18,40 +22,77 @@ class Expired(BaseException):
 
 
 class Deadline(Observer):
+    """Ends a replay once its time is up, or a Ctrl-C is waiting."""
+
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
         self._end = time.monotonic() + seconds
 
     @property
     def remaining(self) -> float:
-        return self._end - time.monotonic()
+        return -1.0 if signals.is_interrupted() else self._end - time.monotonic()
 
-    def before_op(self, call: OpCall) -> None:
+    def check(self) -> None:
         if self.remaining < 0:
             raise Expired
 
+    def before_op(self, call: OpCall) -> None:
+        self.check()
+
+    def run(self, action: Callable[[], None]) -> None:
+        """Break into the action's sleeps and Python loops too. The user's own timer is left running."""
+        armed, done, turn = [True], threading.Event(), threading.Lock()
+
+        def ring(interrupt: Callable[[], object]) -> None:
+            while not done.wait(_POLL):
+                with turn:
+                    if armed and self.remaining < 0:
+                        interrupt()
+
+        with self._by_signal(armed) if has_signals() else self._by_exception() as interrupt:
+            ringer = threading.Thread(target=ring, args=(interrupt,), name="gradguard-deadline", daemon=True)
+            try:
+                try:
+                    ringer.start()
+                    action()
+                finally:
+                    armed.clear()
+            finally:
+                # An exception that is already on its way must land here, and not in the sandbox's cleaning up.
+                with contextlib.suppress(Expired), turn:
+                    armed.clear()
+                    _raise_in(threading.get_ident(), None)
+                done.set()
+                ringer.join()
+
     @contextlib.contextmanager
-    def enforced(self) -> Iterator[None]:
-        """Where signals are to be had, break into sleeps and Python loops too. The user's own timer is left running."""
-        if not hasattr(signal, "pthread_kill") or threading.current_thread() is not threading.main_thread():
-            yield
-            return
-        done, thread = threading.Event(), threading.get_ident()
-
-        def interrupt(*_: object) -> None:
-            if not done.is_set():
-                raise Expired
-
-        def ring() -> None:
-            wait = min(max(self.remaining, 0), threading.TIMEOUT_MAX)
-            while not done.wait(wait):
-                signal.pthread_kill(thread, signal.SIGURG)  # ignored by default, so a late one does no harm
-                wait = _REPEAT
-
-        previous = signal.signal(signal.SIGURG, interrupt)
-        threading.Thread(target=ring, name="gradguard-deadline", daemon=True).start()
+    def _by_signal(self, armed: list[bool]) -> Iterator[Callable[[], object]]:
+        previous = signal.signal(signal.SIGURG, lambda *_: self.check() if armed else None)
         try:
-            yield
+            yield partial(signal.pthread_kill, threading.get_ident(), signal.SIGURG)  # a late one is ignored
         finally:
-            done.set()
             signal.signal(signal.SIGURG, signal.SIG_DFL if previous is None else previous)
+
+    @contextlib.contextmanager
+    def _by_exception(self) -> Iterator[Callable[[], object]]:
+        """An exception from another thread lands only between bytecodes, so waits are cut short to let it in."""
+        sleep, wait = time.sleep, threading.Condition.wait
+
+        def bounded(seconds: float | None) -> float:
+            limit = min(max(self.remaining, 0) + 2 * _POLL, threading.TIMEOUT_MAX)
+            return limit if seconds is None else min(seconds, limit)
+
+        with Patches() as patches:
+            patches.set_for_thread(time, "sleep", lambda seconds: sleep(bounded(seconds)))
+            patches.set_for_thread(threading.Condition, "wait", lambda on, timeout=None: wait(on, bounded(timeout)))
+            yield partial(_raise_in, threading.get_ident(), Expired)
+
+
+def has_signals() -> bool:
+    """Whether this thread can be woken from any wait."""
+    return hasattr(signal, "pthread_kill") and threading.current_thread() is threading.main_thread()
+
+
+def _raise_in(thread: int, error: type[BaseException] | None) -> None:
+    """None takes back one that has not landed yet."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), error and ctypes.py_object(error))

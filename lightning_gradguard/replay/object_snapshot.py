@@ -1,49 +1,110 @@
-"""Saving and restoring the Python objects that a step can change: attributes, containers and generators."""
+"""Saving and restoring the Python objects that a step can change: attributes, containers and generators.
+
+Only the methods of built-in types are called, since a subclass's own may have effects.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import operator
 import random
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection, Iterable
+from types import CellType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+_UNSET = object()
 
-class Slot(NamedTuple):
+
+class Variable(NamedTuple):
     """One variable of a namespace whose other variables are none of our business."""
 
     namespace: dict[str, Any]
     name: str
 
 
+class Slot(NamedTuple):
+    """One of an object's `__slots__`, or the contents of a closure's cell."""
+
+    owner: object
+    descriptor: Any
+
+
+class ClassVariables(NamedTuple):
+    """The plain attributes of a class."""
+
+    cls: type
+
+
 class _Kind(NamedTuple):
     save: Callable[[Any], Any]
     load: Callable[[Any, Any], object]
     same: Callable[[Any, Any], bool]
+    size: Callable[[Any], int] = lambda target: 64  # bytes of a copy
 
 
-def _same_items(first: Iterable[Any], second: Iterable[Any]) -> bool:
-    first, second = list(first), list(second)
+def cell_slot(cell: CellType) -> Slot:
+    return Slot(cell, CellType.cell_contents)
+
+
+def _same_items(first: Collection[Any], second: Collection[Any]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
-def _load_dict(target: dict[Any, Any], saved: dict[Any, Any]) -> None:
-    for key in target.keys() - saved.keys():
-        del target[key]
-    for key, value in saved.items():
-        if key not in target or target[key] is not value:
-            target[key] = value
+def _same_values(first: dict[Any, Any], second: dict[Any, Any]) -> bool:
+    return _same_items(first, second) and _same_items(first.values(), second.values())
 
 
-def _refill(add: str) -> Callable[[Any, Any], None]:
-    def load(target: Any, saved: Any) -> None:
-        target.clear()
-        getattr(target, add)(saved)
+def _mapping(base: Any) -> _Kind:
+    def save(target: Any) -> dict[Any, Any]:
+        return target.copy() if type(target) is dict else dict(base.items(target))
 
-    return load
+    def load(target: Any, saved: dict[Any, Any]) -> None:
+        # Key by key where the order allows, since another thread may be reading a module's attributes.
+        for key in base.keys(target) - saved.keys():
+            base.__delitem__(target, key)
+        if not _same_items(base.keys(target), list(saved)[: base.__len__(target)]):
+            base.clear(target)
+        for key, value in saved.items():
+            base.__setitem__(target, key, value)
+
+    return _Kind(save, load, _same_values, lambda target: 64 * base.__len__(target))
+
+
+def _collection(base: Any, add: Callable[[Any, Any], None]) -> _Kind:
+    def load(target: Any, saved: list[Any]) -> None:
+        base.clear(target)
+        add(target, saved)
+
+    return _Kind(lambda target: list(base.__iter__(target)), load, _same_items, lambda target: 8 * base.__len__(target))
+
+
+def _read_slot(slot: Slot) -> object:
+    try:
+        return slot.descriptor.__get__(slot.owner)
+    except (AttributeError, ValueError):  # not assigned yet
+        return _UNSET
+
+
+def _write_slot(slot: Slot, value: object) -> None:
+    slot.descriptor.__delete__(slot.owner) if value is _UNSET else slot.descriptor.__set__(slot.owner, value)
+
+
+def class_variables(cls: type) -> dict[str, Any]:
+    return {name: value for name, value in vars(cls).items() if not name.startswith("__")}
+
+
+def _load_class(holder: ClassVariables, saved: dict[str, Any]) -> None:
+    present = class_variables(holder.cls)
+    for name in present.keys() - saved.keys():
+        type.__delattr__(holder.cls, name)
+    for name, value in saved.items():
+        if present.get(name, _UNSET) is not value:
+            type.__setattr__(holder.cls, name, value)
 
 
 def _same_repr(first: Any, second: Any) -> bool:
@@ -52,14 +113,19 @@ def _same_repr(first: Any, second: Any) -> bool:
 
 
 _KINDS: dict[type, _Kind] = {
-    dict: _Kind(dict, _load_dict, lambda a, b: a.keys() == b.keys() and all(a[key] is b[key] for key in a)),
-    list: _Kind(list, _refill("extend"), _same_items),
-    deque: _Kind(list, _refill("extend"), _same_items),
-    set: _Kind(set, _refill("update"), operator.eq),
-    Slot: _Kind(lambda s: s.namespace.get(s.name), lambda s, v: s.namespace.__setitem__(s.name, v), operator.is_),
-    np.ndarray: _Kind(np.copy, np.copyto, lambda a, b: a.tobytes() == b.tobytes()),
+    OrderedDict: _mapping(OrderedDict),
+    dict: _mapping(dict),
+    list: _collection(list, list.extend),
+    deque: _collection(deque, deque.extend),
+    set: _collection(set, set.update),
+    Variable: _Kind(
+        lambda v: v.namespace.get(v.name), lambda v, item: v.namespace.update({v.name: item}), operator.is_
+    ),
+    Slot: _Kind(_read_slot, _write_slot, operator.is_),
+    ClassVariables: _Kind(lambda holder: class_variables(holder.cls), _load_class, _same_values),
+    np.ndarray: _Kind(np.array, np.copyto, lambda a, b: a.tobytes() == b.tobytes(), operator.attrgetter("nbytes")),
     torch.Generator: _Kind(torch.Generator.get_state, torch.Generator.set_state, torch.equal),
-    random.Random: _Kind(lambda g: g.getstate(), lambda g, state: g.setstate(state), operator.eq),
+    random.Random: _Kind(random.Random.getstate, random.Random.setstate, operator.eq),
     np.random.RandomState: _Kind(lambda g: g.get_state(legacy=False), lambda g, state: g.set_state(state), _same_repr),
     np.random.Generator: _Kind(
         lambda g: g.bit_generator.state, lambda g, state: setattr(g.bit_generator, "state", state), _same_repr
@@ -75,12 +141,34 @@ class Holder(NamedTuple):
 
     @property
     def size(self) -> int:
-        return self.target.nbytes // 64 if isinstance(self.target, np.ndarray) else operator.length_hint(self.target)
+        """About how many bytes a copy takes."""
+        return self.kind.size(self.target)
+
+    @property
+    def key(self) -> object:
+        """The same for two holders of one thing."""
+        return tuple(map(id, self.target)) if type(self.target) in (Variable, Slot, ClassVariables) else id(self.target)
 
 
-def holder_of(target: object) -> Holder | None:
-    kind = next((_KINDS[cls] for cls in type(target).__mro__ if cls in _KINDS), None)
-    return None if kind is None or isinstance(target, random.SystemRandom) else Holder(target, kind)
+@functools.lru_cache(maxsize=512)
+def _kind_of(cls: type) -> _Kind | None:
+    found = next((_KINDS[base] for base in cls.__mro__ if base in _KINDS), None)
+    return None if issubclass(cls, random.SystemRandom | np.memmap) else found
+
+
+def holder_of(target: Any) -> Holder | None:
+    kind = _kind_of(type(target))  # type: ignore[arg-type]
+    if kind is None or (kind is _KINDS[np.ndarray] and not _is_writable_memory(target)):
+        return None
+    return Holder(target, kind)
+
+
+def _is_writable_memory(array: Any) -> bool:
+    """False for a view of a mapped file, which a copy would read from the disk."""
+    owner = array
+    while type(owner.base) is np.ndarray:
+        owner = owner.base
+    return bool(array.flags.writeable) and type(owner.base).__name__ not in ("mmap", "memmap", "memoryview")
 
 
 def holders_of(targets: Iterable[object]) -> list[Holder]:
@@ -101,12 +189,13 @@ class ObjectSnapshot:
     def holders(self) -> list[Holder]:
         return [holder for holder, _ in self._saved]
 
-    def changed(self) -> list[Holder]:
-        return [holder for holder, _ in self._differences()]
-
-    def restore(self) -> None:
-        for holder, saved in self._differences():
-            holder.kind.load(holder.target, saved)
-
-    def _differences(self) -> list[tuple[Holder, Any]]:
+    def differences(self) -> list[tuple[Holder, Any]]:
+        """The holders that have changed since, each with its copy."""
         return [(h, saved) for h, saved in self._saved if not h.kind.same(h.kind.save(h.target), saved)]
+
+    def restore(self, spared: Collection[object] = ()) -> None:
+        """``spared`` holds the keys of those to leave as they are."""
+        with contextlib.ExitStack() as each:  # one that fails must not keep the others from being put back
+            for holder, saved in self.differences():
+                if holder.key not in spared:
+                    each.callback(holder.kind.load, holder.target, saved)

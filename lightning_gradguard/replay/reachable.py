@@ -1,35 +1,64 @@
-"""Finding the state that a step could change."""
+"""Finding the state that a step could change, within a budget and without running its code."""
 
 from __future__ import annotations
 
+import io
+import queue
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Dataset
 
-from lightning_gradguard.replay.object_snapshot import Holder, Slot, holder_of, holders_of
+from lightning_gradguard.replay.object_snapshot import (
+    ClassVariables,
+    Holder,
+    Slot,
+    Variable,
+    cell_slot,
+    class_variables,
+    holder_of,
+)
+from lightning_gradguard.support import nested
 from lightning_gradguard.support.ownership import Ownership
 from lightning_gradguard.support.torch_private import module_registries
+from lightning_gradguard.trace.source import codes_in
+
+LOCK = type(threading.Lock())
 
 _DEPTH = 6  # below the nearest module
-_MOST_OBJECTS = 200_000
-_WIDEST = 512  # items looked into, in one container
-_ATOMS = (str, bytes, int, float, bool, complex, type(None), type, ModuleType, MethodType, np.generic, torch.dtype)
+_ATOMS = (*nested.ATOMS, type, ModuleType, MethodType, np.generic, torch.dtype)
 # The trainer, loggers and clients of services are not the step's state, and other threads may be using them.
 _FOREIGN = frozenset(
     {"lightning", "pytorch_lightning", "lightning_fabric", "lightning_gradguard", "torch", "numpy", "omegaconf"}
     | {"wandb", "mlflow", "comet_ml", "neptune", "tensorboard", "tensorboardX", "tqdm", "rich", "matplotlib"}
 )
-_THREADING = (threading.Thread, threading.Condition, type(threading.Lock()), type(threading.RLock()))
+_THREADING = (threading.Thread, threading.Condition, LOCK, type(threading.RLock()))
+_CHANNELS = (queue.Queue, queue.SimpleQueue, io.IOBase)
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
+
+
+class Limits(NamedTuple):
+    """How far one survey goes."""
+
+    objects: int  # visited in all
+    width: int  # items looked into, in one container
+    largest: int  # bytes of one holder's copy
+    total: int  # bytes of all of them
+
+
+ROUTINE = Limits(objects=100_000, width=512, largest=2**18, total=2**23)
+THOROUGH = Limits(objects=200_000, width=20_000, largest=2**25, total=2**26)
 
 
 @dataclass
@@ -37,84 +66,117 @@ class Reachable:
     """Everything that a step could get at from the module, its callbacks and the globals that their code names."""
 
     holders: list[Holder] = field(default_factory=list)
+    names: dict[object, str] = field(default_factory=dict)  # of the holders, by key
     tensors: dict[int, tuple[str, Tensor]] = field(default_factory=dict)
-    scalers: list[Any] = field(default_factory=list)
-    iterators: list[str] = field(default_factory=list)  # these cannot be put back
+    scalers: list[GradScaler] = field(default_factory=list)
+    optimizers: list[Optimizer] = field(default_factory=list)
+    locks: dict[str, Any] = field(default_factory=dict)
+    streams: list[str] = field(default_factory=list)  # iterators, queues and files, which cannot be put back
+    too_large: list[str] = field(default_factory=list)
 
 
-def reachable(roots: Mapping[str, object], ownership: Ownership) -> Reachable:
-    found, seen = Reachable(), set[int]()
-    queue: deque[tuple[str, Any, int]] = deque((name, root, _DEPTH) for name, root in roots.items())
-    while queue and len(seen) < _MOST_OBJECTS:
-        path, value, depth = queue.popleft()
-        if isinstance(value, _ATOMS) or id(value) in seen:
-            continue
-        seen.add(id(value))
-        if isinstance(value, Tensor):
+def reachable(roots: Mapping[str, object], ownership: Ownership, limits: Limits = ROUTINE) -> Reachable:
+    return _Survey(roots, ownership, limits).run()
+
+
+class _Survey:
+    """One breadth-first walk."""
+
+    def __init__(self, roots: Mapping[str, object], ownership: Ownership, limits: Limits) -> None:
+        self._ownership, self._limits, self._room = ownership, limits, limits.total
+        self._found, self._seen = Reachable(), set[int]()
+        self._queue: deque[tuple[str, Any, int]] = deque((name, root, _DEPTH) for name, root in roots.items())
+
+    def run(self) -> Reachable:
+        while self._queue and len(self._seen) < self._limits.objects:
+            path, value, depth = self._queue.popleft()
+            if not issubclass(type(value), _ATOMS) and id(value) not in self._seen:
+                self._seen.add(id(value))
+                self._visit(path, value, depth)
+        return self._found
+
+    def _visit(self, path: str, value: Any, depth: int) -> None:
+        found, cls = self._found, type(value)
+        if issubclass(cls, Tensor):
             found.tensors[id(value)] = path, value
-        elif isinstance(value, torch.amp.GradScaler):
+        elif issubclass(cls, GradScaler):
             found.scalers.append(value)
-        elif isinstance(value, Iterator) and not hasattr(value, "write"):
-            found.iterators.append(path)
-        elif isinstance(value, FunctionType):
-            queue += _variables(value, ownership, found)
-        elif (holder := holder_of(value)) is not None or isinstance(value, tuple):
-            if holder is not None and holder.size < 2**20:
-                found.holders.append(holder)
-            queue += ((f"{path}[{key!r}]", item, depth - 1) for key, item in _items(value) if depth)
-        elif depth and _is_state(value, ownership):
-            found.holders += holders_of([vars(value)])
-            queue += _attributes(path, value, depth, found)
-            for cls in type(value).__mro__:
-                if id(cls) not in seen and ownership.owns_type(cls):
-                    seen.add(id(cls))
-                    queue += ((name, item, _DEPTH) for name, item in vars(cls).items() if not name.startswith("__"))
-                    queue += [("", vars(cls).get("__call__"), _DEPTH)]
-    return found
+        elif issubclass(cls, Optimizer):
+            found.optimizers.append(value)
+        elif cls is LOCK:
+            found.locks[path] = value
+        elif cls is FunctionType:
+            self._function(value)
+        elif (layout := nested.layout_of(cls)) is None and not issubclass(cls, nn.Module | Dataset):
+            found.streams += [] if value is sys.stdout or value is sys.stderr else [path]
+        elif issubclass(cls, _CHANNELS):
+            found.streams.append(path)
+        elif self._hold(path, value) or issubclass(cls, tuple):
+            if depth and layout is not None and layout.container is not None:
+                self._items(path, value, layout.container, depth)
+        elif depth and self._is_state(value):
+            # A dataset's counters are state, and its records are not.
+            self._object(path, value, layout, 1 if issubclass(cls, Dataset) else depth)
 
-
-def _items(container: Any) -> list[tuple[Any, Any]]:
-    if not isinstance(container, dict | list | tuple | deque) or len(container) > _WIDEST:
-        return []
-    return list(container.items() if isinstance(container, dict) else enumerate(container))
-
-
-def _attributes(path: str, owner: object, depth: int, found: Reachable) -> Iterator[tuple[str, Any, int]]:
-    is_module = isinstance(owner, nn.Module)
-    for name, value in vars(owner).items():
-        if is_module and name in module_registries():
-            found.holders += holders_of([value] if value else [])
-            yield from ((f"{path}.{key}".lstrip("."), item, _DEPTH) for key, item in value.items())
-        elif not is_module or (value is not None and name not in _MODULE_INTERNALS):
-            yield f"{path}.{name}".lstrip("."), value, depth - 1
-
-
-def _variables(function: FunctionType, ownership: Ownership, found: Reachable) -> Iterator[tuple[str, Any, int]]:
-    yield "", getattr(function, "__wrapped__", None), _DEPTH
-    if not ownership.owns_file(function.__code__.co_filename):
-        return
-    for name in _names_in(function.__code__) & function.__globals__.keys():
-        value = function.__globals__[name]
-        if not callable(value) and not isinstance(value, ModuleType):
-            found.holders += holders_of([Slot(function.__globals__, name)])
-        yield name, value, _DEPTH
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            yield name, cell.cell_contents, _DEPTH
-        except ValueError:  # not assigned yet
-            continue
-
-
-def _names_in(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
-
-
-def _is_state(value: object, ownership: Ownership) -> bool:
-    if not isinstance(getattr(value, "__dict__", None), dict) or isinstance(value, Dataset | torch.optim.Optimizer):
-        return False
-    if isinstance(value, nn.Module | SimpleNamespace) or ownership.owns_type(type(value)):
+    def _hold(self, path: str, target: object) -> bool:
+        """Whether this is something that a snapshot can save."""
+        if (holder := holder_of(target)) is None:
+            return False
+        if (size := holder.size) <= min(self._limits.largest, self._room):
+            self._room -= size
+            self._found.holders.append(holder)
+            self._found.names[holder.key] = path
+        else:
+            self._found.too_large.append(path)
         return True
-    package = type(value).__module__.partition(".")[0]
-    if package in _FOREIGN or package in sys.stdlib_module_names:
-        return False
-    return not any(isinstance(item, _THREADING) for item in vars(value).values())
+
+    def _add(self, members: Iterable[tuple[str, Any]], depth: int) -> None:
+        if len(self._queue) < self._limits.objects:
+            self._queue += ((name.lstrip("."), item, depth) for name, item in members if type(item) not in nested.ATOMS)
+
+    def _items(self, path: str, value: object, container: Any, depth: int) -> None:
+        if container.__len__(value) <= self._limits.width and not nested.holds_only_atoms(value, container):
+            items = list(nested.items_of(value, container))
+            self._add(((f"{path}[{nested.label(key)}]", item) for key, item in items), depth - 1)
+
+    def _object(self, path: str, owner: object, layout: nested.Layout | None, depth: int) -> None:
+        namespace, is_module = nested.namespace_of(owner), issubclass(type(owner), nn.Module)
+        self._hold(path, namespace)
+        for name, value in list(dict.items(namespace)):
+            if is_module and name in module_registries():
+                self._hold(path, value or None)
+                self._add(((f"{path}.{key}", item) for key, item in value.items()), _DEPTH)
+            elif not (is_module and name in _MODULE_INTERNALS):
+                self._add([(f"{path}.{name}", value)], depth - 1)
+        for slot in layout.slots if layout is not None else ():
+            self._hold(f"{path}.{slot.__name__}", Slot(owner, slot))
+        if layout is not None:
+            self._add(((f"{path}.{slot.__name__}", item) for slot, item in nested.slots_of(owner, layout)), depth - 1)
+        for cls in type(owner).__mro__:
+            if id(cls) not in self._seen and self._ownership.owns_type(cls):
+                self._seen.add(id(cls))
+                self._hold(cls.__name__, ClassVariables(cls))
+                self._add([*class_variables(cls).items(), ("", vars(cls).get("__call__"))], _DEPTH)
+
+    def _function(self, function: FunctionType) -> None:
+        self._add([("", getattr(function, "__wrapped__", None))], _DEPTH)
+        if not self._ownership.owns_file(function.__code__.co_filename):
+            return
+        names = {name for code in codes_in(function.__code__) for name in code.co_names}
+        for name in sorted(names & function.__globals__.keys()):
+            value = function.__globals__[name]
+            if not callable(value) and not issubclass(type(value), ModuleType):
+                self._hold(name, Variable(function.__globals__, name))
+            self._add([(name, value)], _DEPTH)
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            if self._hold(name, slot := cell_slot(cell)) and (holder := holder_of(slot)) is not None:
+                self._add([(name, holder.kind.save(slot))], _DEPTH)
+
+    def _is_state(self, value: object) -> bool:
+        cls = type(value)
+        if issubclass(cls, nn.Module | SimpleNamespace | LRScheduler) or self._ownership.owns_type(cls):
+            return True
+        package = cls.__module__.partition(".")[0]
+        if package in _FOREIGN or package in sys.stdlib_module_names:
+            return False
+        return not any(issubclass(type(item), _THREADING) for item in dict.values(nested.namespace_of(value)))

@@ -1,21 +1,31 @@
-"""What the engine needs from the training framework."""
+"""What a replay needs from the training framework."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.amp import GradScaler
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
+from lightning_gradguard.finding import Finding
 from lightning_gradguard.monitor.module_index import ModuleIndex
 from lightning_gradguard.support.patches import Patches
 
 
 class Moment(NamedTuple):
+    """A position in the run."""
+
     epoch: int
     batch_idx: int
     global_step: int
+
+    def stamp(self, finding: Finding) -> Finding:
+        return dataclasses.replace(finding, epoch=self.epoch, batch_idx=self.batch_idx, global_step=self.global_step)
 
 
 class Actions(Protocol):
@@ -23,38 +33,40 @@ class Actions(Protocol):
 
     def scale(self, loss: Tensor) -> Tensor: ...
 
-    def unscale(self, optimizer: Any) -> None: ...
+    def unscale(self, optimizer: Optimizer) -> None: ...
 
-    def step(self, optimizer: Any, closure: Callable[[], Any] | None = None) -> Any: ...
+    def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any: ...
 
     def note_loss(self, loss: Tensor) -> None: ...
 
 
 class Replayable(Protocol):
+    """A program whose steps can be run again."""
+
     module_index: ModuleIndex
     device: torch.device
     automatic: bool
     compiled: bool  # the step itself, and so whatever it calls
     unreplayable: str | None  # why its steps cannot be run again, if they cannot
     sharded: bool
-    clips_by_value: bool
     precision: str
-    scaler: Any  # the precision plugin's GradScaler, if it has one that is enabled
-    ddp: Any  # the DistributedDataParallel wrapper, if there is one
+    has_gradient_hooks: bool  # the user's code runs between backward and the update
+    ddp: DistributedDataParallel | None
 
     @property
-    def optimizers(self) -> list[Any]: ...
+    def scaler(self) -> GradScaler | None:
+        """The framework's own, if it has one that is enabled."""
+
+    @property
+    def optimizers(self) -> list[Optimizer]: ...
 
     def moment(self) -> Moment: ...
 
     def stateful(self) -> dict[str, object]:
         """The objects through which a step reaches its state, by name."""
 
-    def has_hooks(self, *names: str) -> bool:
-        """Whether the user's module or callbacks implement any of these hooks."""
-
-    def hold_schedulers(self, patches: Patches) -> None:
-        """Keep per-step schedulers from advancing, until the patches come off."""
+    def framework_attributes(self) -> set[str]:
+        """The names of the module's attributes that are the framework's own bookkeeping."""
 
     def isolate(self, patches: Patches, actions: Actions, moment: Moment, *, hooks: bool) -> None:
         """Mute logging and checkpoints, turn the clock to ``moment``, and send backward and step to ``actions``."""

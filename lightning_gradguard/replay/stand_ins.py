@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
 
 from lightning_gradguard.monitor.module_index import parameters_of, raw_optimizer
 from lightning_gradguard.replay.replayable import Replayable
 from lightning_gradguard.replay.undo import OldGraphDetacher
 from lightning_gradguard.support import torch_private
-from lightning_gradguard.support.patches import Patches
-from lightning_gradguard.trace.gradients import SCALED
+from lightning_gradguard.support.patches import Patches, do_nothing
 from lightning_gradguard.trace.graph import hides_leaves, leaves_of, nodes_of
 from lightning_gradguard.trace.tracer import Tracer
 
@@ -26,32 +27,31 @@ class StandIns:
         self._host, self._tracer, self._detacher = host, tracer, detacher
         self.loss_scale = 1.0
 
-    def install(self, patches: Patches, scalers: Sequence[Any]) -> None:
-        for optimizer in self._host.optimizers:
+    def install(self, patches: Patches, optimizers: Iterable[Optimizer], scalers: Iterable[GradScaler]) -> None:
+        for optimizer in optimizers:
             patches.set(optimizer, "step", partial(self.step, optimizer))
         for scaler in scalers:
             patches.set(scaler, "scale", self._scale_own)
             patches.set(scaler, "unscale_", self.unscale)
             patches.set(scaler, "step", self._scaler_step)
-            patches.set(scaler, "update", lambda *args, **kwargs: None)
+            patches.set(scaler, "update", do_nothing)
             patches.set(scaler, "get_scale", lambda: self.loss_scale)
         # These two have no instance to hook, and the live step never sees them patched.
-        patches.set(torch.autograd, torch_private.ENGINE_ENTRY, self._backward)
-        patches.set(nn.Parameter, "__new__", staticmethod(partial(self._new_parameter, nn.Parameter.__new__)))
+        patches.set_for_thread(torch.autograd, torch_private.ENGINE_ENTRY, self._backward)
+        patches.set_for_thread(nn.Parameter, "__new__", partial(self._new_parameter, nn.Parameter.__new__))
 
     def note_loss(self, loss: Tensor) -> None:
         self._tracer.announce("on_loss", loss)
 
     def scale(self, loss: Tensor) -> Tensor:
         scaled = loss * torch.full((), self.loss_scale, dtype=torch.float32, device=loss.device)
-        if scaled.grad_fn is not None:
-            cast(Any, scaled.grad_fn).metadata[SCALED] = True
+        self._tracer.announce("on_scale", scaled)
         return scaled
 
-    def unscale(self, optimizer: Any) -> None:
+    def unscale(self, optimizer: Optimizer) -> None:
         self._tracer.announce("on_unscale", raw_optimizer(optimizer))
 
-    def step(self, optimizer: Any, closure: Callable[[], Any] | None = None, **_: Any) -> Any:
+    def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **_: Any) -> Any:
         optimizer = raw_optimizer(optimizer)
         result = None if closure is None else closure()
         self._tracer.announce("on_optimizer_step", optimizer)
@@ -67,7 +67,7 @@ class StandIns:
         self.note_loss(outputs)
         return self.scale(outputs)
 
-    def _scaler_step(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    def _scaler_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         self.unscale(optimizer)
         self.step(optimizer)
 
@@ -84,7 +84,7 @@ class StandIns:
         accumulates = flags.get("accumulate_grad", False)
         self._tracer.announce("before_backward", roots, accumulates=accumulates, retains=retains)
         with torch_private.without_modes():
-            # A custom function can lead into a live graph past the quarantine.
+            # A custom function can lead into a live graph past the detacher.
             retains = retains or any(map(self._detacher.is_old_node, nodes_of(roots)))
             bypass = accumulates and self._host.ddp is not None and not hides_leaves(roots)
             leaves = (list(inputs) or leaves_of(roots)) if bypass else []

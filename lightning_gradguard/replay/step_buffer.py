@@ -1,26 +1,32 @@
-"""The steps whose gradients have not all been applied yet, and the one before them."""
+"""The steps whose gradients have not all been applied yet, and the one before them, within the memory budget."""
 
 from __future__ import annotations
 
-from typing import Any
-
 from lightning_gradguard.monitor.module_index import parameters_of
+from lightning_gradguard.replay.budget import budget_for
+from lightning_gradguard.replay.recorder import Recorder
 from lightning_gradguard.replay.replayable import Replayable
-from lightning_gradguard.replay.snapshot import Recorder, Step
+from lightning_gradguard.replay.step import State, Step
 
-# Manual optimization need never step, and must not hold on to every batch.
-_MOST_MANUAL_STEPS = 64
+_MOST_STEPS = 1024
+_MOST_MANUAL_STEPS = 64  # manual optimization need never step
 _MOST_WAITING_STEPS = 16  # for a second optimizer that steps less often
+_MOST_BATCHES = 256  # Python objects in a batch are not measured, so each counts as this share of the budget
+_MOST_UNMEASURED_BATCHES = 8  # likewise, of those that were too large to look through
 
 
 class StepBuffer:
+    """Past the budget it gives up the previous step, then the state of all but the first, then the oldest batches."""
+
     def __init__(self, host: Replayable) -> None:
         self._host = host
-        self.recorder = Recorder(host)
+        self.budget = budget_for(host.device)
+        self.recorder = Recorder(host, self.budget.healthy)
         self.steps: list[Step] = []
         self.previous: Step | None = None
         self._stepped: set[int] = set()  # the optimizers that stepped during the latest step
         self._since: dict[int, Step] = {}  # by optimizer: the last step in which it stepped
+        self._sizes: dict[Step, int] = {}  # of the steps that still hold a batch, or a state of their own
 
     @property
     def latest(self) -> Step | None:
@@ -33,15 +39,23 @@ class StepBuffer:
     def feeding(self, index: int) -> list[Step]:
         """The steps whose gradients an optimizer is about to apply."""
         since = self._since.get(index)
-        return self.steps[self.steps.index(since) + 1 :] or self.steps[-1:] if since in self.steps else self.steps
+        return self.steps[self.steps.index(since) + 1 :] or self.steps[-1:] if since in self.steps else self.steps[:]
 
-    def begin(self, arguments: tuple[Any, ...]) -> Step:
+    def begin(self) -> Step:
+        """Add an empty step, after making room for one as large as the last."""
+        expected = 0
+        if (latest := self.latest) is not None:
+            expected = self._sizes[latest] = self._size_of(latest)
         if self._stepped and not self._others_are_waiting():
             self._retire(len(self.steps))
         elif not self._host.automatic:
             self._retire(len(self.steps) + 1 - (_MOST_WAITING_STEPS if self._stepped else _MOST_MANUAL_STEPS))
+        elif len(self.steps) >= _MOST_STEPS:
+            self._sizes.pop(self.steps.pop(1), None)  # the first has the buffers that a skip goes back to
+        if (excess := sum(self._sizes.values()) + expected - self.budget.healthy) > 0:
+            self._evict(excess)
         self._stepped = set()
-        self.steps.append(self.recorder.begin(arguments))
+        self.steps.append(Step(self._host.moment()))
         return self.steps[-1]
 
     def note_step(self, index: int) -> None:
@@ -49,8 +63,52 @@ class StepBuffer:
         if self.steps:
             self._since[index] = self.steps[-1]
 
+    def restore_buffers(self, steps: list[Step] | None = None) -> None:
+        """To what they were before these steps; by default, before all that are waiting for an update."""
+        for step in (self.steps if steps is None else steps)[:1]:
+            if step.state is not None:
+                step.state.restore_buffers()
+
     def clear(self) -> None:
-        self.steps, self.previous, self._since = [], None, {}
+        self.steps, self.previous, self._since, self._sizes = [], None, {}, {}
+
+    def _size_of(self, step: Step) -> int:
+        batch, budget = step.arguments, self.budget.healthy
+        own_state = step.state is not None and (step is self.steps[0] or step.state is not self.steps[0].state)
+        size = step.state.size if step.state is not None and own_state else 0
+        if batch is not None:
+            size += max(batch.size, budget // (_MOST_BATCHES if batch.is_complete else _MOST_UNMEASURED_BATCHES))
+        return size
+
+    def _evict(self, excess: int) -> None:
+        if self.previous is not None:
+            excess -= self._sizes.get(self.previous, 0)
+            self._drop_previous()
+        first = self.steps[0].state if self.steps else None
+        for step in [step for step in self._sizes if step.state is not first]:
+            if excess > 0:
+                self._release(step, first)
+                excess -= self._resize(step)
+        for step in list(self._sizes):
+            if excess > 0 and step.arguments is not None:
+                step.arguments, step.context, step.evicted = None, None, True
+                excess -= self._resize(step)
+
+    def _resize(self, step: Step) -> int:
+        """How many bytes the step has given up."""
+        before, self._sizes[step] = self._sizes[step], self._size_of(step)
+        return before - (self._sizes[step] or self._sizes.pop(step))
+
+    def _release(self, step: Step, replacement: State | None) -> None:
+        state, step.state = step.state, replacement
+        if state is not None and not any(other.state is state for other in self.steps):
+            self.recorder.recycle(state)
+
+    def _drop_previous(self) -> None:
+        if self.previous is not None:
+            self._release(self.previous, None)
+            self._sizes.pop(self.previous, None)
+            self.previous.arguments, self.previous = None, None
 
     def _others_are_waiting(self) -> bool:
         return not self._host.automatic and any(
@@ -60,7 +118,7 @@ class StepBuffer:
 
     def _retire(self, count: int) -> None:
         for _ in range(count):
-            if self.previous is not None:
-                self.recorder.release(self.previous)
+            self._drop_previous()
             self.previous = self.steps.pop(0)
-        self._since = {index: step for index, step in self._since.items() if step in self.steps}
+        if self._since:
+            self._since = {index: step for index, step in self._since.items() if step in self.steps}

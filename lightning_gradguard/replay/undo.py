@@ -16,10 +16,15 @@ from lightning_gradguard.trace.stack import Stack
 from lightning_gradguard.trace.tracer import FunctionCall, Observer, OpCall, Tracer
 
 
-class UndoLog(Observer):
-    """Copies memory just before its first write, so weights that nothing writes to are never copied."""
+class ReplayFailed(Exception):
+    """The replay itself could not be finished, which says nothing about the program."""
 
-    def __init__(self, known: Iterable[Tensor]) -> None:
+
+class UndoLog(Observer):
+    """Copies memory just before its first write, up to ``room`` bytes. Weights that nothing writes to cost nothing."""
+
+    def __init__(self, known: Iterable[Tensor], room: int) -> None:
+        self._room = room
         self._undo = contextlib.ExitStack()
         self._new: IdentityMap[bool] = IdentityMap()
         self._saved: set[tuple[Any, ...]] = set()
@@ -38,7 +43,10 @@ class UndoLog(Observer):
         if values is None or not values.numel() or self._new.get(storage_of(values)):
             return
         key = values.device, values.data_ptr(), values.shape, values.stride(), values.dtype
-        if key not in self._saved and 0 not in [s for s, n in zip(values.stride(), values.shape, strict=True) if n > 1]:
+        if key not in self._saved:
+            self._room -= values.nbytes
+            if self._room < 0:
+                raise ReplayFailed("the step writes to more memory than a diagnosis may copy")
             self._saved.add(key)
             self._undo.enter_context(torch_private.preserve_version(tensor))
             self._undo.callback(overwrite, values.detach(), values.detach().clone())

@@ -1,63 +1,33 @@
-"""`finding.json`: strict JSON, written atomically, and read back whole."""
+"""`finding.json` on disk: written atomically, and read back within a size limit."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
-import json
-import math
 import os
 import re
 import shutil
 import uuid
 from pathlib import Path
-from typing import Any
 
-from lightning_gradguard.finding import SCHEMA, Finding, Span
-from lightning_gradguard.report.text import render
+from lightning_gradguard.finding import Finding
+from lightning_gradguard.serialization import UnreadableFile, from_json, to_json
 
 FILE_NAME = "finding.json"
 
-
-class UnreadableFile(ValueError):
-    """A file that this release did not write, or cannot open."""
+_LARGEST = 2**24  # bytes; the guard's own are under a hundredth of this
 
 
-def strict(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become strings."""
-    if isinstance(value, float) and not math.isfinite(value):
-        return str(value)
-    if isinstance(value, dict):
-        return {key: strict(item) for key, item in value.items()}
-    return [strict(item) for item in value] if isinstance(value, list | tuple) else value
+def read_at_most(path: Path, limit: int) -> bytes:
+    with path.open("rb") as file:
+        data = file.read(limit + 1) if path.stat().st_size <= limit else None
+    if data is None or len(data) > limit:
+        raise UnreadableFile(f"{path.name} is larger than {limit / 2**20:g} MiB, which none of the guard's is")
+    return data
 
 
-def to_json(finding: Finding) -> str:
-    fields = {"schema": finding.schema, **dataclasses.asdict(finding)}
-    return json.dumps(strict(fields), indent=2, allow_nan=False) + "\n"
-
-
-def from_json(text: str | bytes) -> Finding:
-    try:
-        fields = json.loads(text)
-    except ValueError as error:
-        raise UnreadableFile(f"it is truncated or not JSON ({error})") from None
-    if not isinstance(fields, dict) or not isinstance(fields.get("schema"), int):
-        raise UnreadableFile("it is not a finding: it has no schema number")
-    if fields["schema"] > SCHEMA:
-        raise UnreadableFile(
-            f"its schema is {fields['schema']} and this release reads up to {SCHEMA}; upgrade the package"
-        )
-    try:
-        origin = None if fields.get("origin") is None else _build(Span, fields["origin"])
-        related = [_build(Span, span) for span in fields.get("related", ())]
-        finding: Finding = _build(Finding, fields | {"origin": origin, "related": related})
-        render(finding)  # it reads every field, so one of the wrong type fails here
-        int(finding.global_step or 0)
-    except (TypeError, ValueError, AttributeError, LookupError) as error:
-        raise UnreadableFile(f"it is not a finding: a field is missing or has the wrong type ({error})") from None
-    return finding
+def load(path: Path) -> Finding:
+    return from_json(read_at_most(path, _LARGEST))
 
 
 def named_in(message: str) -> list[Finding]:
@@ -65,13 +35,8 @@ def named_in(message: str) -> list[Finding]:
     findings = []
     for path in dict.fromkeys(re.findall(rf"^ *report: +(.+{re.escape(FILE_NAME)})$", message, re.MULTILINE)):
         with contextlib.suppress(OSError, UnreadableFile):
-            findings.append(from_json(Path(path).read_bytes()))
+            findings.append(load(Path(path)))
     return findings
-
-
-def _build(cls: Any, fields: dict[str, Any]) -> Any:
-    known = {field.name for field in dataclasses.fields(cls)}
-    return cls(**{key: tuple(item) if isinstance(item, list) else item for key, item in fields.items() if key in known})
 
 
 def save(finding: Finding, report_dir: Path) -> Path:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,6 +14,11 @@ from lightning_gradguard.report import plots, text
 
 
 def render(findings: Sequence[Finding]) -> str:
+    return _template().render(sections=list(map(_section, findings)), plots=plots)
+
+
+@functools.cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "templates"),
         autoescape=True,
@@ -21,7 +27,7 @@ def render(findings: Sequence[Finding]) -> str:
         finalize=lambda value: text.printable(value) if type(value) is str else value,
     )
     environment.filters["backticked"] = lambda prose: re.split("`([^`]*)`", str(prose))
-    return environment.get_template("report.html.jinja").render(sections=list(map(_section, findings)), plots=plots)
+    return environment.get_template("report.html.jinja")
 
 
 def _section(finding: Finding) -> dict[str, Any]:

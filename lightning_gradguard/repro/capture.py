@@ -3,65 +3,71 @@
 from __future__ import annotations
 
 import importlib.metadata
-import inspect
-import math
 import platform
 import random
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gradguard.checks.nonfinite.state import POISONED
-from lightning_gradguard.engine.run import Run
-from lightning_gradguard.finding import KINDS, Finding
-from lightning_gradguard.frontends.lightning.guards import CHECKPOINT_KEY, Guard
-from lightning_gradguard.frontends.lightning.packages import is_a
+from lightning_gradguard.finding import POISONED, Finding
+from lightning_gradguard.options import Options
 from lightning_gradguard.replay.object_snapshot import holder_of
 from lightning_gradguard.replay.replayable import Moment
-from lightning_gradguard.replay.snapshot import Step
-from lightning_gradguard.repro import files as repro_files
-from lightning_gradguard.repro.attributes import Writes, owners_of, plain_attributes
+from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.replay.step import Step
+from lightning_gradguard.repro import files
+from lightning_gradguard.repro.attributes import owners_of, plain_attributes
 from lightning_gradguard.repro.encode import Parcel
 from lightning_gradguard.support import words
 from lightning_gradguard.support.nested import arrays_in
 from lightning_gradguard.support.tensors import is_nonfinite
+from lightning_gradguard.trace.assignments import Assignments
 
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 _PACKAGES = ("lightning-gradguard", "torch", "lightning", "numpy")
 
 
-def save(trainer: Any, run: Run, finding: Finding, folder: Path) -> None:
-    run.module_index.refresh()
-    capture = _Capture(trainer, run, finding)
-    repro_files.write(folder, capture.manifest(), capture.tensors)
+class Settings(NamedTuple):
+    """What only the front end knows."""
+
+    trainer: dict[str, Any]
+    guard: dict[str, Any]
+    has_schedulers: bool
+
+
+def save(replayer: Replayer, options: Options, finding: Finding, settings: Settings, folder: Path) -> None:
+    replayer.module_index.refresh()
+    capture = _Capture(replayer, options, finding, settings)
+    files.write(folder, capture.manifest(), capture.tensors)
 
 
 class _Capture:
-    def __init__(self, trainer: Any, run: Run, finding: Finding) -> None:
-        self._trainer, self._run, self._finding = trainer, run, finding
-        self._options = run.policy.options(finding.kind)
+    """Fills one manifest, and collects its tensors."""
+
+    def __init__(self, replayer: Replayer, options: Options, finding: Finding, settings: Settings) -> None:
+        self._replayer, self._options, self._finding, self._settings = replayer, options, finding, settings
         self._room = self._options.repro_megabytes * 1e6
         self._left_out: list[dict[str, Any]] = []
         self.tensors: dict[str, Tensor] = {}
 
-    def manifest(self) -> repro_files.Manifest:
+    def manifest(self) -> files.Manifest:
         """Parts are offered room in the order of their worth, so the weights never crowd out the batch."""
         steps, state = self._failing_steps(), {}
         if stored := self._batches(steps):
-            with self._run.sandbox.open(steps[0]):
+            with self._replayer.open(steps[0]):
                 state = self._state()
         return {
             "kind": self._finding.kind,
             "rank": self._finding.rank,
             "world_size": self._finding.world_size,
             "versions": _versions(),
-            "trainer": self._trainer_settings(),
-            "guard": self._guard_settings(),
+            "trainer": self._settings.trainer,
+            "guard": self._settings.guard,
             "left_out": self._left_out,
             "steps": stored,
             "state": state,
@@ -81,16 +87,19 @@ class _Capture:
         return True
 
     def _failing_steps(self) -> list[Step]:
-        window, finding = self._run.window, self._finding
-        if (why := self._run.host.unreplayable) is not None or not window.steps:
+        kept, finding = self._replayer.kept, self._finding
+        if (why := self._replayer.host.unreplayable) is not None or not kept.steps:
             self._leave_out("the batches and the state", why or "no step had been recorded")
             return []
-        steps, began = list(window.steps), Moment(finding.epoch or 0, finding.batch_idx or 0, finding.global_step or 0)
-        if window.previous is not None and window.previous.moment == began and steps[0].moment != began:
-            steps.insert(0, window.previous)
+        steps, began = list(kept.steps), Moment(finding.epoch or 0, finding.batch_idx or 0, finding.global_step or 0)
+        if kept.previous is not None and kept.previous.moment == began and steps[0].moment != began:
+            steps.insert(0, kept.previous)
+        if any(step.arguments is None for step in steps):
+            steps = [step for step in steps if step.arguments is not None]
+            self._leave_out("some of the batches", "they were given up to stay within the memory budget")
         if all(step.moment != began for step in steps):
             self._leave_out("the batch in which the fault began", "it was no longer kept, so later ones stand in")
-        if any(step.batch_was_altered for step in steps):
+        if any(step.arguments is not None and step.arguments.were_altered for step in steps):
             self._leave_out("the original values of a large batch tensor", "the step overwrote them")
         if any(step.updates for step in steps):
             why = "weights are not copied before a step, so the stored ones include its updates"
@@ -100,12 +109,13 @@ class _Capture:
     def _batches(self, steps: list[Step]) -> list[dict[str, Any]]:
         parcel, stored = Parcel("steps"), []
         for step in steps:
-            with self._run.sandbox.open(step):
+            on_device = None if step.context is None else step.context.device_rng_state
+            with self._replayer.open(step):
                 streams = {
                     "torch": torch.get_rng_state().numpy(),
                     "python": random.getstate(),
                     "numpy": np.random.get_state(legacy=False),
-                    "device": None if step.device_rng_state is None else step.device_rng_state.numpy(),
+                    "device": None if on_device is None else on_device.numpy(),
                 }
             nodes = {"batch": parcel.add(step.batch, "batch"), "random": parcel.add(streams, "random")}
             stored.append(step.moment._asdict() | nodes)
@@ -117,9 +127,9 @@ class _Capture:
         return stored
 
     def _state(self) -> dict[str, Any]:
-        host, module_index = self._run.host, self._run.module_index
+        host, module_index = self._replayer.host, self._replayer.module_index
         owners = owners_of(host)
-        writes = Writes(owners.values(), module_index.ownership)
+        writes = Assignments(owners.values(), module_index.ownership)
         parameters = {name: p for name, p in module_index.parameters.items() if not torch.nn.parameter.is_lazy(p)}
         buffers = {name: b for name, b in module_index.buffers().items() if not torch.nn.parameter.is_lazy(b)}
         trainable = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
@@ -157,9 +167,11 @@ class _Capture:
             self._leave_out(f"finite values of {words.names(names)}", "they were poisoned already", names)
         return names
 
-    def _attributes(self, owners: dict[str, Any], writes: Writes) -> list[dict[str, Any]]:
-        ownership, stored, unstorable = self._run.module_index.ownership, [], []
-        for index, (owner, name, value) in enumerate(plain_attributes(owners)):
+    def _attributes(self, owners: dict[str, Any], writes: Assignments) -> list[dict[str, Any]]:
+        ownership, stored, unstorable = self._replayer.module_index.ownership, [], []
+        for index, (owner, name, value) in enumerate(
+            plain_attributes(owners, self._replayer.host.framework_attributes())
+        ):
             path, is_container = f"{owner}.{name}".lstrip("."), isinstance(value, list | dict | set | deque)
             if isinstance(value, torch.amp.GradScaler):
                 role, value = "scaler", value.state_dict()
@@ -177,25 +189,25 @@ class _Capture:
                 unstorable.append(path)
             elif self._pack(parcel, f"`{path}`", [path]):
                 stored.append({"owner": owner, "name": name, "role": role, "value": node})
-        unstorable += self._run.window.recorder.survey().iterators
+        unstorable += self._replayer.kept.recorder.survey().streams
         if unstorable:
             self._leave_out(words.names(unstorable), "such attributes cannot be stored", unstorable, needed=False)
         return stored
 
-    def _optimizer(self, index: int, writes: Writes) -> dict[str, Any]:
-        run, parcel = self._run, Parcel(f"optimizer{index}")
-        optimizer, label = run.host.optimizers[index], f"optimizer{index}"
+    def _optimizer(self, index: int, writes: Assignments) -> dict[str, Any]:
+        replayer, parcel = self._replayer, Parcel(f"optimizer{index}")
+        optimizer, label = replayer.host.optimizers[index], f"optimizer{index}"
         rates = [float(group.get("lr", 0.0)) for group in optimizer.param_groups]
         record = {
             "class": type(optimizer).__name__,
             "learning_rates": parcel.add(rates, label),
-            "scheduled": bool(self._trainer.lr_scheduler_configs) or "param_groups" in writes.used,
+            "scheduled": self._settings.has_schedulers or "param_groups" in writes.used,
             "state": {},
         }
         # Elsewhere the fault comes before any update, which is all that this state could affect.
         needed = self._finding.kind == "nonfinite_state"
-        if optimizer.state and (needed or not run.host.automatic):
-            state = {name: held for p, held in optimizer.state.items() if (name := run.module_index.name_of(p))}
+        if optimizer.state and (needed or not replayer.host.automatic):
+            state = {name: held for p, held in optimizer.state.items() if (name := replayer.module_index.name_of(p))}
             finite = {
                 name: held
                 for name, held in state.items()
@@ -211,52 +223,12 @@ class _Capture:
                     self._leave_out(f"part of {what}", "it was poisoned already", [label], needed=needed)
         return record
 
-    def _trainer_settings(self) -> dict[str, Any]:
-        trainer, host = self._trainer, self._run.host
-        callbacks = [owner for owner in host.stateful().values() if is_a(owner, "Callback")]
-        total = trainer.estimated_stepping_batches
-        return {
-            "precision": host.precision,
-            "device": host.device.type,
-            "compiled": host.compiled,
-            "scaler": None if host.scaler is None else Parcel("").add(host.scaler.state_dict(), "scaler"),
-            "accumulate_grad_batches": trainer.accumulate_grad_batches,
-            "gradient_clip_val": trainer.gradient_clip_val,
-            "gradient_clip_algorithm": getattr(trainer.gradient_clip_algorithm, "value", None),
-            "max_epochs": trainer.max_epochs,
-            "max_steps": trainer.max_steps,
-            "estimated_stepping_batches": total if math.isfinite(total) else None,
-            "distributed": host.ddp is not None or self._finding.world_size > 1,
-            "find_unused_parameters": host.ddp is None or host.ddp.find_unused_parameters or host.ddp.static_graph,
-            "callbacks": [{"class": type(c).__name__, "blamed": _is_blamed(c, self._finding)} for c in callbacks],
-        }
-
-    def _guard_settings(self) -> dict[str, Any]:
-        policy, checkpoint = self._run.policy, dict[str, Any]()
-        for guard in self._trainer.callbacks if self._finding.kind == "gradient_spike" else ():
-            if isinstance(guard, Guard):
-                guard.on_save_checkpoint(self._trainer, self._run.module_index.module, checkpoint)
-        rules = [rule for kind in KINDS for rule in policy.options(kind).ignore if rule[0] == kind and rule[1]]
-        unwanted = [kind for kind in KINDS if kind != "internal_error" and not policy.wants(kind)]
-        return {
-            "ignore": [*unwanted, *(f"{kind}:{glob}" for kind, glob in rules)],
-            "audit": policy.options("inplace_conflict").audit,
-            "spike_factor": Parcel("").add(policy.options("gradient_spike").spike_factor, "spike_factor"),
-            "baselines": checkpoint.get(CHECKPOINT_KEY, {}).get("baselines", {}),
-        }
-
 
 def _holds_arrays(value: object) -> bool:
     is_data = isinstance(value, Tensor | np.ndarray | list | tuple | dict)
     arrays = [array for _, array in arrays_in(value)] if is_data else []
     # A list of parameters, as an RNN keeps, must go on pointing at the module's own.
     return bool(arrays) and not any(isinstance(array, torch.nn.Parameter) for array in arrays)
-
-
-def _is_blamed(callback: object, finding: Finding) -> bool:
-    spans = [span for span in (finding.origin, *finding.related) if span is not None]
-    methods = [(span, inspect.unwrap(getattr(callback, span.function or "", _is_blamed))) for span in spans]
-    return any(getattr(getattr(m, "__code__", None), "co_filename", None) == span.file for span, m in methods)
 
 
 def _versions() -> dict[str, str]:

@@ -21,8 +21,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gradguard.report.files import UnreadableFile
 from lightning_gradguard.repro.encode import Node
+from lightning_gradguard.serialization import UnreadableFile
 from lightning_gradguard.support.ownership import Ownership
 
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}

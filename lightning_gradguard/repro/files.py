@@ -14,7 +14,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightning_gradguard.report.files import UnreadableFile, write_durably
+from lightning_gradguard.report.files import read_at_most, write_durably
+from lightning_gradguard.serialization import UnreadableFile
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,6 +24,7 @@ FORMAT = 1
 FOLDER, MANIFEST, TENSORS = "repro", "repro.json", "tensors.safetensors"
 MOST_KEPT = 3  # under one report_dir
 
+_LARGEST_MANIFEST = 2**28  # bytes
 _FORMAT_KEY = "gradguard_repro"
 _FIELDS = {
     "kind": str,
@@ -75,8 +77,9 @@ def _prune(newest: Path) -> None:
 
 
 def read_manifest(folder: Path) -> Manifest:
+    text = read_at_most(folder / MANIFEST, _LARGEST_MANIFEST)
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
+        manifest = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise UnreadableFile(f"{MANIFEST} is truncated or not JSON ({error})") from None
     if not isinstance(manifest, dict) or not isinstance(manifest.get(_FORMAT_KEY), int):

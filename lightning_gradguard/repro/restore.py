@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_gradguard.replay.object_snapshot import holder_of
 from lightning_gradguard.replay.replayable import Replayable
@@ -133,7 +134,7 @@ class Restorer:
         for name in names:
             setattr(parts[name], flag, bool(stored["values"][name]))
 
-    def _optimizer(self, host: Replayable, label: str, optimizer: Any, stored: dict[str, Any]) -> None:
+    def _optimizer(self, host: Replayable, label: str, optimizer: Optimizer, stored: dict[str, Any]) -> None:
         for group, rate in zip(optimizer.param_groups, self._decoder.decode(stored["learning_rates"]), strict=False):
             if stored["scheduled"]:
                 group["lr"] = group["lr"].fill_(rate) if isinstance(group.get("lr"), Tensor) else rate

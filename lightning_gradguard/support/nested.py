@@ -1,18 +1,19 @@
-"""Walking a batch of any shape.
+"""Looking into a batch of any shape, within a budget and without running its code.
 
 torch's pytree treats dataclasses, `UserDict`s and graph libraries' batch objects as leaves, so it would miss their
-tensors.
+tensors. Only the methods of built-in types are called: a subclass's `items` may draw random numbers, or read a file.
 """
 
 from __future__ import annotations
 
-import copy
 import dataclasses
+import functools
 import re
-from collections import Counter, UserDict
+from collections import Counter, OrderedDict, UserDict, defaultdict, deque
 from collections.abc import Callable, Iterator
-from types import FunctionType, MethodType, ModuleType
-from typing import Any
+from enum import Enum
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,95 +22,152 @@ from torch.utils.data import Dataset
 
 from lightning_gradguard.support.tensors import is_nonfinite
 
-_DEPTH = 8
-_ARRAYS = (Tensor, np.ndarray)
-_SCALARS = (str, bytes, int, float, bool, type(None))
-_OPAQUE = (type, ModuleType, FunctionType, MethodType, nn.Module, Dataset, Iterator, Tensor, np.ndarray)
+Array = Tensor | np.ndarray[Any, Any]
+
+ATOMS: frozenset[type] = frozenset({str, bytes, int, float, bool, complex, type(None)})
+ARRAYS = (Tensor, np.ndarray)
+DEEPEST = 12
+LONG = 64  # items; a longer container that begins with a plain value is taken to hold nothing else
+
+_MOST_ITEMS = 50_000
+_CONTAINERS = (OrderedDict, dict, list, tuple, deque)
+_REBUILT = (*_CONTAINERS, defaultdict, SimpleNamespace, object)
+_OPAQUE = (type, ModuleType, FunctionType, MethodType, nn.Module, Dataset, np.generic)
+
+
+class Layout(NamedTuple):
+    """Where the instances of a class keep their parts."""
+
+    container: Any  # the built-in container that it derives from, or None
+    slots: tuple[MemberDescriptorType, ...]
+    has_dict: bool
+    allocator: Any  # the built-in type that can make a blank instance; None if an extension holds part of its state
+
+
+def _layout_of(cls: type) -> Layout | None:
+    """None for a class whose instances are not data."""
+    if issubclass(cls, _OPAQUE) or any("__next__" in vars(base) for base in cls.__mro__):
+        return None
+    native = next(b for b in cls.__mro__ if not isinstance(vars(b).get("__new__", staticmethod(id)), staticmethod))
+    owners = [base for base in cls.__mro__ if "__slots__" in vars(base) or base is defaultdict]
+    return Layout(
+        container=next((base for base in _CONTAINERS if issubclass(cls, base)), None),
+        slots=tuple(slot for base in owners for slot in vars(base).values() if type(slot) is MemberDescriptorType),
+        has_dict=bool(cls.__dictoffset__),
+        allocator=native if native in _REBUILT else None,
+    )
+
+
+layout_of: Callable[[type], Layout | None] = functools.lru_cache(maxsize=512)(_layout_of)
+
+
+def namespace_of(value: object) -> dict[str, Any]:
+    """``vars(value)``, past any `__getattribute__` of its own."""
+    namespace = object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
+    return namespace if issubclass(type(namespace), dict) else {}
+
+
+def slots_of(value: object, layout: Layout) -> Iterator[tuple[MemberDescriptorType, Any]]:
+    for slot in layout.slots:
+        try:
+            yield slot, slot.__get__(value)
+        except AttributeError:  # not assigned yet
+            continue
 
 
 def attributes_of(value: object) -> dict[str, Any]:
-    if isinstance(value, _OPAQUE):
+    layout = None if issubclass(type(value), ARRAYS) else layout_of(type(value))
+    if layout is None:
         return {}
-    if dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):
-        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    return dict(getattr(value, "__dict__", {}))
+    return dict(dict.items(namespace_of(value))) | {slot.__name__: item for slot, item in slots_of(value, layout)}
 
 
-def map_arrays(value: Any, convert: Callable[[Any], Any], depth: int = _DEPTH) -> Any:
-    """A copy of the containers, with each tensor and NumPy array converted. Steps edit their batch's containers too."""
-    if isinstance(value, _SCALARS) or not depth:
-        return value
-    if isinstance(value, _ARRAYS):
-        return convert(value)
-    if isinstance(value, (list, tuple)):
-        items = [map_arrays(item, convert, depth - 1) for item in value]
-        if type(value) is list:
-            return items
-        if isinstance(value, tuple):
-            return tuple.__new__(type(value), items) if hasattr(value, "_fields") else tuple(items)
-        twin = copy.copy(value)
-        twin[:] = items
-        return twin
-    if isinstance(value, dict):
-        mapping = copy.copy(value)
-        for key, item in value.items():
-            mapping[key] = map_arrays(item, convert, depth - 1)
-        if getattr(value, "__dict__", None) is value:  # the attribute-dict idiom
-            mapping.__dict__ = mapping
-        return mapping
-    return _map_attributes(value, convert, depth)
+def items_of(value: object, container: Any) -> Iterator[tuple[Any, Any]]:
+    """The keys or positions of a container, with what they hold."""
+    return iter(container.items(value)) if issubclass(container, dict) else enumerate(container.__iter__(value))
 
 
-def _map_attributes(value: Any, convert: Callable[[Any], Any], depth: int) -> Any:
-    if next(arrays_in(value, "", depth), None) is None:
-        return value
-    try:
-        twin = copy.copy(value)
-    except Exception:  # an object that cannot be copied is replayed as it is
-        return value
-    # A class's own `__copy__` may have rebuilt its parts and their back-references, so convert the twin's.
-    for name, item in attributes_of(twin).items() if twin is not value else ():
-        converted = map_arrays(item, convert, depth - 1)
-        if hasattr(twin, "__dict__"):
-            vars(twin)[name] = converted
-        else:
-            object.__setattr__(twin, name, converted)
-    return twin
+def holds_only_atoms(value: object, container: Any) -> bool:
+    return container.__len__(value) > LONG and type(next(items_of(value, container))[1]) in ATOMS
 
 
-def arrays_in(value: Any, path: str = "batch", depth: int = _DEPTH) -> Iterator[tuple[str, Any]]:
-    """Each tensor and NumPy array, with the expression that reaches it, such as ``batch['audio'].wave``."""
-    if isinstance(value, Tensor | np.ndarray):
+def label(key: object) -> str:
+    return repr(key) if type(key) in ATOMS or isinstance(key, tuple | Enum) else f"<{type(key).__name__}>"
+
+
+def _children(value: Any, layout: Layout, path: str, room: int) -> list[tuple[str, Any]]:
+    container, children = layout.container, list[tuple[str, Any]]()
+    if issubclass(type(value), UserDict):
+        value, container = namespace_of(value).get("data", {}), dict
+    if container is not None and container.__len__(value) <= room and not holds_only_atoms(value, container):
+        names = getattr(type(value), "_fields", None) if container is tuple else None
+        children = [
+            (f"{path}.{names[key]}" if names else f"{path}[{label(key)}]", item)
+            for key, item in items_of(value, container)
+        ]
+    return children + [(f"{path}.{name}", item) for name, item in attributes_of(value).items()]
+
+
+def _walk(root: object, path: str) -> Iterator[tuple[str, Any]]:
+    """Each array, and each object that may hold some, once."""
+    pending, seen, room = [(path, root, DEEPEST)], set[int](), _MOST_ITEMS
+    while pending:
+        path, value, depth = pending.pop()
+        if type(value) in ATOMS or id(value) in seen:
+            continue
+        seen.add(id(value))
         yield path, value
-        return
-    if isinstance(value, _SCALARS) or not depth:
-        return
-    if isinstance(value, dict | UserDict):
-        children = [(f"{path}[{key!r}]", item) for key, item in value.items()]
-    elif isinstance(value, tuple) and hasattr(value, "_fields"):
-        children = [(f"{path}.{name}", item) for name, item in zip(value._fields, value, strict=True)]
-    elif isinstance(value, list | tuple):
-        children = [(f"{path}[{index}]", item) for index, item in enumerate(value)]
-    else:
-        children = [(f"{path}.{name}", item) for name, item in attributes_of(value).items()]
-    for child_path, child in children:
-        yield from arrays_in(child, child_path, depth - 1)
+        if depth and room > 0 and not issubclass(type(value), ARRAYS) and (layout := layout_of(type(value))):
+            children = _children(value, layout, path, room)
+            room -= len(children)
+            pending += [(name, child, depth - 1) for name, child in reversed(children)]
 
 
-def nonfinite_fields(batch: Any) -> dict[str, Tensor]:
+def arrays_in(value: object, path: str = "batch") -> Iterator[tuple[str, Any]]:
+    """Each tensor and NumPy array, with the expression that reaches it, such as ``batch['audio'].wave``."""
+    for name, item in _walk(value, path):
+        if issubclass(type(item), ARRAYS):
+            yield name, item
+
+
+def nonfinite_fields(batch: object) -> dict[str, Tensor]:
     """The fields that hold a NaN or an infinity."""
-    floats = ((p, a) for p, a in arrays_in(batch) if isinstance(a, Tensor) or a.dtype.kind in "fc")
-    tensors = ((p, a if isinstance(a, Tensor) else torch.from_numpy(a.copy())) for p, a in floats)
-    return {path: tensor for path, tensor in tensors if is_nonfinite(tensor)}
+    fields = {}
+    for path, array in arrays_in(batch):
+        if isinstance(array, Tensor):
+            if is_nonfinite(array):
+                fields[path] = array
+        elif array.dtype.kind in "fc" and not np.isfinite(array).all():
+            # A copy in a type that torch has, whatever this one's width and byte order.
+            fields[path] = torch.from_numpy(np.array(array, dtype=complex if array.dtype.kind == "c" else float))
+    return fields
 
 
-def batch_size(batch: Any) -> int | None:
-    """The commonest leading dimension among the batch's fields; None if its samples are the items of lists."""
+def batch_size(batch: object) -> int | None:
+    """The commonest leading dimension among the batch's fields; None if that does not seem to count its samples."""
     arrays = [(path, array) for path, array in arrays_in(batch) if not getattr(array, "is_nested", False)]
     sizes = Counter(array.shape[0] for _, array in arrays if array.ndim)
     if not sizes or (len(sizes) > 1 and all(list_position(path) is not None for path, _ in arrays)):
         return None
-    return int(sizes.most_common(1)[0][0])
+    size = int(sizes.most_common(1)[0][0])
+    # Vectors of different lengths are the parts of something packed, such as a sparse matrix.
+    packed = len(sizes) > 1 and all(array.ndim == 1 for _, array in arrays if array.shape[:1] == (size,))
+    return None if packed else size
+
+
+def has_plain_rows(batch: object) -> bool:
+    """Whether rows can be taken out safely: dense arrays of one length, in containers that tie nothing to it."""
+    sizes = set[int]()
+    for path, value in _walk(batch, "batch"):
+        if isinstance(value, Tensor) and (value.is_nested or value.layout is not torch.strided):
+            return False
+        if isinstance(value, ARRAYS):
+            sizes.update(value.shape[:1])
+        elif not (isinstance(value, (*_CONTAINERS, UserDict, SimpleNamespace)) or dataclasses.is_dataclass(value)) and (
+            next(arrays_in(value, path), None) is not None
+        ):
+            return False
+    return len(sizes) == 1
 
 
 def list_position(path: str) -> int | None:

@@ -44,3 +44,8 @@ class Ownership:
         if cls.__module__.partition(".")[0] in sys.stdlib_module_names:
             return False
         return self.owns_file(getattr(sys.modules.get(cls.__module__), "__file__", None) or "<interactive>")
+
+
+def is_a(instance: object, *class_names: str) -> bool:
+    """`isinstance` by name, for classes that may not be imported, or that two packages each define."""
+    return any(cls.__name__ in class_names for cls in type(instance).__mro__)

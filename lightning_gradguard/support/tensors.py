@@ -24,6 +24,8 @@ def values_of(tensor: Tensor) -> Tensor | None:
     if torch.nn.parameter.is_lazy(tensor):
         return None
     tensor = torch_private.local_shard(tensor)
+    if tensor.layout is torch.jagged:
+        tensor = torch_private.jagged_values(tensor)
     if tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.is_mkldnn:
         return None
     if tensor.layout != torch.strided:
@@ -80,9 +82,26 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def overwrite(target: Tensor, source: Tensor) -> None:
-    """Put values back without autograd noticing."""
-    with torch.inference_mode(target.is_inference()), torch.no_grad(), torch_private.preserve_version(target):
-        target.copy_(source)
+    """Put values back without autograd noticing. Memory that is right already, and may be read-only, is left alone."""
+    with torch.inference_mode(target.is_inference()), torch.no_grad():
+        if values_of(target) is target and target.shape == source.shape:
+            if source.dtype is target.dtype and torch.equal(_bytes_of(target), _bytes_of(source.to(target.device))):
+                return
+            once = tuple(slice(None) if stride else slice(1) for stride in target.stride())  # it may be expanded
+            target, source = target[once], source[once]
+        with torch_private.preserve_version(target):
+            target.copy_(source)
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    flat = tensor.resolve_conj().resolve_neg().reshape(-1)
+    return (flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
+
+
+def size_of(tensor: Tensor) -> int:
+    """The bytes that holding a tensor keeps from being freed."""
+    values = tensor if type(tensor) is Tensor and tensor.layout is torch.strided else values_of(tensor)
+    return 0 if values is None else values.numel() * values.element_size()
 
 
 def dtype_name(dtype: torch.dtype) -> str:

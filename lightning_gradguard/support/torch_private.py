@@ -20,6 +20,7 @@ from torch.amp import GradScaler
 from torch.autograd.graph import Node
 from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from lightning_gradguard.support.private import MissingName, attribute, find, require
 
@@ -71,6 +72,13 @@ def is_compiled(callee: object) -> bool:
     """Whether a function or module has been through `torch.compile`, though it may not have run yet."""
     held = getattr(callee, "__dict__", {})
     return "_torchdynamo_orig_callable" in held or held.get("_compiled_call_impl") is not None or "dynamo_ctx" in held
+
+
+def compiler_stance() -> tuple[object, str, object] | None:
+    """Where Dynamo keeps the process's stance, and one that runs everything eagerly."""
+    home, name = find("torch._dynamo:eval_frame"), "_stance"
+    stance = find("torch._dynamo.eval_frame:DynamoStance")
+    return (home, name, stance("force_eager")) if stance is not None and hasattr(home, name) else None
 
 
 def dispatch_mode_class() -> Any:
@@ -195,6 +203,12 @@ def sparse_values(tensor: Tensor) -> Tensor:
     return tensor.coalesce().values() if stored is None else cast(Tensor, stored())
 
 
+def jagged_values(tensor: Tensor) -> Tensor:
+    """A jagged tensor's packed values, with no op where that can be avoided."""
+    stored = getattr(tensor, "__dict__", {}).get("_values")
+    return tensor.values() if stored is None else cast(Tensor, stored)
+
+
 def local_shard(tensor: Tensor) -> Tensor:
     """A DTensor's own part, with no collective and no op; any other tensor as it is."""
     if type(tensor) is Tensor or not hasattr(type(tensor), "to_local"):
@@ -212,6 +226,11 @@ def unscales_itself(optimizer: object) -> bool:
     """Whether this is a fused optimizer, which is handed gradients that are still scaled."""
     fused = getattr(optimizer, "defaults", {}).get("fused")
     return bool(getattr(optimizer, "_step_supports_amp_scaling", fused))
+
+
+def count_as_stepped(optimizer: Optimizer) -> None:
+    """Keep a scheduler from warning that it was stepped before its optimizer."""
+    vars(optimizer)["_opt_called"] = True
 
 
 def scale_tensor(scaler: GradScaler) -> Tensor | None:
@@ -246,6 +265,10 @@ def reduction_is_incomplete(ddp: DistributedDataParallel) -> bool:
     except RuntimeError:
         return True
     return False
+
+
+def comm_hook_states(ddp: DistributedDataParallel) -> list[object]:
+    return [state for _, state in getattr(ddp, "_comm_hooks", ()) if state is not None]
 
 
 def default_store() -> Any:

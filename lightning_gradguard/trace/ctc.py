@@ -7,6 +7,7 @@ hands them to the kernel as they are, and a GPU's kernel refuses them.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ _LENGTHS = slice(2, 4)
 
 
 def accept_cpu_lengths(patches: Patches) -> None:
-    patches.wrap(torch, "ctc_loss", _with_listed_lengths)
+    patches.set_for_thread(torch, "ctc_loss", partial(_with_listed_lengths, torch.ctc_loss))
 
 
 def _with_listed_lengths(ctc_loss: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:

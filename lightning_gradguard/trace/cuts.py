@@ -5,6 +5,8 @@ This needs only function calls, not ops, so it can also follow a live step.
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -13,9 +15,12 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_gradguard.support import torch_private
+from lightning_gradguard.support.ownership import Ownership
 from lightning_gradguard.support.tensors import IdentityMap, storage_of, tensors_in, values_of
+from lightning_gradguard.trace.conditions import feeds
 from lightning_gradguard.trace.graph import leaves_of
 from lightning_gradguard.trace.stack import Frame, Stack
 from lightning_gradguard.trace.tracer import FunctionCall, Observer, OpCall, Tracer
@@ -34,6 +39,8 @@ How = Literal["function", "no_grad", "custom function", "frozen", "unseen"]
 
 @dataclass(eq=False)
 class Cut:
+    """A call whose result has a suspect's values and not its graph."""
+
     order: int
     name: str
     stack: Stack | None
@@ -49,6 +56,7 @@ class Flow:
     attached: int = 0
     severed: dict[Cut, int] = field(default_factory=dict)
     reentered: bool = False  # a Python number or an array went into it after a suspect's value had left torch
+    returned: frozenset[Escape] = frozenset()  # the values that are known to have come back so
 
     def __or__(self, other: Flow) -> Flow:
         if other is _NOTHING or self is _NOTHING:
@@ -57,10 +65,11 @@ class Flow:
         cuts = self.severed.keys() | other.severed.keys()
         # While one route is still attached, a cut on another is only a stop-gradient.
         severed = {cut: (self.severed.get(cut, 0) | other.severed.get(cut, 0)) & ~attached for cut in cuts}
-        return Flow(attached, {cut: bits for cut, bits in severed.items() if bits}, self.reentered or other.reentered)
+        severed = {cut: bits for cut, bits in severed.items() if bits}
+        return Flow(attached, severed, self.reentered or other.reentered, self.returned | other.returned)
 
     def cut_by(self, cut: Cut) -> Flow:
-        return Flow(0, {**self.severed, cut: self.attached}, self.reentered)
+        return Flow(0, {**self.severed, cut: self.attached}, self.reentered, self.returned)
 
 
 _NOTHING = Flow()
@@ -68,6 +77,8 @@ _NOTHING = Flow()
 
 @dataclass
 class Loss:
+    """The root of a backward pass."""
+
     flow: Flow
     value: Tensor
     leaves: set[int]
@@ -75,18 +86,22 @@ class Loss:
     steps_before: int
 
 
-@dataclass
+@dataclass(eq=False)
 class Escape:
-    """A suspect's value that left torch. Only an experiment can show whether it came back."""
+    """A suspect's value that left torch. Unless it is seen to come back, only an experiment can tell."""
 
     name: str
     frames: tuple[Frame, ...]
     flow: Flow
+    values: list[object] = field(default_factory=list)  # the last few Python floats that it gave
 
 
 class Cuts(Observer):
-    def __init__(self, tracer: Tracer, suspects: Sequence[Tensor], known: Iterable[Tensor]) -> None:
-        self._tracer, self.suspects = tracer, suspects
+    """Follows the values of the ``suspects`` to each loss. ``known`` tensors are older than the step."""
+
+    def __init__(self, tracer: Tracer, suspects: Sequence[Tensor], known: Iterable[Tensor], owner: Ownership) -> None:
+        self._tracer, self.suspects, self._ownership = tracer, suspects, owner
+        self._feeds = functools.cache(feeds)
         self._bits = {id(parameter): 1 << index for index, parameter in enumerate(suspects)}
         self._flows: IdentityMap[Flow] = IdentityMap()
         self._made: IdentityMap[Flow] = IdentityMap()  # by storage, for an alias that was made out of sight
@@ -109,7 +124,7 @@ class Cuts(Observer):
         for tensor in _value_inputs(call):
             self._inputs |= self._flow_of(tensor)
         if self.escapes and _takes_python_values(call):
-            self._inputs |= Flow(reentered=True)
+            self._inputs |= Flow(reentered=True, returned=self._returning(call))
         if call.name == "backward" or (call.name == "grad" and call.kwargs):
             roots = list(tensors_in(call.args[0]))
             flow = _NOTHING
@@ -129,6 +144,7 @@ class Cuts(Observer):
                 flow = flow.cut_by(self._cut(call.name, "function")) if flow.attached else flow
                 escape = self.escapes.setdefault(frames, Escape(call.name, frames, _NOTHING))
                 escape.flow |= flow
+                escape.values = [*escape.values[-7:], *[call.result] * (type(call.result) is float)]
         elif call.name in ("__setitem__", "data=") and isinstance(subject, Tensor):
             self._derive(call.name, subject, flow, in_place=True)
         elif call.name.startswith(_GATHERS):
@@ -148,8 +164,20 @@ class Cuts(Observer):
     def on_parameter(self, source: Tensor, parameter: Tensor) -> None:
         self._alias("nn.Parameter", source, parameter)
 
-    def on_optimizer_step(self, optimizer: Any) -> None:
+    def on_optimizer_step(self, optimizer: Optimizer) -> None:
         self.steps.append(optimizer)
+
+    def _returning(self, call: FunctionCall) -> frozenset[Escape]:
+        """The escapes whose very float this call is given, or whose line the source shows to feed it."""
+        given, entry = {*map(id, (*call.args, *call.kwargs.values()))}, Stack.here().frames
+
+        def comes_back(escape: Escape) -> bool:
+            source = Stack(escape.frames).user_frame(self._ownership)
+            if any(id(value) in given for value in escape.values):
+                return True
+            return source is not None and any(self._feeds(source, at) for at in entry if at.code is source.code)
+
+        return frozenset(filter(comes_back, self.escapes.values()))
 
     def _alias(self, name: str, source: Tensor, alias: Tensor) -> None:
         flow = self._flow_of(source)
@@ -184,7 +212,7 @@ class Cuts(Observer):
             if flow.attached and tensor.grad_fn is None:
                 flow = flow.cut_by(Cut(self._order, "", None, "unseen"))
         if (written := self._written.get(storage)) is not None:
-            flow |= written if tensor.grad_fn is not None else Flow(0, written.severed, written.reentered)
+            flow |= written if tensor.grad_fn is not None else dataclasses.replace(written, attached=0)
         if isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction):
             # A custom function runs with gradients off, and is joined to the graph only once it returns.
             for cut, bits in flow.severed.items():
@@ -241,7 +269,7 @@ def _value_inputs(call: FunctionCall) -> list[Tensor]:
 
 
 def _takes_python_values(call: FunctionCall) -> bool:
-    if not any(word in call.name for word in _ARITHMETIC) and call.name not in CONSTRUCTORS:
+    if not any(word in call.name for word in _ARITHMETIC) and call.name not in (*CONSTRUCTORS, "from_numpy"):
         return False
     values = [*call.args, *call.kwargs.values()]
     if any(isinstance(value, list | np.ndarray | np.generic) for value in values):

@@ -3,28 +3,36 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_gradguard.monitor.grad_stats import Stamp, stamp_of
 from lightning_gradguard.monitor.module_index import parameters_of
-from lightning_gradguard.support.tensors import storage_of
+from lightning_gradguard.support.tensors import storage_of, tensors_in
 from lightning_gradguard.trace.graph import nodes_of
 from lightning_gradguard.trace.stack import Stack
-from lightning_gradguard.trace.tracer import FunctionCall, Observer, OpCall
+from lightning_gradguard.trace.tracer import FunctionCall, Observer
 
-SCALED = "lightning_gradguard.scaled"  # in the metadata of the node that multiplies a loss by the scale
-_CLIP_LIMITS = {"clip_grad_norm_": "max_norm", "clip_grad_value_": "clip_value", "_clip_grads_with_norm_": "max_norm"}
+_SCALED = "lightning_gradguard.scaled"  # in the metadata of the node that multiplies a loss by the scale
+_CLIP_LIMITS = {
+    "clip_grad_norm_": "max_norm",
+    "clip_grad_value_": "clip_value",
+    "_clip_grads_with_norm_": "max_norm",
+    "clip_gradients": "gradient_clip_val",
+}
 
 
 @dataclass(frozen=True)
 class Clip:
+    """A call that bounds gradients."""
+
     stack: Stack
     limit: float
+    given: object  # the very object that the program passed as the limit
 
 
 @dataclass
@@ -40,63 +48,76 @@ class Handling:
 
 
 class Gradients(Observer):
-    """``at_step`` holds the handling up to each step of the optimizer."""
+    """Records each `Handling` of an optimizer's gradients. It needs only calls, so it can follow live steps."""
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer, self._parameters = optimizer, parameters_of(optimizer)
         self._ids = {id(parameter) for parameter in self._parameters}
-        self._passes: list[tuple[Stack | None, Stamp]] = []
+        self._pass: tuple[Stack | None, Stamp] = None, ()
         self._scaled_storages: set[int] = set()
-        self.current = Handling()
-        self.at_step: list[Handling] = []
+        self._current = Handling()
+        self._at_step: list[Handling] = []
 
-    def before_backward(self, roots: Sequence[Tensor], *, accumulates: bool, retains: bool) -> None:
-        scaled = any(SCALED in node.metadata for node in nodes_of(roots))
-        self._passes.append((None if scaled else Stack.here(modules=True), stamp_of(self._parameters)))
+    @property
+    def handling(self) -> Handling:
+        """Up to the optimizer's first step, unless a later one is more notable."""
+        handlings = [*self._at_step, self._current]
+        return next((h for h in handlings if h.plain_backward or h.clip_while_scaled), handlings[0])
 
-    def after_backward(self) -> None:
-        plain, before = self._passes.pop()
-        self.current.backwards += 1
-        if self._passes or stamp_of(self._parameters) == before:
-            return  # a checkpoint's inner pass, or one that reached other parameters
-        self.current.had_gradients, self.current.cleared = True, None
+    def on_scale(self, scaled: Tensor) -> None:
+        if scaled.grad_fn is not None:
+            cast(Any, scaled.grad_fn).metadata[_SCALED] = True
+
+    def before_function(self, call: FunctionCall) -> None:
+        current = self._current
+        if call.name == "backward":
+            scaled = any(_SCALED in node.metadata for node in nodes_of(tensors_in(call.args[0])))
+            self._pass = None if scaled else Stack.here(modules=True), stamp_of(self._parameters)
+        elif call.args and id(call.args[0]) in self._ids:
+            if call.name == "grad=" and call.args[1] is None and call.args[0].grad is not None:
+                current.cleared, current.plain_backward, current.clip_while_scaled = (
+                    Stack.here(modules=True),
+                    None,
+                    None,
+                )
+            elif call.name in ("requires_grad=", "requires_grad_") and not current.had_gradients:
+                wanted = call.args[1] if len(call.args) > 1 else call.kwargs.get("requires_grad", True)
+                if not wanted and call.args[0].requires_grad:
+                    current.frozen = Stack.here(modules=True)
+        elif self._scaled_storages and current.clip_while_scaled is None and call.name.endswith("_"):
+            written = tensors_in(call.args[:1])
+            if any(id(storage_of(tensor)) in self._scaled_storages for tensor in written):
+                current.clip_while_scaled = _clip(call)
+
+    def after_function(self, call: FunctionCall) -> None:
+        if call.name != "backward":
+            return
+        plain, before = self._pass
+        self._current.backwards += 1
+        if stamp_of(self._parameters) == before:
+            return  # it reached other parameters
+        self._current.had_gradients, self._current.cleared = True, None
         if plain is not None:
-            self.current.plain_backward = plain
+            self._current.plain_backward = plain
         else:
             self._scaled_storages = {id(storage_of(p.grad)) for p in self._parameters if p.grad is not None}
 
-    def before_function(self, call: FunctionCall) -> None:
-        if not call.args or id(call.args[0]) not in self._ids:
-            return
-        if call.name == "grad=" and call.args[1] is None and call.args[0].grad is not None:
-            self.current.cleared, self.current.plain_backward = Stack.here(modules=True), None
-            self.current.clip_while_scaled = None
-        elif call.name in ("requires_grad=", "requires_grad_") and not self.current.had_gradients:
-            wanted = call.args[1] if len(call.args) > 1 else call.kwargs.get("requires_grad", True)
-            if not wanted and call.args[0].requires_grad:
-                self.current.frozen = Stack.here(modules=True)
-
-    def after_op(self, call: OpCall) -> None:
-        if self._passes or not any(id(storage_of(tensor)) in self._scaled_storages for tensor in call.written):
-            return
-        if self.current.clip_while_scaled is None and (limit := _clip_limit(call)) is not None:
-            self.current.clip_while_scaled = Clip(call.op.stack, limit)
-
-    def on_unscale(self, optimizer: Any) -> None:
+    def on_unscale(self, optimizer: Optimizer) -> None:
         if optimizer is self._optimizer:
             self._scaled_storages = set()
 
-    def on_optimizer_step(self, optimizer: Any) -> None:
+    def on_optimizer_step(self, optimizer: Optimizer) -> None:
         if optimizer is self._optimizer:
-            self.at_step.append(self.current)
-            self.current, self._scaled_storages = Handling(), set()
+            self._at_step.append(self._current)
+            self._current, self._scaled_storages = Handling(), set()
 
 
-def _clip_limit(call: OpCall) -> float | None:
+def _clip(call: FunctionCall) -> Clip | None:
+    bounds = [value for value in (*call.args, *call.kwargs.values()) if isinstance(value, int | float)]
+    given: Any = max(reversed(bounds), key=abs) if bounds and call.name.startswith(("clamp", "clip")) else None
     frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if (name := _CLIP_LIMITS.get(frame.f_code.co_name)) is not None and name in frame.f_locals:
-            return float(frame.f_locals[name])
+    while frame is not None:  # the outermost such frame has the program's own object
+        if (name := _CLIP_LIMITS.get(frame.f_code.co_name)) is not None and frame.f_locals.get(name) is not None:
+            given = frame.f_locals[name]
         frame = frame.f_back
-    bounds = [abs(value) for value in call.args if isinstance(value, int | float)]
-    return max(bounds) if "clamp" in call.op.name and bounds else None
+    return None if given is None else Clip(Stack.here(modules=True), abs(float(given)), given)

@@ -9,10 +9,11 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.trace.stack import Stack
-from lightning_gradguard.trace.tracer import Observer
+from lightning_gradguard.trace.tracer import MOST_NODES, GraphTooLarge, Observer
 
 FREED_MESSAGE = "through the graph a second time"
 
@@ -22,6 +23,8 @@ def walk(nodes: Iterable[Any]) -> Iterator[Any]:
     queue = deque(node for node in nodes if node is not None)
     seen = set(queue)
     while queue:
+        if len(seen) > MOST_NODES:
+            raise GraphTooLarge
         node = queue.popleft()
         yield node
         for following, _ in node.next_functions:
@@ -55,6 +58,8 @@ def saved_tensor_error(tensor: Tensor, message: str) -> str | None:
 
 @dataclass(eq=False)
 class Pass:
+    """One run of autograd's engine."""
+
     stack: Stack
     retains: bool
     roots: list[Any]
@@ -63,6 +68,8 @@ class Pass:
 
 
 class Passes(Observer):
+    """Records which nodes each backward pass ran."""
+
     def __init__(self) -> None:
         self.passes: list[Pass] = []
         self.node: Any = None  # the one that began last: the one that failed, if backward raised
@@ -82,7 +89,7 @@ class Passes(Observer):
         for handle in self._open.pop()[1]:
             handle.remove()
 
-    def on_optimizer_step(self, optimizer: Any) -> None:
+    def on_optimizer_step(self, optimizer: Optimizer) -> None:
         for earlier in self.passes:
             earlier.followed_by.append(optimizer)
 

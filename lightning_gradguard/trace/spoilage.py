@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.trace.provenance import Cause, Provenance
@@ -17,6 +18,8 @@ Reached = Literal["the loss", "a gradient", "a gradient after backward", "a chec
 
 @dataclass(frozen=True)
 class Harm:
+    """A non-finite value's cause, and how far it got."""
+
     cause: Cause
     reached: Reached
 
@@ -28,11 +31,13 @@ class Spoilage(Observer):
         self,
         tracer: Tracer,
         provenance: Provenance,
-        optimizers: Sequence[Any],
+        optimizers: Sequence[Optimizer],
         found: Callable[[], None],
         *,
         at_loss: bool,
+        borrowed: Sequence[Tensor] = (),
     ) -> None:
+        self._borrowed = borrowed
         self._tracer, self._provenance, self._optimizers = tracer, provenance, optimizers
         self._found, self._at_loss = found, at_loss
         self._backward_ended = -1
@@ -56,12 +61,13 @@ class Spoilage(Observer):
     def after_backward(self) -> None:
         self._backward_ended = len(self._tracer.ops)
 
-    def on_optimizer_step(self, optimizer: Any) -> None:
+    def on_optimizer_step(self, optimizer: Optimizer) -> None:
         if any(optimizer is target for target in self._optimizers):
             self.inspect_gradients()
 
     def inspect_gradients(self) -> None:
-        gradients = [p.grad for optimizer in self._optimizers for p in parameters_of(optimizer) if p.grad is not None]
+        parameters = [*self._borrowed, *(p for optimizer in self._optimizers for p in parameters_of(optimizer))]
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         # Under FSDP, this rank's own NaN may have left for another rank's shard.
         cause = self._provenance.cause_of(*gradients)
         if cause is None or cause.how == "received" or (cause.op is None and cause.place is None):

@@ -19,8 +19,11 @@ from lightning_gradguard.monitor.module_index import ModuleIndex
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.ownership import Ownership, in_package
 from lightning_gradguard.trace.functions import depth_of_application
+from lightning_gradguard.trace.source import Position, was_edited
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+
+EDITED = "the file has been edited since it was imported, so this is the number that the line had then"
 
 _CONTEXT_LINES = 1
 _LONGEST_EXPRESSION = 6  # lines
@@ -39,12 +42,13 @@ def boundary(function: _F) -> _F:
 
 
 class Frame(NamedTuple):
+    """One instruction of a function."""
+
     code: CodeType
     offset: int
 
     @property
-    def position(self) -> tuple[int | None, int | None, int | None, int | None]:
-        """Line, end line, and the byte offsets within them."""
+    def position(self) -> Position:
         return next(itertools.islice(self.code.co_positions(), max(self.offset, 0) // 2, None))
 
 
@@ -136,6 +140,7 @@ class Locator:
             return None
         place = Span() if frame is None else frame_span(frame)
         kind = None if module is None else type(module).__name__
+        label = "; ".join(filter(None, (label, place.label)))
         return dataclasses.replace(place, op=op, module=name, module_type=kind, role=role, label=label)
 
     def related(self, stack: Stack | None, label: str, role: str, *, op: str | None = None) -> tuple[Span, ...]:
@@ -156,6 +161,8 @@ class Locator:
 
 
 def frame_span(frame: Frame) -> Span:
+    if was_edited(frame.code, *frame.position[:2]):
+        return Span(file=frame.code.co_filename, line=frame.position[0], function=frame.code.co_name, label=EDITED)
     return source_span(frame.code.co_filename, frame.code.co_name, *frame.position)
 
 

@@ -3,28 +3,20 @@
 from __future__ import annotations
 
 import ast
-import functools
 import inspect
-import linecache
 import re
 from collections.abc import Iterator
+from types import CodeType
 
 from lightning_gradguard.finding import Span
+from lightning_gradguard.trace.source import nodes_in, text_of, was_edited
 from lightning_gradguard.trace.stack import Frame, source_span
 
 _GRADIENTS_OFF = re.compile(r"no_grad|inference_mode|set_grad_enabled")
 
 
-@functools.lru_cache(maxsize=16)
-def _parse(text: str) -> tuple[ast.AST, ...]:
-    try:
-        return tuple(ast.walk(ast.parse(text)))
-    except SyntaxError:
-        return ()
-
-
 def _statements_at(file: str, line: int | None) -> Iterator[ast.stmt]:
-    for node in _parse("".join(linecache.getlines(file))):
+    for node in nodes_in(text_of(file)):
         if isinstance(node, ast.stmt) and line is not None and node.lineno <= line <= (node.end_lineno or 0):
             yield node
 
@@ -33,13 +25,17 @@ def _span(file: str, function: str, node: ast.stmt | ast.expr) -> Span:
     return source_span(file, function, node.lineno, node.end_lineno, node.col_offset, node.end_col_offset)
 
 
+def _edited(code: CodeType, node: ast.stmt) -> bool:
+    return was_edited(code, node.lineno, node.end_lineno)
+
+
 def no_grad_block(frame: Frame) -> Span | None:
     """The `with torch.no_grad()` that encloses this frame's line."""
     file = frame.code.co_filename
     for node in _statements_at(file, frame.position[0]):
         if isinstance(node, ast.With) and node.lineno >= frame.code.co_firstlineno:
             for item in node.items:
-                if _GRADIENTS_OFF.search(ast.unparse(item.context_expr)):
+                if _GRADIENTS_OFF.search(ast.unparse(item.context_expr)) and not _edited(frame.code, node):
                     return _span(file, frame.code.co_name, item.context_expr)
     return None
 
@@ -68,7 +64,11 @@ def assignments_to(owner: type, attribute: str) -> list[Span]:
                 continue
             last = max(line or 0 for *_, line in code.co_lines())
             found = {n for line in range(code.co_firstlineno, last + 1) for n in _statements_at(code.co_filename, line)}
-            spans += [_span(code.co_filename, name, node) for node in found if _assigns(node, attribute)]
+            spans += [
+                _span(code.co_filename, name, node)
+                for node in found
+                if _assigns(node, attribute) and not _edited(code, node)
+            ]
     return sorted(spans, key=lambda span: span.line or 0)
 
 

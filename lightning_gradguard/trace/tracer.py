@@ -7,10 +7,11 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from lightning_gradguard.support import torch_private
@@ -22,7 +23,20 @@ from lightning_gradguard.trace.stack import SharedFrames, Stack
 
 # Batch norm updates its statistics without its schema saying so.
 _STATISTICS = ("running_mean", "running_var")
+# Torch frees the nodes that Python has touched recursively, which overflows an 8 MB stack at a depth of about 50,000.
+MOST_NODES = 30_000
 _MOMENTA = {"momentum", "exponential_average_factor"}  # the second is cuDNN's and MIOpen's name for it
+
+
+class GraphTooLarge(Exception):
+    """The step builds more autograd nodes than can be looked at safely."""
+
+    def __init__(self) -> None:
+        super().__init__(f"its graph has more than {MOST_NODES:,} nodes")
+
+
+class Aborted(BaseException):
+    """Ends a step that must not go on unobserved. Not an `Exception`, which the step might catch."""
 
 
 @dataclass(frozen=True)
@@ -140,6 +154,9 @@ class Observer:
     def on_loss(self, loss: Tensor) -> None:
         """A loss is handed to Lightning or a scaler, before any scaling."""
 
+    def on_scale(self, scaled: Tensor) -> None:
+        """A scaler has multiplied a loss by its scale."""
+
     def before_backward(self, roots: Sequence[Tensor], *, accumulates: bool, retains: bool) -> None:
         """The engine is entered: by `backward`, or by `grad`, which accumulates nothing."""
 
@@ -148,16 +165,20 @@ class Observer:
     def on_parameter(self, source: Tensor, parameter: Tensor) -> None:
         """`nn.Parameter(source)`, which neither mode sees."""
 
-    def on_unscale(self, optimizer: Any) -> None: ...
+    def on_unscale(self, optimizer: Optimizer) -> None: ...
 
-    def on_optimizer_step(self, optimizer: Any) -> None: ...
+    def on_optimizer_step(self, optimizer: Optimizer) -> None: ...
 
 
 class Tracer:
-    """Runs observers over whatever executes inside `following`."""
+    """Runs observers over whatever executes inside `following`.
 
-    def __init__(self, execute: Callable[[OpCall], Any] | None = None) -> None:
+    When an observer fails, a live step goes on unobserved. With ``aborts``, as in a replay, the step is ended.
+    """
+
+    def __init__(self, execute: Callable[[OpCall], Any] | None = None, *, aborts: bool = False) -> None:
         forget_known_functions()
+        self._aborts = aborts
         self.observers: list[Observer] = []
         self.ops: list[Op] = []
         self.first_node = torch_private.next_node_number()
@@ -180,8 +201,22 @@ class Tracer:
                 ctc.accept_cpu_lengths(modes.enter_context(Patches()))
                 modes.enter_context(_op_mode_class()(self))
             if functions:
+                modes.enter_context(Patches()).set_for_thread(torch, "from_numpy", self._following(torch.from_numpy))
                 modes.enter_context(_FunctionMode(self))
             yield
+
+    def _following(self, function: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
+        """For a function that no mode sees."""
+
+        def followed(source: Any, /) -> Tensor:
+            if torch.compiler.is_dynamo_compiling() or self.paused or self.inside_function:
+                return function(source)
+            call = FunctionCall("from_numpy", (source,), {}, function(source))
+            self.announce("before_function", call)
+            self.announce("after_function", call)
+            return cast(Tensor, call.result)
+
+        return followed
 
     def announce(self, event: str, *args: Any, **kwargs: Any) -> None:
         with torch_private.without_modes():
@@ -190,10 +225,17 @@ class Tracer:
     def tell(self, event: str, *args: Any, **kwargs: Any) -> None:
         if self.failure is None:
             try:
+                if torch_private.next_node_number() - self.first_node > MOST_NODES:
+                    raise GraphTooLarge
                 for observer in self.observers:
                     getattr(observer, event)(*args, **kwargs)
             except Exception as error:
                 self.failure = error
+                self._abort_if_asked()
+
+    def _abort_if_asked(self) -> None:
+        if self._aborts:
+            raise Aborted
 
     def maker_of(self, node: Any) -> Op | None:
         """The op for which autograd made a node; None if that was before this trace began."""
@@ -213,9 +255,11 @@ class Tracer:
 
     def record(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            call = self._begin(function, args, kwargs)
+            call = self._begin(function, args, kwargs) if self.failure is None else None
         except Exception as error:
-            self.failure = self.failure or error
+            call, self.failure = None, error
+        if call is None:
+            self._abort_if_asked()
             return function(*args, **kwargs)
         self.tell("before_op", call)
         try:

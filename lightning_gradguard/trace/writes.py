@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.support import torch_private
@@ -155,7 +156,7 @@ class Writes(Observer):
         if call.name == "data":
             self._data_aliases.set(call.result, True)
 
-    def on_optimizer_step(self, optimizer: Any) -> None:
+    def on_optimizer_step(self, optimizer: Optimizer) -> None:
         fused = any(group.get("fused") for group in optimizer.param_groups)
         route: Literal["optimizer", "fused optimizer"] = "fused optimizer" if fused else "optimizer"
         write = Write(len(self._tracer.ops), f"{type(optimizer).__name__}.step", Stack.here(), route)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_gradguard.finding import KINDS
+from lightning_gradguard.kinds import KINDS
 from lightning_gradguard.report import files, manual
 
 DOCS = Path(__file__).parents[2] / "docs" / "kinds"
@@ -22,7 +22,7 @@ def examples(kind):
 
 
 def alarms():
-    findings = [files.from_json(path.read_text()) for path in Path().rglob("finding.json")]
+    findings = [files.load(path) for path in Path().rglob("finding.json")]
     return {finding.kind for finding in findings if finding.severity != "info"}
 
 

@@ -15,9 +15,9 @@ import pytest
 import safetensors.torch
 import torch
 
-from lightning_gradguard.report.files import UnreadableFile
 from lightning_gradguard.repro.decode import Decoder, StandIn
 from lightning_gradguard.repro.encode import Parcel
+from lightning_gradguard.serialization import UnreadableFile
 from lightning_gradguard.support.ownership import Ownership
 
 

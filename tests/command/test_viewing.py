@@ -11,6 +11,7 @@ import pytest
 
 from lightning_gradguard.finding import Finding, Span
 from lightning_gradguard.report import files
+from lightning_gradguard.serialization import to_json
 from tests.command.programs import fail, source
 
 FINDING = Finding("graph_cut", "warning", "the loss is cut", "stay in torch", "observed", global_step=10)
@@ -64,7 +65,7 @@ def test_a_folder_with_no_findings_is_no_error_but_a_missing_one_is(gradguard):
         ('{"schema": 1, "ki', "truncated"),
         ("[1]", "not a finding"),
         ('{"schema": 99}', "upgrade"),
-        (files.to_json(dataclasses.replace(FINDING, evidence=3)), "wrong type"),
+        (to_json(dataclasses.replace(FINDING, evidence=3)), "wrong type"),
     ],
     ids=["truncated", "foreign", "newer", "malformed"],
 )

@@ -8,15 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_gradguard.checks.graph import cut_findings
-from lightning_gradguard.engine.run import Run
 from lightning_gradguard.finding import Finding
-from lightning_gradguard.monitor.module_index import parameters_of
+from lightning_gradguard.monitor.module_index import ModuleIndex, parameters_of
 from lightning_gradguard.replay.replayable import Moment
-from lightning_gradguard.replay.snapshot import Step
+from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support.tensors import floats_of
 from lightning_gradguard.trace.cuts import Cut, Cuts, Escape, Flow, Loss, Nudge
+from lightning_gradguard.trace.stack import Locator
 from lightning_gradguard.trace.tracer import Observer
 
 _MOST_EXPERIMENTS = 8
@@ -26,46 +28,48 @@ _TWIN_SIMILARITY = 0.9
 
 @dataclass
 class GraphCut:
+    """A cut, with the parameters that it strands."""
+
     cut: Cut
     parameters: list[Tensor]
     exit_name: str | None = None  # the call by which the value left torch, if it came back from there
 
-    def finding(self, run: Run, *, replayed: bool = True) -> Finding:
-        names = run.module_index.names_of(self.parameters)
+    def finding(self, locator: Locator, *, replayed: bool = True) -> Finding:
+        names = locator.module_index.names_of(self.parameters)
         return cut_findings.finding_for(
-            self.cut, self.exit_name, names, run.locator, "reproduced" if replayed else "observed"
+            self.cut, self.exit_name, names, locator, "reproduced" if replayed else "observed"
         )
 
 
 Excuse = Callable[[GraphCut], bool]
 
 
-def follow(run: Run, step: Step, suspects: Sequence[Tensor], escape: Escape | None = None) -> Cuts:
-    with run.sandbox.open(step) as stage:
-        cuts = Cuts(stage.tracer, suspects, ())
+def follow(replayer: Replayer, step: Step, suspects: Sequence[Tensor], escape: Escape | None = None) -> Cuts:
+    with replayer.open(step) as stage:
+        cuts = Cuts(stage.tracer, suspects, (), replayer.module_index.ownership)
         stage.observe(*([] if escape is None else [Nudge(escape)]), cuts)
         stage.run()
         return cuts
 
 
-def losses_for(run: Run, cuts: Cuts, optimizer: Any) -> list[Loss]:
+def losses_for(replayer: Replayer, cuts: Cuts, optimizer: Optimizer | None) -> list[Loss]:
     """The losses that might have been meant for an optimizer, likeliest first; for None, the last loss alone."""
     if optimizer is None:
         return cuts.losses[-1:]
-    optimized = {id(parameter) for each in run.host.optimizers for parameter in parameters_of(each)}
+    optimized = {id(parameter) for each in replayer.host.optimizers for parameter in parameters_of(each)}
     turn = max((at for at, stepped in enumerate(cuts.steps) if stepped is optimizer), default=len(cuts.steps))
     before = [loss for loss in reversed(cuts.losses) if loss.steps_before <= turn]
     return sorted(before, key=lambda loss: bool(loss.leaves & optimized))
 
 
 def graph_cuts(
-    run: Run, cuts: Cuts, flow: Flow, skip: int, excuse: Excuse, exit_name: str | None = None
+    replayer: Replayer, cuts: Cuts, flow: Flow, skip: int, excuse: Excuse, exit_name: str | None = None
 ) -> list[GraphCut]:
     """One for each line that strands some of the suspects, the widest first. ``skip`` is a set of suspects' bits."""
     lines: dict[object, tuple[Cut, int]] = {}
     for cut, bits in sorted(flow.severed.items(), key=lambda item: item[0].order):
         stack = cut_findings.blamed_call(cut)[0]
-        frame = None if stack is None else stack.user_frame(run.module_index.ownership)
+        frame = None if stack is None else stack.user_frame(replayer.module_index.ownership)
         key = cut if frame is None else (frame.code, frame.position[0])
         first, so_far = lines.get(key, (cut, 0))
         lines[key] = first, so_far | bits & ~skip
@@ -89,20 +93,20 @@ def attached_anywhere(cuts: Cuts, losses: Sequence[Loss]) -> int:
 
 
 def search(
-    run: Run, step: Step, suspects: Sequence[Tensor], optimizer: Any, excuse: Excuse
+    replayer: Replayer, step: Step, suspects: Sequence[Tensor], optimizer: Optimizer | None, excuse: Excuse
 ) -> tuple[list[GraphCut], Cuts]:
-    cuts = follow(run, step, suspects)
-    losses = losses_for(run, cuts, optimizer)
+    cuts = follow(replayer, step, suspects)
+    losses = losses_for(replayer, cuts, optimizer)
     reached = attached_anywhere(cuts, losses)
     escaped = [
         (escape, found)
         for escape in cuts.escapes.values()
-        if (found := graph_cuts(run, cuts, escape.flow, reached, excuse, escape.name))
+        if (found := graph_cuts(replayer, cuts, escape.flow, reached, excuse, escape.name))
     ]
     # The value that leaves last is the likeliest to be the loss's.
-    experiments = _Experiments(run, step, cuts, [escape for escape, _ in escaped[-_MOST_EXPERIMENTS:]])
+    experiments = _Experiments(replayer, step, cuts, [escape for escape, _ in escaped[-_MOST_EXPERIMENTS:]])
     for loss in losses:
-        direct = graph_cuts(run, cuts, loss.flow, reached, excuse)
+        direct = graph_cuts(replayer, cuts, loss.flow, reached, excuse)
         explained = {id(parameter) for graph_cut in direct for parameter in graph_cut.parameters}
         for escape, found in reversed(escaped):
             fresh = [s for s in found if any(id(parameter) not in explained for parameter in s.parameters)]
@@ -117,8 +121,8 @@ def search(
 class _Experiments:
     """Replays that change a value where it leaves torch, to see whether it comes back in the loss."""
 
-    def __init__(self, run: Run, step: Step, cuts: Cuts, allowed: list[Escape]) -> None:
-        self._run, self._step, self._cuts, self._allowed = run, step, cuts, allowed
+    def __init__(self, replayer: Replayer, step: Step, cuts: Cuts, allowed: list[Escape]) -> None:
+        self._replayer, self._step, self._cuts, self._allowed = replayer, step, cuts, allowed
         self._losses: dict[int, list[float]] = {}
 
     def moves(self, escape: Escape, loss: Loss) -> bool:
@@ -133,15 +137,15 @@ class _Experiments:
 
     def _run_with(self, escape: Escape | None) -> list[float]:
         if id(escape) not in self._losses:
-            losses = follow(self._run, self._step, (), escape).losses
+            losses = follow(self._replayer, self._step, (), escape).losses
             self._losses[id(escape)] = [float(loss.value.double().sum()) for loss in losses]
         return self._losses[id(escape)]
 
 
-def trains_later(run: Run, step: Step, parameters: Sequence[Tensor]) -> bool:
+def trains_later(replayer: Replayer, step: Step, parameters: Sequence[Tensor]) -> bool:
     """Whether they get a gradient once the clock is turned forward, as a part that sits out a warm-up does."""
     probe = _GradientAtStep(parameters)
-    with run.sandbox.open(step) as stage:
+    with replayer.open(step) as stage:
         stage.clock = Moment(step.moment.epoch + 1000, step.moment.batch_idx, step.moment.global_step + _MUCH_LATER)
         stage.observe(probe)
         stage.run(hooks=True)
@@ -149,11 +153,13 @@ def trains_later(run: Run, step: Step, parameters: Sequence[Tensor]) -> bool:
 
 
 class _GradientAtStep(Observer):
+    """Whether any of some parameters has a gradient when its optimizer steps."""
+
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self._parameters = parameters
         self.seen = False
 
-    def on_optimizer_step(self, optimizer: Any) -> None:
+    def on_optimizer_step(self, optimizer: Optimizer) -> None:
         own = {id(parameter) for parameter in parameters_of(optimizer)}
         self.seen |= any(id(parameter) in own and parameter.grad is not None for parameter in self._parameters)
 
@@ -162,11 +168,11 @@ def is_stop_gradient(cut: Cut) -> bool:
     return cut.how == "no_grad" or cut.name in ("detach", "data")
 
 
-def is_teacher(run: Run, graph_cut: GraphCut) -> bool:
+def is_teacher(module_index: ModuleIndex, graph_cut: GraphCut) -> bool:
     """Whether a stop-gradient guards a network that is in eval mode, or is a near copy of one that trains."""
     if not is_stop_gradient(graph_cut.cut) or graph_cut.exit_name is not None:
         return False
-    module_index, stranded = run.module_index, {id(parameter) for parameter in graph_cut.parameters}
+    stranded = {id(parameter) for parameter in graph_cut.parameters}
     names = module_index.names_of(graph_cut.parameters)
     others = [(name, p) for name, p in module_index.parameters.items() if id(p) not in stranded and p.requires_grad]
     if not any(module_index.owner_of(name).training for name in names):

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Literal
 
+from torch.optim import Optimizer
+
 from lightning_gradguard.finding import Finding, Span
+from lightning_gradguard.monitor.module_index import parameters_of
+from lightning_gradguard.trace.gradients import Handling
+from lightning_gradguard.trace.stack import Locator, Stack
 
 Reason = Literal["stale", "frozen", "toggled", "cleared", "no backward", "unreached"]
 
@@ -38,9 +42,25 @@ _REASONS: dict[Reason, tuple[str, str]] = {
 }
 
 
-def finding_for(
-    index: int, reason: Reason, names: Sequence[str], origin: Span | None, step: tuple[Span, ...]
-) -> Finding:
+def without_cut(locator: Locator, optimizer: Optimizer, index: int, site: Stack, handling: Handling | None) -> Finding:
+    parameters = parameters_of(optimizer)
+    names, origin = locator.module_index.names_of(parameters), None
+    reason: Reason
+    if not names:
+        reason = "stale"
+    elif handling is not None and handling.cleared is not None:
+        reason, origin = "cleared", locator.span(handling.cleared, "this sets its gradients to None")
+    elif handling is not None and handling.frozen is not None:
+        reason, origin = "toggled", locator.span(handling.frozen, "this freezes its parameters")
+    elif not any(parameter.requires_grad for parameter in parameters):
+        reason = "frozen"
+    elif handling is not None and not handling.backwards:
+        reason = "no backward"
+    else:
+        reason = "unreached"
+    step = locator.related(site, "this step finds no gradients", "step")
+    if reason == "no backward" and step:
+        origin, step = dataclasses.replace(step[0], role="origin"), ()
     why, help = _REASONS[reason]
     return Finding(
         "optimizer_without_gradients",

@@ -1,103 +1,161 @@
-"""Why an optimizer has no gradient at all, and whether that is on purpose."""
+"""`optimizer_without_gradients` with no scaler to object: why an optimizer has none, and whether that is on purpose."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from lightning_gradguard.checks.graph import cut_search
-from lightning_gradguard.checks.graph import idle_findings as check
-from lightning_gradguard.engine.run import Run, Update
+from lightning_gradguard.checks.graph import cut_search, idle_findings
+from lightning_gradguard.checks.graph.missing_grads import LASTING, MissingGradCheck
+from lightning_gradguard.core.check import Check, Findings
+from lightning_gradguard.core.follower import Follower
+from lightning_gradguard.core.update import PendingUpdate
 from lightning_gradguard.finding import Finding, with_notes
 from lightning_gradguard.monitor.module_index import parameters_of
-from lightning_gradguard.replay.snapshot import Step
+from lightning_gradguard.monitor.norms import read_norms
+from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support import words
+from lightning_gradguard.trace.conditions import variability
 from lightning_gradguard.trace.gradients import Gradients, Handling
 from lightning_gradguard.trace.graph import leaves_of
-from lightning_gradguard.trace.stack import Stack
+from lightning_gradguard.trace.tracer import GraphTooLarge
+
+KIND = "optimizer_without_gradients"
 
 
 @dataclass
-class Idleness:
+class _Idleness:
     """What live steps have shown of an optimizer that steps with no gradients."""
 
+    update: PendingUpdate
+    norms: list[float]  # of the weights, when it began
     steps: int = 0
-    ever_trained: bool = False
     reported: bool = False
-    had_gradients: bool = False  # after a backward, though not at the step
-    wasted_backward: bool = False  # one that reached no optimizer at all
-    toggled_off: bool = False
+    has_evidence: bool = False  # of a mistake: gradients were lost or wasted, or it was toggled off
+    observer: Gradients | None = None
+    handling: Handling | None = None
 
-    def note_update(self, update: Update, step: Step, *, idle: bool) -> None:
-        if not idle:
-            self.steps, self.ever_trained = 0, True
-            self.had_gradients = self.wasted_backward = False
+
+class IdleOptimizerCheck(Check):
+    """Reports an optimizer that has been idle for long, unless the weights move anyway or it may await its turn."""
+
+    name = "the check for idle optimizers"
+
+    def __init__(self, replayer: Replayer, follower: Follower, cuts: MissingGradCheck) -> None:
+        self._replayer, self._follower, self._cuts = replayer, follower, cuts
+        self._host, self._index = replayer.host, replayer.module_index
+        self._idle: dict[int, _Idleness] = {}
+        self._have_trained: set[int] = set()
+
+    def begin_step(self, step: Step, inspecting: bool) -> None:
+        for index, idle in self._idle.items():
+            is_due = idle.steps == LASTING - 1 or (idle.steps == 1 and index not in self._have_trained)
+            if is_due and (tracer := self._follower.request(through_backward=True)) is not None:
+                idle.observer = Gradients(idle.update.optimizer)
+                tracer.observers.append(idle.observer)
+
+    def after_backward(self, loss: Tensor) -> None:
+        for idle in self._idle.values():
+            if idle.steps < LASTING:
+                held = {id(parameter) for each in self._host.optimizers for parameter in parameters_of(each)}
+                idle.has_evidence |= any(p.grad is not None for p in parameters_of(idle.update.optimizer))
+                with contextlib.suppress(GraphTooLarge):
+                    idle.has_evidence |= held.isdisjoint(map(id, leaves_of([loss])))
+
+    def review(self, update: PendingUpdate) -> None:
+        stats, host = update.stats, self._host
+        if stats is None or not update.steps or host.sharded or (host.automatic and not update.steps[-1].losses):
             return
-        self.steps += 1
-        own = {id(parameter) for parameter in parameters_of(update.optimizer)}
-        self.toggled_off = any(id(p) in own and trainable and not p.requires_grad for p, trainable in step.trainable)
+        if not stats.is_empty:
+            self._have_trained.add(update.index)
+            self._idle.pop(update.index, None)
+        elif not _is_placeholder(update.optimizer, len(self._index.parameters)):
+            if (idle := self._idle.get(update.index)) is None:
+                idle = self._idle[update.index] = _Idleness(update, self._norms(update.optimizer))
+            idle.update, idle.steps = update, idle.steps + 1
+            own = set(map(id, parameters_of(update.optimizer)))
+            idle.has_evidence |= not self._index.names_of(parameters_of(update.optimizer)) or any(
+                id(p) in own and was and not p.requires_grad for p, was in update.steps[-1].trainable
+            )
 
-    def note_backward(self, run: Run, optimizer: Any, loss: Tensor) -> None:
-        optimized = {id(parameter) for each in run.host.optimizers for parameter in parameters_of(each)}
-        self.had_gradients |= any(parameter.grad is not None for parameter in parameters_of(optimizer))
-        self.wasted_backward |= not any(id(leaf) in optimized for leaf in leaves_of([loss]))
+    def end_batch(self) -> Findings:
+        findings: list[Finding] = []
+        for idle in self._idle.values():
+            if idle.observer is not None and self._follower.has_followed:
+                idle.handling = idle.observer.handling
+            idle.observer = None
+            is_due = idle.steps == LASTING and (idle.has_evidence or not self._have_trained)
+            if is_due and not self._is_excused(idle) and not self._may_end(idle):
+                findings.append(self._finding(idle, idle.handling, replayed=False))
+        return findings
 
-    def is_due(self, lasting: int, *, at_end: bool) -> bool:
-        return not self.reported and (self.steps == lasting or (at_end and self.steps > 0 and not self.ever_trained))
+    def end_fit(self) -> Iterator[Finding]:
+        for index, idle in self._idle.items():
+            if index in self._have_trained or self._is_excused(idle):
+                continue
+            if idle.steps >= LASTING and self._replayer.may_test_suspicion(idle.update.steps[-1]):
+                yield from filter(None, [self._replayer.search(KIND, self._replay, idle)])
+            elif (idle.has_evidence or idle.steps >= LASTING) and idle.steps > 1 and not self._may_end(idle):
+                yield self._finding(idle, idle.handling, replayed=False)
+
+    def _norms(self, optimizer: Optimizer) -> list[float]:
+        return read_norms([*parameters_of(optimizer), *self._index.unheld(self._host.optimizers)])[0]
+
+    def _is_excused(self, idle: _Idleness) -> bool:
+        """Weights that move are trained by other means: in hooks, through master copies, or by another optimizer."""
+        update = idle.update
+        return idle.reported or self._cuts.accounts_for(update.index) or self._norms(update.optimizer) != idle.norms
+
+    def _may_end(self, idle: _Idleness) -> bool:
+        if idle.update.index in self._have_trained:
+            return False
+        stacks = [idle.update.site, *([idle.handling.cleared, idle.handling.frozen] if idle.handling else [])]
+        changing = self._replayer.assignments().changing
+        return any(variability(stack, self._index.ownership, changing) != "fixed" for stack in stacks if stack)
+
+    def _replay(self, idle: _Idleness) -> Finding | None:
+        replayer, step, optimizer = self._replayer, idle.update.steps[-1], idle.update.optimizer
+        if cut_search.trains_later(replayer, step, parameters_of(optimizer)):
+            return None
+        return self._finding(idle, handling_of(replayer, step, optimizer), replayed=True)
+
+    def _finding(self, idle: _Idleness, handling: Handling | None, *, replayed: bool) -> Finding:
+        update, idle.reported = idle.update, True
+        finding = idle_findings.without_cut(
+            self._replayer.locator, update.optimizer, update.index, update.site, handling
+        )
+        lasted = f"it has been so for {words.counted(idle.steps, 'step')}"
+        finding = with_notes(finding, lasted, f'if this is meant: `ignore=["{KIND}"]`')
+        finding = dataclasses.replace(
+            finding, severity="warning", certainty=finding.certainty if replayed else "observed"
+        )
+        return update.steps[-1].moment.stamp(finding)
 
 
-def explain_idle(run: Run, update: Update, step: Step, idleness: Idleness, *, certain: bool) -> Finding | None:
-    """With no scaler to object. Unless ``certain``, an optimizer that may be waiting for its turn is left alone."""
-    parameters = parameters_of(update.optimizer)
+def _is_placeholder(optimizer: Optimizer, in_module: int) -> bool:
+    """Lightning's, for a module with no optimizer; or a library's, over one dummy weight, to have its steps counted."""
+    parameters = parameters_of(optimizer)
     if not any(parameter.requires_grad or isinstance(parameter, nn.Parameter) for parameter in parameters):
-        return None  # Lightning's placeholder, for a module with no optimizer
-    stale = not run.module_index.names_of(parameters)
-    if not (certain or stale or idleness.had_gradients or idleness.wasted_backward or idleness.toggled_off):
-        return None
-    replayable = run.can_replay_and_go_on(step)
-    if replayable and not stale and cut_search.trains_later(run, step, parameters):
-        return None
-    idleness.reported = True
-    finding = without_cut(
-        run, update.optimizer, update.site, handling_of(run, step, update.optimizer) if replayable else None
+        return True
+    return (
+        in_module <= 1
+        and len(parameters) == 1
+        and not nn.parameter.is_lazy(parameters[0])
+        and parameters[0].numel() <= 1
     )
-    lasted = f"it has been so for {words.counted(idleness.steps, 'step')}"
-    meant = 'if this is meant: `ignore=["optimizer_without_gradients"]`'
-    return dataclasses.replace(with_notes(finding, lasted, meant), severity="warning")
 
 
-def handling_of(run: Run, step: Step, optimizer: Any, *, scale: float = 1.0) -> Handling:
+def handling_of(replayer: Replayer, step: Step, optimizer: Optimizer, *, scale: float = 1.0) -> Handling:
     """Replay a step, and see what became of an optimizer's gradients."""
-    with run.sandbox.open(step) as stage:
+    with replayer.open(step) as stage:
         gradients = Gradients(optimizer)
         stage.observe(gradients)
         stage.stand_ins.loss_scale = scale
         stage.run(hooks=True)
-    handlings = [*gradients.at_step, gradients.current]
-    notable = (h for h in handlings if h.plain_backward or h.clip_while_scaled)
-    return next(notable, handlings[0])
-
-
-def without_cut(run: Run, optimizer: Any, site: Stack, handling: Handling | None) -> Finding:
-    parameters = parameters_of(optimizer)
-    names, origin = run.module_index.names_of(parameters), None
-    reason: check.Reason
-    if not names:
-        reason = "stale"
-    elif handling is not None and handling.cleared is not None:
-        reason, origin = "cleared", run.locator.span(handling.cleared, "this sets its gradients to None")
-    elif handling is not None and handling.frozen is not None:
-        reason, origin = "toggled", run.locator.span(handling.frozen, "this freezes its parameters")
-    elif not any(parameter.requires_grad for parameter in parameters):
-        reason = "frozen"
-    elif handling is not None and not handling.backwards:
-        reason = "no backward"
-    else:
-        reason = "unreached"
-    step = run.locator.related(site, "this step finds no gradients", "step")
-    if reason == "no backward" and step:
-        origin, step = dataclasses.replace(step[0], role="origin"), ()
-    return check.finding_for(run.host.optimizers.index(optimizer), reason, names, origin, step)
+    return gradients.handling

@@ -1,22 +1,31 @@
-"""Faults with no symptom but a missing gradient. They count only once they have lasted."""
+"""`graph_cut` with no symptom but a missing gradient. It counts only once it has lasted."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Literal
 
 from torch import Tensor
 
 from lightning_gradguard.checks.graph import cut_findings, cut_search
 from lightning_gradguard.checks.graph.cut_search import GraphCut
-from lightning_gradguard.checks.graph.idle_optimizer import Idleness, explain_idle
-from lightning_gradguard.core.live import Live
-from lightning_gradguard.engine.run import Run, Update
+from lightning_gradguard.core.check import Check, Findings
+from lightning_gradguard.core.follower import Follower
+from lightning_gradguard.core.update import PendingUpdate
 from lightning_gradguard.finding import Finding
 from lightning_gradguard.monitor.norms import read_norms
-from lightning_gradguard.replay.snapshot import Step
+from lightning_gradguard.options import Policy
+from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.replay.step import Step
+from lightning_gradguard.support.nested import arrays_in
+from lightning_gradguard.trace.conditions import variability
 from lightning_gradguard.trace.cuts import Cuts
 
+KIND = "graph_cut"
 LASTING = 10  # optimizer steps
 _LOOK_AGAIN = 10  # times as long, after a look has found nothing
 
@@ -27,9 +36,10 @@ class _Absence:
 
     parameter: Tensor
     since: int
-    due: float
+    due: float = LASTING
     norm: float | None = None  # early in that run, to see whether something else maintains it
-    cleared: bool = False  # a watched step showed that it does not feed the loss
+    # What the last step that was followed showed: that it does not feed the loss, or that it may be cut from it.
+    seen: Literal["innocent", "doubtful", "in a warm-up"] | None = None
 
 
 @dataclass
@@ -38,69 +48,87 @@ class _Record:
 
     steps: int = 0
     absent: dict[int, _Absence] = field(default_factory=dict)
-    update: Update | None = None
-    step: Step | None = None
-    idleness: Idleness = field(default_factory=Idleness)
+    update: PendingUpdate | None = None
+    certain: list[GraphCut] = field(default_factory=list)  # in the last step that was followed
 
     def lasted(self, absence: _Absence) -> int:
         return self.steps - absence.since
 
 
-class MissingGradCheck:
-    def __init__(self, run: Run, live: Live) -> None:
-        self._run, self._live = run, live
-        self._records: dict[int, _Record] = {}
-        self._stepped: list[_Record] = []
-        self._observed: list[GraphCut] = []  # in the last watched step
-        self._wants_cuts = run.policy.wants("graph_cut")
-        self._wants_idle = run.policy.wants("optimizer_without_gradients")
-        self.suspects: list[Tensor] = []  # to be followed through the next live step
+class MissingGradCheck(Check):
+    """Follows a live step when gradients stay missing. What that leaves open waits for the end of the fit."""
 
-    def note_update(self, update: Update) -> None:
-        run, reading, step = self._run, update.reading, self._run.window.latest
-        if reading is None or step is None or (run.host.automatic and not step.losses):
+    name = "the check for missing gradients"
+
+    def __init__(self, policy: Policy, replayer: Replayer, follower: Follower) -> None:
+        self._policy, self._replayer, self._follower, self._index = policy, replayer, follower, replayer.module_index
+        self._records: dict[int, _Record] = {}
+        self._stepped: dict[int, _Record] = {}
+        self._suspects: list[Tensor] = []  # to be followed through the next live step
+        self._cuts: Cuts | None = None
+
+    def accounts_for(self, index: int) -> bool:
+        """Whether an optimizer's missing gradients have been reported as a cut, or seem to be a warm-up."""
+        absent = self._records[index].absent.values() if index in self._records else ()
+        return any(absence.due == math.inf or absence.seen == "in a warm-up" for absence in absent)
+
+    def begin_step(self, step: Step, inspecting: bool) -> None:
+        self._cuts = None
+        if self._suspects and (tracer := self._follower.request()) is not None:
+            fields = [array for _, array in arrays_in(self._follower.batch) if isinstance(array, Tensor)]
+            state = [tensor for _, tensor in self._replayer.kept.recorder.survey().tensors.values()]
+            self._cuts = Cuts(tracer, self._suspects, [*fields, *state], self._index.ownership)
+            tracer.observers.append(self._cuts)
+
+    def review(self, update: PendingUpdate) -> None:
+        host, stats = self._replayer.host, update.stats
+        if stats is None or not update.steps or (host.automatic and not update.steps[-1].losses):
             return  # a step that returned None was skipped on purpose
         record = self._records.get(update.index) or self._records.setdefault(update.index, _Record())
-        if record.absent or reading.missing or not reading.parameters or record.idleness.steps:
-            record.absent = {
-                id(p): record.absent.get(id(p)) or _Absence(p, record.steps, LASTING)
-                for p in reading.missing
-                if not run.host.sharded or run.host.unreplayable is None  # FSDP1 has None where a rank owns nothing
-            }
-            record.idleness.note_update(update, step, idle=not reading.parameters and not run.host.sharded)
-            record.update, record.step = update, step
-            self._stepped.append(record)
-        else:
-            record.update = record.step = None
-            record.idleness.ever_trained = True
+        # FSDP1 has None where a rank owns nothing.
+        if (record.absent or stats.missing) and not (host.sharded and host.unreplayable is not None):
+            record.absent = {id(p): record.absent.get(id(p)) or _Absence(p, record.steps) for p in stats.missing}
+            record.update, self._stepped[update.index] = update, record
         record.steps += 1
 
-    def note_backward(self, loss: Tensor) -> None:
-        for record in self._records.values():
-            if 0 < record.idleness.steps < LASTING and record.update is not None:
-                record.idleness.note_backward(self._run, record.update.optimizer, loss)
-
-    def end_batch(self) -> None:
-        stepped, self._stepped = self._stepped, []
+    def end_batch(self) -> Findings:
+        stepped, self._stepped, cuts, self._cuts = self._stepped, {}, self._cuts, None
         if not stepped:
-            return
-        for record in {id(record): record for record in stepped}.values():
+            return None
+        findings: list[Finding] = []
+        for record in stepped.values():
             self._take_norms(record)
-            if self._live.cuts is not None and self._live.tracer is not None and self._live.tracer.failure is None:
-                self._clear(record, self._live.cuts)
-            self._judge(record, [a for a in record.absent.values() if record.lasted(a) >= a.due], at_end=False)
-        # Watch just before a verdict is due; and at once from the start, since the run may be a short one.
-        self.suspects = [
+            if cuts is not None and self._follower.has_followed:
+                self._observe(record, cuts)
+            due = [absence for absence in record.absent.values() if record.lasted(absence) >= absence.due]
+            for absence in due:
+                absence.due *= _LOOK_AGAIN
+            findings += self._report(record, record.certain, due, replayed=False)
+        # Follow the step before a verdict is due; and the second of all, since the run may be a short one.
+        self._suspects = [
             absence.parameter
             for record in self._records.values()
             for absence in record.absent.values()
-            if self._wants_cuts and (record.lasted(absence) + 1 == absence.due or record.steps == 1)
+            if record.lasted(absence) + 1 == absence.due or record.steps == 1
         ]
+        return findings
 
-    def end_run(self) -> None:
+    def end_fit(self) -> Iterator[Finding]:
         for record in self._records.values():
-            whole_run = [a for a in record.absent.values() if a.since == 0 and a.due == LASTING]
-            self._judge(record, whole_run, at_end=True)
+            lasting = [a for a in record.absent.values() if a.since == 0 or record.lasted(a) >= LASTING]
+            yield from self._report(record, record.certain, lasting, replayed=False)
+            left = [
+                absence
+                for absence in lasting
+                if absence.due < math.inf and absence.seen != "innocent" and not self._is_ignored(absence)
+                if record.lasted(absence) >= LASTING or absence.seen is not None
+            ]
+            step = record.update.steps[-1] if record.update is not None else None
+            if left and not all(self._moved(left)) and self._replayer.may_test_suspicion(step):
+                yield from self._report(record, self._replayer.search(KIND, self._search, record, left) or [], left)
+
+    def reset(self) -> None:
+        self._suspects, self._cuts = [], None
 
     def _take_norms(self, record: _Record) -> None:
         fresh = [a for a in record.absent.values() if a.norm is None and (a.since == 0 or record.lasted(a) >= 5)]
@@ -108,77 +136,70 @@ class MissingGradCheck:
             for absence, norm in zip(fresh, read_norms([absence.parameter for absence in fresh])[0], strict=True):
                 absence.norm = norm
 
-    def _clear(self, record: _Record, cuts: Cuts) -> None:
-        """Most missing gradients are innocent, and a watched step can show that with no replay."""
+    def _observe(self, record: _Record, cuts: Cuts) -> None:
+        """Most missing gradients are innocent, and most cuts are plain to see."""
         assert record.update is not None
-        losses = cut_search.losses_for(self._run, cuts, record.update.optimizer)
-        reached, flows = cut_search.attached_anywhere(cuts, losses), [loss.flow for loss in losses]
-        escapes = list(cuts.escapes.values()) if any(flow.reentered for flow in flows) else []
-        found = [
-            graph_cut
-            for flow, name in (*((flow, None) for flow in flows), *((escape.flow, escape.name) for escape in escapes))
-            for graph_cut in cut_search.graph_cuts(self._run, cuts, flow, reached, self._excuse(record), name)
+        losses = cut_search.losses_for(self._replayer, cuts, record.update.optimizer)
+        reached, excuse = cut_search.attached_anywhere(cuts, losses), partial(self._is_excused, record)
+        cuts_in = partial(cut_search.graph_cuts, self._replayer, cuts, skip=reached, excuse=excuse)
+        # The likeliest loss that shows a cut is the one meant for this optimizer.
+        shown = [
+            [*cuts_in(flow=loss.flow), *(c for e in loss.flow.returned for c in cuts_in(flow=e.flow, exit_name=e.name))]
+            for loss in losses
         ]
-        doubtful = {id(parameter) for graph_cut in found for parameter in graph_cut.parameters}
+        escapes = list(cuts.escapes.values()) if any(loss.flow.reentered for loss in losses) else []
+        possible = [graph_cut for escape in escapes for graph_cut in cuts_in(flow=escape.flow, exit_name=escape.name)]
+        doubtful = {id(p) for found in (*shown, possible) for graph_cut in found for p in graph_cut.parameters}
         for parameter in cuts.suspects if losses else ():
             if (absence := record.absent.get(id(parameter))) is not None:
-                absence.cleared = id(parameter) not in doubtful
-        self._observed = [graph_cut for graph_cut in found if graph_cut.exit_name is None]
+                absence.seen = "doubtful" if id(parameter) in doubtful else "innocent"
+        record.certain = []
+        for graph_cut in next(filter(None, shown), []):
+            absences = [a for parameter in graph_cut.parameters if (a := record.absent.get(id(parameter))) is not None]
+            if self._may_end(graph_cut, absences):
+                for absence in absences:
+                    absence.seen = "in a warm-up"
+            elif graph_cut.cut.stack is not None:
+                record.certain.append(graph_cut)
 
-    def _excuse(self, record: _Record) -> cut_search.Excuse:
-        def excuse(graph_cut: GraphCut) -> bool:
-            absences = [a for p in graph_cut.parameters if (a := record.absent.get(id(p))) and a.norm is not None]
-            norms = read_norms([absence.parameter for absence in absences])[0]
-            # Weights that move with no gradient are an average or a copy of others.
-            moved = any(norm != absence.norm for absence, norm in zip(absences, norms, strict=True))
-            return moved or cut_search.is_teacher(self._run, graph_cut)
+    def _may_end(self, graph_cut: GraphCut, absences: Sequence[_Absence]) -> bool:
+        if graph_cut.cut.stack is None:
+            return False
+        kind = variability(graph_cut.cut.stack, self._index.ownership, self._replayer.assignments().changing)
+        return kind == "periodic" or (kind == "variable" and all(absence.since == 0 for absence in absences))
 
-        return excuse
+    def _is_excused(self, record: _Record, graph_cut: GraphCut) -> bool:
+        absences = [a for p in graph_cut.parameters if (a := record.absent.get(id(p))) is not None]
+        return any(self._moved(absences)) or cut_search.is_teacher(self._index, graph_cut)
 
-    def _judge(self, record: _Record, due: list[_Absence], *, at_end: bool) -> None:
-        run = self._run
-        if record.update is None or record.step is None:
-            return
-        suspects = [
-            absence.parameter
-            for absence in due
-            if not absence.cleared
-            and not run.policy.ignores_name("graph_cut", run.module_index.name_of(absence.parameter) or "")
-        ]
-        for absence in due:
-            absence.due, absence.cleared = absence.due * _LOOK_AGAIN, False
-        findings = (
-            run.diagnose("graph_cut", self._cuts, record, suspects) if suspects and self._wants_cuts else None
-        ) or []
-        idle = record.idleness
-        if findings:
-            idle.reported |= bool(idle.steps)
-        elif self._wants_idle and idle.is_due(LASTING, at_end=at_end):
-            working = any(other.idleness.ever_trained for other in self._records.values())
-            kind = "optimizer_without_gradients"
-            found = run.diagnose(
-                kind, explain_idle, run, record.update, record.step, idle, certain=at_end or not working
-            )
-            findings = [] if found is None else [found]
-        for finding in findings:
-            run.report(run.stamp(dataclasses.replace(finding, optimizer=record.update.index), record.step.moment))
+    @staticmethod
+    def _moved(absences: Sequence[_Absence]) -> list[bool]:
+        """Weights that move with no gradient are an average or a copy of others, or are stepped inside backward."""
+        norms = read_norms([absence.parameter for absence in absences])[0]
+        return [absence.norm not in (None, norm) for absence, norm in zip(absences, norms, strict=True)]
 
-    def _cuts(self, record: _Record, suspects: list[Tensor]) -> list[Finding]:
-        run, step, update = self._run, record.step, record.update
-        assert step is not None and update is not None
-        replayed = run.can_replay_and_go_on(step)
-        if replayed:
-            found, _ = cut_search.search(run, step, suspects, update.optimizer, self._excuse(record))
-            found = [graph_cut for graph_cut in found if not cut_search.trains_later(run, step, graph_cut.parameters)]
-        else:
-            wanted = {id(parameter) for parameter in suspects}
-            found = [graph_cut for graph_cut in self._observed if wanted >= set(map(id, graph_cut.parameters))]
-        findings = []
-        for graph_cut in found:
-            absences = [record.absent[id(parameter)] for parameter in graph_cut.parameters]
-            findings.append(
-                cut_findings.as_silent(graph_cut.finding(run, replayed=replayed), min(map(record.lasted, absences)))
-            )
-            for absence in absences:
-                absence.due = float("inf")
-        return findings
+    def _is_ignored(self, absence: _Absence) -> bool:
+        return self._policy.ignores_name(KIND, self._index.name_of(absence.parameter) or "")
+
+    def _search(self, record: _Record, absences: list[_Absence]) -> list[GraphCut]:
+        assert record.update is not None
+        replayer, step, suspects = self._replayer, record.update.steps[-1], [a.parameter for a in absences]
+        found, _ = cut_search.search(
+            replayer, step, suspects, record.update.optimizer, partial(self._is_excused, record)
+        )
+        return [graph_cut for graph_cut in found if not cut_search.trains_later(replayer, step, graph_cut.parameters)]
+
+    def _report(
+        self, record: _Record, found: list[GraphCut], due: list[_Absence], *, replayed: bool = True
+    ) -> Iterator[Finding]:
+        """Each cut with the parameters among ``due`` that it strands, and that have not been reported yet."""
+        for graph_cut in found if due else ():
+            stranded = set(map(id, graph_cut.parameters))
+            absences = [a for a in due if id(a.parameter) in stranded and a.due < math.inf and not self._is_ignored(a)]
+            if absences and record.update is not None and not self._is_excused(record, graph_cut):
+                for absence in absences:
+                    absence.due = math.inf
+                narrowed = dataclasses.replace(graph_cut, parameters=[absence.parameter for absence in absences])
+                finding = narrowed.finding(self._replayer.locator, replayed=replayed)
+                finding = cut_findings.as_silent(finding, min(map(record.lasted, absences)))
+                yield record.update.steps[-1].moment.stamp(dataclasses.replace(finding, optimizer=record.update.index))

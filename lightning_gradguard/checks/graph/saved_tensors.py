@@ -1,17 +1,19 @@
-"""Replays that explain autograd's errors about saved tensors: overwritten, or freed."""
+"""`inplace_conflict` and `graph_freed`: autograd's errors about saved tensors, and the replays that explain them."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
-from lightning_gradguard.checks.graph import conflict_findings as inplace_conflict
-from lightning_gradguard.checks.graph import freed_findings as graph_freed
-from lightning_gradguard.engine.run import Run
+from lightning_gradguard.checks.graph import conflict_findings, freed_findings
+from lightning_gradguard.core.check import Check, Findings
 from lightning_gradguard.finding import Finding, Span
-from lightning_gradguard.replay.sandbox import Stage
-from lightning_gradguard.replay.snapshot import Step
+from lightning_gradguard.options import Policy
+from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.replay.stage import Stage
+from lightning_gradguard.replay.step import Step
 from lightning_gradguard.trace import syntax
 from lightning_gradguard.trace.graph import FREED_MESSAGE, Passes, saved_tensor_error
 from lightning_gradguard.trace.writes import CONFLICT_MESSAGE, Complaint, Writes
@@ -20,8 +22,44 @@ _DID_NOT_RECUR = "it did not recur in a replay of this step and the one before i
 _COMPILED = "it did not recur when the step ran uncompiled; a compiled graph saves other tensors than eager code does"
 
 
+class SavedTensorCheck(Check):
+    """Explains the two errors. With `audit`, it also replays inspected steps for the writes that torch cannot see."""
+
+    name = "the check of saved tensors"
+
+    def __init__(self, policy: Policy, replayer: Replayer) -> None:
+        self._policy, self._replayer = policy, replayer
+        self._audits = policy.wants("inplace_conflict") and policy.options("inplace_conflict").audit
+        self._audited: Step | None = None
+
+    def begin_step(self, step: Step, inspecting: bool) -> None:
+        self._audited = step if self._audits and inspecting else None
+
+    def end_batch(self) -> Findings:
+        replayer, step, self._audited = self._replayer, self._audited, None
+        if step is None or replayer.why_not(step) is not None:
+            return None
+        return replayer.search("inplace_conflict", _audit, replayer, step)
+
+    def explain_error(self, error: Exception, in_step: bool) -> Finding | None:
+        replayer, step, message = self._replayer, self._replayer.kept.latest, str(error)
+        if not in_step or not (CONFLICT_MESSAGE in message or FREED_MESSAGE in message):
+            return None
+        why, kind = replayer.why_not(step), "inplace_conflict" if CONFLICT_MESSAGE in message else "graph_freed"
+        if step is not None and why is None and self._policy.wants(kind):
+            search = partial(_conflict, error=error) if CONFLICT_MESSAGE in message else _freed
+            if (finding := replayer.search(kind, search, replayer, step)) is not None:
+                return finding
+        why = why or replayer.failure or _DID_NOT_RECUR
+        if CONFLICT_MESSAGE in message:
+            return conflict_findings.unlocated(Complaint.of(message), why)
+        return freed_findings.unlocated(why)
+
+
 @dataclass
 class _Recurrence:
+    """A replay that has met the error again."""
+
     stage: Stage
     passes: Passes
     writes: Writes
@@ -40,12 +78,13 @@ class _Carried:
 
 
 def _replay(
-    run: Run, step: Step, message: str, explain: Callable[[_Recurrence, list[_Carried]], Finding | None]
+    replayer: Replayer, step: Step, message: str, explain: Callable[[_Recurrence, list[_Carried]], Finding | None]
 ) -> tuple[Finding | None, list[_Carried]]:
     """Replay the step alone, then after the one before it, since a replay never enters a graph older than itself."""
     carried: list[_Carried] = []
-    for lead_in in (None, run.window.before(step) or step):
-        with run.sandbox.open(lead_in or step) as stage, contextlib.closing(Passes()) as passes:
+    earlier = replayer.kept.before(step)
+    for lead_in in (None, earlier if replayer.why_not(earlier) is None else step):
+        with replayer.open(lead_in or step) as stage, contextlib.closing(Passes()) as passes:
             writes = Writes(stage.tracer, stage.places)
             stage.observe(passes, writes)
             if lead_in is not None:
@@ -55,29 +94,29 @@ def _replay(
             before = len(passes.passes), len(stage.tracer.ops)
             error = stage.run(hooks=True, step=None if lead_in is None else step)
             if lead_in is None:
-                carried = list(_spoiled_attributes(run, stage, message))
+                carried = list(_spoiled_attributes(replayer, stage, message))
             recurred = error is not None and message in str(error) and passes.node is not None
             if recurred and (finding := explain(_Recurrence(stage, passes, writes, str(error), *before), carried)):
                 return finding, carried
     return None, carried
 
 
-def _spoiled_attributes(run: Run, stage: Stage, message: str) -> Iterator[_Carried]:
-    modules = dict(run.module_index.modules)
+def _spoiled_attributes(replayer: Replayer, stage: Stage, message: str) -> Iterator[_Carried]:
+    modules = dict(replayer.module_index.modules)
     for tensor, _, stack in stage.detacher.carried:
         if id(tensor) in stage.attributes.tensors and saved_tensor_error(tensor, message) is not None:
             name = stage.attributes.tensors[id(tensor)][0]
             path, _, attribute = name.partition("[")[0].rpartition(".")
             assignments = syntax.assignments_to(type(modules[path]), attribute) if path in modules else []
-            own = [span for span in assignments if run.module_index.ownership.owns_file(span.file or "")]
-            yield _Carried(name, own, run.locator.related(stack, f"`{name}` is used here", "used"))
+            own = [span for span in assignments if replayer.module_index.ownership.owns_file(span.file or "")]
+            yield _Carried(name, own, replayer.locator.related(stack, f"`{name}` is used here", "used"))
 
 
-def _why_not(run: Run) -> str:
-    return _COMPILED if run.host.compiled else _DID_NOT_RECUR
+def _why_not(replayer: Replayer) -> str:
+    return _COMPILED if replayer.host.compiled else _DID_NOT_RECUR
 
 
-def conflict(run: Run, step: Step, error: Exception) -> Finding:
+def _conflict(replayer: Replayer, step: Step, error: Exception) -> Finding:
     complaint = Complaint.of(str(error))
 
     def explain(again: _Recurrence, _: list[_Carried]) -> Finding | None:
@@ -85,15 +124,15 @@ def conflict(run: Run, step: Step, error: Exception) -> Finding:
         if found is None:
             return None
         earlier = found.saver.index < again.earlier_ops
-        return inplace_conflict.finding_for(found, complaint, run.locator, earlier_batch=earlier)
+        return conflict_findings.finding_for(found, complaint, replayer.locator, earlier_batch=earlier)
 
-    finding, carried = _replay(run, step, CONFLICT_MESSAGE, explain)
+    finding, carried = _replay(replayer, step, CONFLICT_MESSAGE, explain)
     if finding is None and carried:
-        return inplace_conflict.in_carried_graph(complaint, carried[0].name, carried[0].used)
-    return finding or inplace_conflict.unlocated(complaint, _why_not(run))
+        return conflict_findings.in_carried_graph(complaint, carried[0].name, carried[0].used)
+    return finding or conflict_findings.unlocated(complaint, _why_not(replayer))
 
 
-def freed(run: Run, step: Step) -> Finding:
+def _freed(replayer: Replayer, step: Step) -> Finding:
     def explain(again: _Recurrence, carried: list[_Carried]) -> Finding | None:
         found, failing = again.passes.freed_by(), again.passes.unfinished
         if found is None or failing is None:
@@ -101,22 +140,25 @@ def freed(run: Run, step: Step) -> Finding:
         earlier, shared = found
         maker = again.stage.tracer.maker_of(shared)
         if again.passes.passes.index(earlier) >= again.earlier_passes:
-            return graph_freed.within_step(earlier, failing, shared, maker, run.locator)
-        return graph_freed.across_batches(carried[0].name if len(carried) == 1 else None, earlier, maker, run.locator)
+            return freed_findings.within_step(earlier, failing, shared, maker, replayer.locator)
+        return freed_findings.across_batches(
+            carried[0].name if len(carried) == 1 else None, earlier, maker, replayer.locator
+        )
 
-    finding, carried = _replay(run, step, FREED_MESSAGE, explain)
+    finding, carried = _replay(replayer, step, FREED_MESSAGE, explain)
     if finding is None and carried:
-        return graph_freed.made_outside(carried[0].name, carried[0].assignments, carried[0].used)
-    return finding or graph_freed.unlocated(_why_not(run))
+        return freed_findings.made_outside(carried[0].name, carried[0].assignments, carried[0].used)
+    return finding or freed_findings.unlocated(_why_not(replayer))
 
 
-def audit(run: Run, step: Step) -> list[Finding]:
+def _audit(replayer: Replayer, step: Step) -> list[Finding]:
     """The conflicts that torch cannot see."""
-    with run.sandbox.open(step) as stage:
+    with replayer.open(step) as stage:
         writes = Writes(stage.tracer, stage.places, audit=True)
         stage.observe(writes)
         stage.run(hooks=True)
     first_of_each = {found.write.stack.frames: found for found in reversed(writes.silent)}
     return [
-        inplace_conflict.finding_for(found, None, run.locator, earlier_batch=False) for found in first_of_each.values()
+        conflict_findings.finding_for(found, None, replayer.locator, earlier_batch=False)
+        for found in first_of_each.values()
     ]

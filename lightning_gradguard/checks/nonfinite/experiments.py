@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from lightning_gradguard.engine.run import Run
 from lightning_gradguard.finding import Finding
 from lightning_gradguard.monitor.module_index import parameters_of
-from lightning_gradguard.replay.sandbox import ReplayFailed, stop
-from lightning_gradguard.replay.snapshot import Step
+from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.replay.stage import stop
+from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support import words
-from lightning_gradguard.support.nested import batch_size, list_position, map_arrays, nonfinite_fields
+from lightning_gradguard.support.frozen import map_arrays
+from lightning_gradguard.support.nested import batch_size, has_plain_rows, list_position, nonfinite_fields
 from lightning_gradguard.support.tensors import floats_of, is_nonfinite
 from lightning_gradguard.trace.rows import rows_where
 from lightning_gradguard.trace.tracer import Observer
@@ -29,7 +30,9 @@ _MOST_WIDENED = 2**20  # parameters
 
 
 class _Outcome(Observer):
-    def __init__(self, optimizer: Any) -> None:
+    """Whether a replay ends with a non-finite loss or gradient."""
+
+    def __init__(self, optimizer: Optimizer | None) -> None:
         self._optimizer = optimizer
         self.twins: dict[int, Tensor] = {}
         self.failed = False
@@ -39,15 +42,17 @@ class _Outcome(Observer):
             self.failed = True
             stop()
 
-    def on_optimizer_step(self, optimizer: Any) -> None:
+    def on_optimizer_step(self, optimizer: Optimizer) -> None:
         if optimizer is self._optimizer:
             gradients = (self.twins.get(id(parameter), parameter).grad for parameter in parameters_of(optimizer))
             self.failed |= any(gradient is not None and is_nonfinite(gradient) for gradient in gradients)
 
 
-def fails_with(run: Run, step: Step, optimizer: Any, change: Change, dtype: torch.dtype | None = None) -> bool | None:
+def fails_with(
+    replayer: Replayer, step: Step, optimizer: Optimizer | None, change: Change, dtype: torch.dtype | None = None
+) -> bool | None:
     """Whether the step is non-finite with this change to its batch; None if it raises instead."""
-    with run.sandbox.open(step, alone=True) as stage:
+    with replayer.open(step, alone=True) as stage:
         outcome = _Outcome(optimizer)
         stage.arguments = (change(stage.arguments[0]), *stage.arguments[1:])
         if dtype is not None:
@@ -60,32 +65,33 @@ def fails_with(run: Run, step: Step, optimizer: Any, change: Change, dtype: torc
         return outcome.failed
 
 
-def triage(run: Run, step: Step, optimizer: Any, finding: Finding, ops: int) -> list[str]:
+def triage(replayer: Replayer, step: Step, optimizer: Optimizer | None, finding: Finding, ops: int) -> list[str]:
     """Was it the data or the precision? ``ops`` is the length of the step's trace, and so the cost of one try."""
     seen: list[str] = []
-    if run.why_no_replay(step) is not None:
+    if replayer.why_not(step) is not None:
         return seen
-    # The line is known already, and must not be lost for the sake of an experiment.
-    with contextlib.suppress(ReplayFailed):
-        rows, observation = _try_rows(run, step, optimizer, finding.samples, tries=max(2, _OPS_FOR_ROWS // max(ops, 1)))
+    with replayer.experiment():
+        rows, observation = _try_rows(
+            replayer, step, optimizer, finding.samples, tries=max(2, _OPS_FOR_ROWS // max(ops, 1))
+        )
         seen += filter(None, [observation])
-        if finding.kind != "nonfinite_input" and (dtype := _wider_type(run)) is not None:
-            failed = fails_with(run, step, optimizer, partial(_select, rows=rows), dtype)
+        if finding.kind != "nonfinite_input" and (dtype := _wider_type(replayer)) is not None:
+            failed = fails_with(replayer, step, optimizer, partial(_select, rows=rows), dtype)
             name = "fp32" if dtype is torch.float32 else "fp64"
             seen += [] if failed is None else [f"{'fails' if failed else 'finite'} in {name}{' too' * failed}"]
     return seen
 
 
 def _try_rows(
-    run: Run, step: Step, optimizer: Any, suspects: Sequence[int], tries: int
+    replayer: Replayer, step: Step, optimizer: Optimizer | None, suspects: Sequence[int], tries: int
 ) -> tuple[list[int] | None, str]:
     """Rows that were seen to fail by themselves, if any were, and what was seen."""
     size = batch_size(step.batch)
-    if size is None or size < 2:
+    if size is None or size < 2 or not has_plain_rows(step.batch):
         return None, ""
 
     def fails(rows: Sequence[int]) -> bool | None:
-        return fails_with(run, step, optimizer, partial(_select, rows=list(rows)))
+        return fails_with(replayer, step, optimizer, partial(_select, rows=list(rows)))
 
     alone = None
     if not 0 < len(suspects) < size:
@@ -112,16 +118,20 @@ def _select(batch: Any, rows: list[int] | None) -> Any:
     return batch if rows is None else map_arrays(batch, lambda a: a[rows] if a.shape[:1] == (size,) else a)
 
 
-def _wider_type(run: Run) -> torch.dtype | None:
+def _wider_type(replayer: Replayer) -> torch.dtype | None:
     """Converting the weights takes memory that a large model does not have to spare. Leaving autocast does not."""
-    parameters = [p for p in run.module_index.parameters.values() if p.is_floating_point()]
+    parameters = [p for p in replayer.module_index.parameters.values() if p.is_floating_point()]
     small = sum(parameter.numel() for parameter in parameters) <= _MOST_WIDENED
-    if run.host.precision.endswith("mixed") or "16" in run.host.precision:
+    if replayer.host.precision.endswith("mixed") or "16" in replayer.host.precision:
         return torch.float32 if small or all(parameter.dtype is torch.float32 for parameter in parameters) else None
-    return torch.float64 if small and run.host.precision.startswith("32") and run.host.device.type != "mps" else None
+    return (
+        torch.float64
+        if small and replayer.host.precision.startswith("32") and replayer.host.device.type != "mps"
+        else None
+    )
 
 
-def harmful_rows(run: Run, step: Step, optimizer: Any, field: str) -> tuple[int, ...]:
+def harmful_rows(replayer: Replayer, step: Step, optimizer: Optimizer | None, field: str) -> tuple[int, ...]:
     """The rows whose non-finite values do harm. Others may hold some too, as marks for what is missing."""
     size, fields = batch_size(step.batch), nonfinite_fields(step.batch)
     if size is None or field not in fields or fields[field].shape[:1] != (size,):
@@ -135,20 +145,22 @@ def harmful_rows(run: Run, step: Step, optimizer: Any, field: str) -> tuple[int,
     candidates = sorted(set().union(*rows.values()))
     if len(candidates) > _MOST_ROWS_TRIED:
         candidates = list(blamed)
-    if not 1 < len(candidates) <= _MOST_ROWS_TRIED or run.why_no_replay(step) is not None:
+    if not 1 < len(candidates) <= _MOST_ROWS_TRIED or replayer.why_not(step) is not None:
         return blamed
 
     def fails_alone(kept: Collection[int]) -> bool:
-        return fails_with(run, step, optimizer, lambda batch: _mended(batch, size, kept)) is not False
+        return fails_with(replayer, step, optimizer, lambda batch: _mended(batch, size, kept)) is not False
 
-    deadline, harmful = run.sandbox.deadline, []
-    if fails_alone(()):
-        return blamed  # the stand-in values fail too, so the experiment can tell nothing
-    for row in candidates:
-        if deadline.remaining < deadline.seconds / 2:
-            return blamed
-        harmful += [row] if fails_alone((row,)) else []
-    return tuple(harmful) or blamed
+    deadline, harmful = replayer.sandbox.deadline, []
+    with replayer.experiment():
+        if fails_alone(()):
+            return blamed  # the stand-in values fail too, so the experiment can tell nothing
+        for row in candidates:
+            if deadline.remaining < deadline.seconds / 2:
+                return blamed
+            harmful += [row] if fails_alone((row,)) else []
+        return tuple(harmful) or blamed
+    return blamed
 
 
 def _mended(batch: Any, size: int, kept: Collection[int]) -> Any:

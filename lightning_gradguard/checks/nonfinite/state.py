@@ -1,202 +1,235 @@
-"""Poisoned weights, buffers and optimizer state: when to look for them, and who is to blame."""
+"""`nonfinite_state`: when to look for poisoned weights, buffers and optimizer state, and what to do about them."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
-from types import CodeType
-from typing import Literal
+import math
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
-from torch import nn
+from torch import Tensor
 
-from lightning_gradguard.checks.nonfinite import state_findings as nonfinite_state
-from lightning_gradguard.engine.run import Run, Update
-from lightning_gradguard.finding import Finding
+from lightning_gradguard.checks.nonfinite import state_findings, state_search
+from lightning_gradguard.core.check import Alarm, Check, Findings
+from lightning_gradguard.core.symptoms import Symptoms
+from lightning_gradguard.core.update import PendingUpdate
+from lightning_gradguard.finding import POISONED, Finding
 from lightning_gradguard.monitor.state import Poison, StateScanner, could_overflow
-from lightning_gradguard.replay.replayable import Moment
-from lightning_gradguard.replay.snapshot import Step
-from lightning_gradguard.support.tensors import Summary, is_nonfinite
-from lightning_gradguard.trace.provenance import Provenance
-from lightning_gradguard.trace.stack import Frame
-from lightning_gradguard.trace.writes import Write, Writes
+from lightning_gradguard.options import Policy
+from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.replay.step import Step
 
 KIND = "nonfinite_state"
-POISONED = "poisoned: do not resume from these weights"
 
 
-class StateWatch:
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self.scanner = StateScanner(run.module_index)
+class StateCheck(Check):
+    """Small buffers are read with every update. The rest is scanned on inspected steps, and when it may be poisoned."""
+
+    name = "the scan of the weights"
+    width = 2
+
+    def __init__(self, policy: Policy, replayer: Replayer) -> None:
+        self._wanted, self._replayer = policy.wants(KIND), replayer
+        self._host, self._index, self._kept = replayer.host, replayer.module_index, replayer.kept
+        self._scanner = StateScanner(self._index)
         self._at_start: set[str] = set()
         self._harmful: set[str] = set()  # reported, and still in the model
-        self._clean_step = 0
-        self._last_update: tuple[Update, Moment] | None = None
+        self._let_through = False  # a harmful update has been applied, and whatever is poisoned since is its doing
+        self._clean_step: int | None = None
+        self._is_scanned = self._inspecting = False
+        self._last_update: PendingUpdate | None = None
+        self._read: tuple[list[tuple[str, Tensor]], slice] = [], slice(0)
+        self._buffers: list[Poison] = []  # that have turned non-finite in the pending update's steps
+        self._uncopied: list[Poison] = []  # running statistics that the last scan found, and no snapshot has
+        self.has_bad_buffers = False  # on any rank
 
-    @property
-    def suspects_start(self) -> bool:
-        return bool(self._at_start)
+    def begin_step(self, step: Step, inspecting: bool) -> Findings:
+        self._is_scanned, self._inspecting = False, inspecting
+        return self._begin(step) if self._clean_step is None and self._wanted else None
 
-    @property
-    def ruined(self) -> bool:
-        return bool(self._harmful)
-
-    def begin(self) -> None:
-        """Scan before the first step. The verdict waits for it, since a first forward may initialise a weight."""
-        poisons = self.scanner.scan(self._run.host.optimizers)
-        self._clean_step = self._run.host.moment().global_step
-        self._at_start = {poison.label for poison in poisons if self._stops_training(poison)}
-        if self._at_start:
-            self._run.clean_checkpoint = None  # the one that was resumed from
+    def _begin(self, step: Step) -> Iterator[Finding]:
+        """The verdict waits for the first update, since a first forward may initialise a weight."""
+        self._clean_step = step.moment.global_step
+        poisons = self._scanner.scan(self._host.optimizers)
+        self._at_start = {poison.label for poison in poisons if _stops_training(poison)}
         harmless = [poison for poison in poisons if poison.label not in self._at_start]
-        self.scanner.accept(harmless)
-        if doubtful := [p for p in harmless if self._is_statistic(p) or (p.role == "parameter" and p.values.nan)]:
-            finding = dataclasses.replace(nonfinite_state.from_the_start(doubtful), severity="warning")
-            self._run.report(self._run.stamp(finding))
+        self._scanner.accept(harmless)
+        doubtful = [p for p in harmless if self._is_statistic(p) or (p.role == "parameter" and p.values.nan)]
+        self._is_scanned = not (self._at_start or doubtful)
+        if doubtful:
+            yield dataclasses.replace(state_findings.from_the_start(doubtful), severity="warning")
+
+    def before_read(self, update: PendingUpdate) -> None:
+        buffers = [
+            (name, buffer)
+            for name, slots, key in self._kept.recorder.copied_buffers
+            if (buffer := slots.get(key)) is not None and buffer.is_floating_point()
+        ]
+        self._is_scanned = False
+        self._read = buffers, update.include(self._scanner.to_read(buffers))
+
+    def measure(self, update: PendingUpdate) -> Sequence[float]:
+        (buffers, place), self._buffers, self._uncopied = self._read, [], []
+        if buffers and update.stats is not None:
+            self._buffers = self._scanner.among_buffers(buffers, update.stats.other_norms[place])
+        checksum = sum([1 + zlib.crc32(f"{p.name} {p.values.word}".encode()) for p in self._buffers])
+        return checksum, bool(self._at_start and self.new_poison())
+
+    def judge(self, update: PendingUpdate, total: Symptoms, sums: Sequence[float]) -> Alarm | None:
+        buffers, weights = sums
+        self.has_bad_buffers = bool(buffers)
+        # Buffers that turn bad along with the loss have its cause.
+        if not (weights or total.learning_rate or (buffers and not (total.gradients or total.loss))):
+            return None
+        if not self._wanted:
+            self._scanner.accept(self._buffers)
+            return None
+        signature = KIND, total.signature, buffers, bool(weights)
+        return Alarm(total.finding(), partial(self._explain, update, total), total.harmful, signature)
+
+    def _explain(self, update: PendingUpdate, total: Symptoms) -> Finding | None:
+        if poisons := self.new_poison():
+            return self.condemn_weights(poisons)
+        if update.stats is not None and not all(map(math.isfinite, update.stats.learning_rates)):
+            return state_findings.learning_rate(update.index, update.stats.learning_rates)
+        finding = self._explain_buffers(self._buffers) if self._buffers else None
+        if finding is not None and finding.severity == "error" and total.overflow:
+            return dataclasses.replace(finding, severity="warning")  # the scaler skips the step, and they are put back
+        return finding
+
+    def settle(self, update: PendingUpdate, total: Symptoms, finding: Finding | None, undo: bool) -> list[str]:
+        self._let_through |= finding is not None and total.harmful and not undo
+        if not undo:
+            (self._condemn if finding and finding.severity == "error" else self._scanner.accept)(self._buffers)
+            return ["some buffers stay poisoned"] * self.has_bad_buffers
+        mended = [state_search.mend(self._replayer, poison) for poison in (*self._buffers, *self._uncopied)]
+        if not all(mended):
+            return ["some buffers stay poisoned"]
+        return ["poisoned buffers were put back"] * self.has_bad_buffers + [
+            "running statistics with no copy were reset"
+        ] * ("reset" in mended)
+
+    def after_update(self, update: PendingUpdate) -> Findings:
+        self._is_scanned = False
+        if not self._wanted or update.vetoed or update.overflowed or self._let_through:
+            return None
+        # With no statistics it has gone ahead unchecked.
+        self._last_update = update if update.stats is not None else None
+        risky = update.stats is None or could_overflow(update.optimizer, update.stats)
+        if (risky or self._inspecting) and not self._harmful:
+            return self.scan(just_updated=True, by_update=risky)
+        return None
+
+    def scan_state(self) -> Findings:
+        return self.scan() if self._wanted or self._let_through else None
+
+    def end_fit(self) -> Findings:
+        return self.scan_state() if self._clean_step is not None else None
+
+    def state_is_sound(self) -> bool | None:
+        return False if self._harmful or self._at_start else self._is_scanned or None
+
+    def scan(
+        self,
+        *,
+        just_updated: bool = False,
+        by_update: bool = False,
+        known_cause: Callable[[list[Poison]], Finding] | None = None,
+    ) -> list[Finding]:
+        """Scan everything, and return what is new. ``known_cause`` words the finding on weights that were sound."""
+        self._is_scanned = False
+        poisons = self._scanner.scan(self._host.optimizers)
+        weights = [poison for poison in poisons if poison.role != "buffer"]
+        read = {name for name, _, _ in self._kept.recorder.copied_buffers} if just_updated else set()
+        buffers = [poison for poison in poisons if poison.role == "buffer" and poison.name not in read]
+        self._harmful &= self._scanner.known
+        self._at_start &= {poison.label for poison in weights}
+        self._is_scanned = True
+        if self._let_through:
+            self._condemn([*weights, *filter(self._is_statistic, buffers)])
+            self._let_through = bool(self._harmful)
+            return []
+        if not poisons:
+            self._clean_step = self._host.moment().global_step
+        if weights and known_cause is not None and not self._at_start:
+            was_ruined = bool(self._harmful)
+            self._condemn(weights)
+            return [] if was_ruined else [known_cause(weights)]
+        if weights:
+            return [self.condemn_weights(weights, just_updated=just_updated, by_update=by_update)]
+        found = self._explain_buffers(buffers) if buffers else None
+        (self._condemn if found is not None and found.severity != "info" else self._scanner.accept)(buffers)
+        return (
+            []
+            if found is None
+            else [dataclasses.replace(found, weights="the weights are finite, and these buffers not")]
+        )
 
     def new_poison(self) -> list[Poison]:
         """Weights and optimizer state that have turned non-finite. Buffers have a path of their own."""
-        poisons = [poison for poison in self.scanner.scan(self._run.host.optimizers) if poison.role != "buffer"]
+        self._index.refresh()
+        found, read = self._scanner.scan(self._host.optimizers), {poison.name for poison in self._buffers}
+        poisons = [poison for poison in found if poison.role != "buffer"]
+        self._uncopied = [poison for poison in found if self._is_statistic(poison) and poison.name not in read]
         self._at_start &= {poison.label for poison in poisons}
+        self._harmful &= self._scanner.known
+        self._is_scanned = not poisons
         return poisons
 
-    def condemn(self, poisons: Sequence[Poison]) -> None:
-        self.scanner.accept(poisons)
+    def condemn_weights(self, poisons: list[Poison], *, just_updated: bool = False, by_update: bool = False) -> Finding:
+        """The finding on poisoned weights, which are not reported again."""
+        initial, finding = [poison for poison in poisons if poison.label in self._at_start], None
+        self._condemn(poisons)
+        if initial:
+            finding = state_findings.from_the_start(initial)
+            finding = self._kept.steps[0].moment.stamp(finding) if self._kept.steps else finding
+        elif not by_update:
+            finding = self._replayer.search(KIND, state_search.writer_of, self._replayer, poisons, just_updated)
+        finding = finding or self._blame_last_update(poisons, just_updated)
+        return dataclasses.replace(finding or state_findings.since(poisons, self._clean_step), weights=POISONED)
+
+    def _blame_last_update(self, poisons: list[Poison], certain: bool) -> Finding | None:
+        update = self._last_update
+        if update is None or update.stats is None or not update.steps:
+            return None
+        # torch's own optimizers are scanned whenever they could overflow, so their unscanned steps are sound.
+        if not certain and type(update.optimizer).__module__.startswith("torch.optim."):
+            return None
+        origin = self._replayer.locator.span(update.site, "this step wrote it", op="step") if certain else None
+        made = state_findings.after_update(poisons, update.optimizer, update.index, update.stats.norm, origin, certain)
+        return update.steps[-1].moment.stamp(made)
+
+    def _condemn(self, poisons: Sequence[Poison]) -> None:
+        self._scanner.accept(poisons)
         self._harmful.update(poison.label for poison in poisons)
         self._at_start = set()
 
-    def after_update(self, update: Update) -> None:
-        run, step = self._run, self._run.window.latest
-        if update.reading is None or update.vetoed or update.overflowed or step is None:
-            return
-        self._last_update = update, step.moment
-        risky = could_overflow(update.optimizer, update.reading)
-        if (risky or run.watching) and not self.ruined:
-            self.check(just_updated=True, by_update=risky)
-
-    def check(self, *, just_updated: bool = False, by_update: bool = False, may_raise: bool = True) -> None:
-        """Scan everything, and report what is new."""
-        run = self._run
-        poisons = self.scanner.scan(run.host.optimizers)
-        weights = [poison for poison in poisons if poison.role != "buffer"]
-        watched = {name for name, _, _ in run.window.recorder.copied_buffers} if just_updated else set()
-        buffers = [poison for poison in poisons if poison.role == "buffer" and poison.name not in watched]
-        self._harmful &= self.scanner.known
-        if not poisons:
-            self._clean_step = run.host.moment().global_step
-        if weights:
-            finding = self.explain_weights(weights, just_updated=just_updated, by_update=by_update)
-            self.condemn(weights)
-        elif buffers and (found := self.explain_buffers(buffers)) is not None:
-            finding = dataclasses.replace(found, weights="the weights are intact, but these buffers are not")
-            (self.condemn if finding.severity != "info" else self.scanner.accept)(buffers)
-        else:
-            self.scanner.accept(buffers)
-            return
-        if may_raise:
-            run.report(finding)
-        elif not run.policy.ignores(finding):
-            run.reporter.publish_own(finding)
-
-    def explain_weights(self, poisons: list[Poison], *, just_updated: bool = False, by_update: bool = False) -> Finding:
-        run = self._run
-        if initial := [poison for poison in poisons if poison.label in self._at_start]:
-            first = run.window.steps[0].moment if run.window.steps else None
-            return run.stamp(dataclasses.replace(nonfinite_state.from_the_start(initial), weights=POISONED), first)
-        finding = None if by_update else run.diagnose(KIND, self._find_writer, poisons, just_updated)
-        if finding is None and self._last_update is not None:
-            update, moment = self._last_update
-            # torch's own optimizers are scanned whenever they could overflow, so their unscanned steps are sound.
-            if just_updated or not type(update.optimizer).__module__.startswith("torch.optim."):
-                origin = run.locator.span(update.site, "this step wrote it", op="step") if just_updated else None
-                norm = update.reading.norm if update.reading else 0.0
-                made = nonfinite_state.after_update(poisons, update.optimizer, update.index, norm, origin, just_updated)
-                finding = run.stamp(made, moment)
-        finding = finding or run.stamp(nonfinite_state.since(poisons, self._clean_step))
-        return dataclasses.replace(finding, weights=POISONED)
-
-    def _find_writer(self, poisons: list[Poison], in_this_step: bool) -> Finding | None:
-        """The weights are past replaying. But if just one line besides the optimizer writes to them, it did."""
-        run, step = self._run, self._run.window.latest
-        if step is None or run.why_no_replay(step) is not None:
-            return None
-        earlier = step if in_this_step else run.window.before(step) or step
-        lines: dict[Frame, tuple[Write, Moment]] = {}
-        for replayed in dict.fromkeys((earlier, step)):
-            with run.sandbox.open(replayed) as stage:
-                writes = Writes(stage.tracer, stage.places)
-                stage.observe(writes)
-                stage.run(hooks=True)
-                if not in_this_step and (replayed is not step or step.updates):
-                    stage.run_hooks_between_batches()
-                for write in writes.writes_to(poisons[0].tensor):
-                    frame = write.stack.user_frame(run.module_index.ownership)
-                    # Had the last step read it after this write, the poison would have shown in that step.
-                    early = writes.is_read_after(poisons[0].tensor, write) or write.stack.depth_of(_is_batch_start)
-                    if frame is not None and write.route in ("op", "data"):
-                        lines.setdefault(frame, (write, step.moment if early else earlier.moment))
-        if len({(frame.code, frame.position[0]) for frame in lines}) != 1:
-            return None
-        write, moment = next(iter(lines.values()))
-        return run.stamp(nonfinite_state.written_by(poisons, write.stack, write.name, run.locator, None), moment)
-
-    def explain_buffers(self, poisons: list[Poison]) -> Finding | None:
+    def _explain_buffers(self, poisons: list[Poison]) -> Finding | None:
         """None if the values were put there on purpose, as a mask or a starting bound is."""
-        run = self._run
-        step = self.last_clean_step(poisons[0]) or run.window.latest
-        if step is not None and run.why_no_replay(step) is None:
-            verdict = run.diagnose(KIND, self._replay_buffers, step, poisons)
+        replayer, statistics = self._replayer, any(map(self._is_statistic, poisons))
+        if not statistics and state_search.look_deliberate(replayer, poisons):
+            return None
+        step = state_search.last_clean_step(replayer, poisons[0]) or self._kept.latest
+        if step is not None and replayer.why_not(step) is None:
+            verdict = replayer.search(KIND, state_search.buffers_writer, replayer, step, poisons)
             if verdict is not None:
                 return verdict if isinstance(verdict, Finding) else None
-        finding = run.stamp(nonfinite_state.since(poisons, self._clean_step), None if step is None else step.moment)
-        if any(map(self._is_statistic, poisons)):
+        finding = state_findings.since(poisons, self._clean_step)
+        finding = finding if step is None else step.moment.stamp(finding)
+        if statistics:
             return finding
         # Hooks reset bounds to infinity and fill tables with NaN for "not measured yet".
         return dataclasses.replace(finding, severity="info") if any(p.values.nan for p in poisons) else None
 
-    def last_clean_step(self, poison: Poison) -> Step | None:
-        window = self._run.window
-        for step in reversed([*([window.previous] if window.previous else []), *window.steps]):
-            saved = step.saved_buffer(poison.name)
-            if saved is not None and not (Summary.of(saved).nan if poison.values.nan else is_nonfinite(saved)):
-                return step
-        return None
-
-    def _replay_buffers(self, step: Step, poisons: list[Poison]) -> Finding | Literal["deliberate"] | None:
-        run = self._run
-        with run.sandbox.open(step) as stage:
-            provenance = Provenance(stage.places, stage.rows())
-            stage.observe(provenance)
-            stage.run(hooks=True)
-            if step is not run.window.latest or step.updates:
-                stage.run_hooks_between_batches()
-            buffers = run.module_index.buffers()
-            made = [
-                (writer, cause, poison)
-                for poison in poisons
-                if (buffer := buffers.get(poison.name)) is not None
-                and (writer := provenance.writer_of(buffer)) is not None
-                and (cause := provenance.cause_of(buffer)) is not None
-            ]
-        harmful = [entry for entry in made if not (entry[1].is_mask or entry[1].how == "written")]
-        if not harmful:
-            return "deliberate" if made else None
-        writer, cause, first = min(harmful, key=lambda entry: entry[0].index)
-        ordered = [first, *(poison for _, _, poison in harmful if poison is not first)]
-        return run.stamp(
-            nonfinite_state.written_by(ordered, writer.stack, writer.name, run.locator, cause), step.moment
+    def _is_statistic(self, poison: Poison) -> bool:
+        return poison.role == "buffer" and bool(
+            getattr(self._index.owner_of(poison.name), "track_running_stats", False)
         )
 
-    def _stops_training(self, poison: Poison) -> bool:
-        """A parameter may hold -inf as a mask, and a frozen one may never be read."""
-        if poison.role == "parameter":
-            return poison.tensor.requires_grad and poison.values.nonfinite > poison.values.negative_inf
-        return poison.role == "optimizer state"
 
-    def _is_statistic(self, poison: Poison) -> bool:
-        owner: nn.Module = self._run.module_index.owner_of(poison.name)
-        return poison.role == "buffer" and bool(getattr(owner, "track_running_stats", False))
-
-
-def _is_batch_start(code: CodeType) -> bool:
-    return code.co_name == "on_train_batch_start"
+def _stops_training(poison: Poison) -> bool:
+    """A parameter may hold -inf as a mask, and a frozen one may never be read."""
+    if poison.role == "parameter":
+        return poison.tensor.requires_grad and poison.values.nonfinite > poison.values.negative_inf
+    return poison.role == "optimizer state"

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from lightning_gradguard.checks.nonfinite.value_findings import evidence_for, label_for, op_name
-from lightning_gradguard.finding import Certainty, Finding, Span
+from lightning_gradguard.finding import POISONED, Certainty, Finding, Span
 from lightning_gradguard.monitor.state import Poison
 from lightning_gradguard.support import words
 from lightning_gradguard.trace.provenance import Cause
@@ -43,7 +43,7 @@ def from_the_start(poisons: Sequence[Poison]) -> Finding:
 
 
 def after_update(
-    poisons: Sequence[Poison], optimizer: Any, index: int, norm: float, origin: Span | None, certain: bool
+    poisons: Sequence[Poison], optimizer: Optimizer, index: int, norm: float, origin: Span | None, certain: bool
 ) -> Finding:
     half = any(poison.tensor.dtype is torch.float16 for poison in poisons)
     epsilons = [group["eps"] for group in optimizer.param_groups if isinstance(group.get("eps"), int | float)]
@@ -65,10 +65,22 @@ def after_update(
     return dataclasses.replace(finding, origin=origin, optimizer=index, notes=tuple(notes))
 
 
-def since(poisons: Sequence[Poison], clean_step: int) -> Finding:
+def since(poisons: Sequence[Poison], clean_step: int | None) -> Finding:
     help = f"look for code that writes to it outside the optimizer, such as an average or a reset, and {_RESUME}"
     finding = _finding(poisons, "from a write that was not seen", help, "unlocated")
-    return dataclasses.replace(finding, notes=(f"it was last known to be finite at global step {clean_step}",))
+    known = () if clean_step is None else (f"it was last known to be finite at global step {clean_step}",)
+    return dataclasses.replace(finding, notes=known)
+
+
+def outside_step(poisons: Sequence[Poison], bad_loss: bool, bad_fields: Sequence[str]) -> Finding:
+    help = (
+        f"{_RESUME}; the guard can stop an update only inside the `step` of one of the Trainer's optimizers, so test "
+        "the gradients with `isfinite` before any other"
+    )
+    finding = _finding(poisons, "after an update that the guard could not intercept", help)
+    notes = ["they were finite before this batch", *["its loss was not finite"] * bad_loss]
+    notes += [f"the batch holds non-finite values in {words.names(bad_fields)}"] * bool(bad_fields)
+    return dataclasses.replace(finding, notes=tuple(notes), weights=POISONED)
 
 
 def written_by(poisons: Sequence[Poison], writer: Stack, name: str, locator: Locator, cause: Cause | None) -> Finding:

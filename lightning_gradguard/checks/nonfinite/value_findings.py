@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lightning_gradguard.checks.nonfinite.advice import advice_for, overflowed_half
+from lightning_gradguard.core import symptoms
 from lightning_gradguard.finding import Certainty, Finding, Span
 from lightning_gradguard.support import words
 from lightning_gradguard.trace.provenance import Cause
@@ -149,11 +150,4 @@ def unlocated(loss_is_finite: bool, why: str, bad_fields: Sequence[str] = ()) ->
         notes.append(
             f"the batch holds non-finite values in {words.names(bad_fields)}, which may or may not be the cause"
         )
-    return Finding(
-        "nonfinite_backward" if loss_is_finite else "nonfinite_forward",
-        "error",
-        f"{'a gradient' if loss_is_finite else 'the loss'} is not finite, and the cause could not be located",
-        'with `action="skip"` the run goes on unharmed, and the guard follows live steps if the fault returns',
-        "unlocated",
-        notes=tuple(notes),
-    )
+    return symptoms.unlocated(loss_is_finite, *notes)

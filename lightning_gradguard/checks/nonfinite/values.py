@@ -1,118 +1,188 @@
-"""From the symptoms that the ranks have agreed on to this rank's own account of them."""
+"""A loss or gradient that is not finite, and an exception that such a value has caused."""
 
 from __future__ import annotations
 
 import dataclasses
-import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NoReturn
 
-from lightning_gradguard.checks.nonfinite import state_findings as nonfinite_state
+import torch
+from torch import Tensor
+
 from lightning_gradguard.checks.nonfinite import value_search
-from lightning_gradguard.checks.nonfinite.state import StateWatch
-from lightning_gradguard.checks.progress import spike as gradient_spike
-from lightning_gradguard.checks.scaler import collapse as scale_collapse
-from lightning_gradguard.core.live import Live
+from lightning_gradguard.checks.nonfinite.state import StateCheck
+from lightning_gradguard.core.check import Alarm, Check
+from lightning_gradguard.core.follower import Follower
 from lightning_gradguard.core.symptoms import Symptoms
-from lightning_gradguard.engine.run import Run, Update
-from lightning_gradguard.finding import Finding, with_notes
-from lightning_gradguard.monitor.overflows import LOWEST_USEFUL_SCALE, Overflows
-from lightning_gradguard.monitor.spikes import Spike
-from lightning_gradguard.replay.snapshot import Step
-from lightning_gradguard.support import words
+from lightning_gradguard.core.update import PendingUpdate
+from lightning_gradguard.distributed.communicator import Communicator
+from lightning_gradguard.finding import POISONED, Finding, with_notes
+from lightning_gradguard.kinds import VALUE_KINDS
+from lightning_gradguard.options import Policy
+from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.replay.stage import is_out_of_memory
+from lightning_gradguard.replay.step import Step
+from lightning_gradguard.support.nested import nonfinite_fields
+from lightning_gradguard.trace.places import Places
+from lightning_gradguard.trace.provenance import Provenance
+from lightning_gradguard.trace.rows import Rows
+from lightning_gradguard.trace.spoilage import Harm, Spoilage
+
+KIND = "nonfinite_forward"  # whose options hold until the cause is known
+_TRACED_STEPS = 50
+# After these, a replay would fail in the same way or worse, and no NaN is behind them.
+_NOT_NUMERIC = (OSError, ImportError, NameError, AttributeError, TypeError, KeyError, NotImplementedError)
+_OTHER_CAUSES = ("gloo", "nccl", "connection", "cuda error")
+_REPAIRED = "a hook repaired the gradients before the step"
 
 
-class Diagnosis:
-    def __init__(self, run: Run, state: StateWatch, live: Live) -> None:
-        self._run, self._state, self._live = run, state, live
+class ValueCheck(Check):
+    """Replays the failing steps. If that gives no line, it follows the next ones op by op in case the fault returns."""
 
-    def of_fault(self, update: Update, total: Symptoms, overflows: Overflows, *, collapsing: bool) -> Finding | None:
-        run, reading, finding = self._run, update.reading, None
-        poisons = self._state.new_poison()
-        # Sharded ranks replay together, even if one of them has its answer already.
-        if (total.in_values or collapsing) and (run.host.sharded or not poisons):
-            finding = self._of_values(update, total, overflows, collapsing=collapsing)
-        if poisons:
-            finding = self._state.explain_weights(poisons)
-            self._state.condemn(poisons)
-        elif reading is not None and not all(map(math.isfinite, reading.learning_rates)):
-            finding = run.stamp(nonfinite_state.learning_rate(update.index, reading.learning_rates))
-        elif update.poisoned_buffers and not (total.gradients or total.loss):
-            finding = self._of_buffers(update, total) or finding
-        return finding
+    name = "the check for non-finite values"
 
-    def _of_buffers(self, update: Update, total: Symptoms) -> Finding | None:
-        finding = self._state.explain_buffers(update.poisoned_buffers)
-        if finding is not None and finding.severity == "error" and total.overflow:
-            return dataclasses.replace(finding, severity="warning")  # the scaler skips the step, and they are put back
-        return finding
+    def __init__(
+        self,
+        policy: Policy,
+        peers: Communicator,
+        replayer: Replayer,
+        follower: Follower,
+        state: StateCheck,
+        stop: Callable[[Finding], NoReturn],
+    ) -> None:
+        self._policy, self._peers, self._replayer, self._follower = policy, peers, replayer, follower
+        self._state, self._stop, self._host = state, stop, replayer.host
+        self._unlocated = 0
+        self._steps_to_trace = 0
+        self._spoilage: Spoilage | None = None
+        self._harms: dict[Step, Harm] = {}  # seen in live steps
 
-    def _of_values(self, update: Update, total: Symptoms, overflows: Overflows, *, collapsing: bool) -> Finding | None:
-        run, reading = self._run, update.reading
-        steps = run.window.feeding(update.index)
-        why = run.why_no_replay(steps[-1] if steps else None, together=True)
-        finding = self._locate(steps, update, why, collapsing=collapsing)
-        scale = reading.scale if reading is not None and reading.scale is not None else 1.0
-        if finding is None:
-            if scale >= LOWEST_USEFUL_SCALE and not total.in_values:
-                return None  # a lower scale may yet cure it
-            finding = value_search.unlocated(run, steps, why or run.replay_failure)
-        if finding.kind != "nonfinite_state" and reading is not None:
-            spoiled = reading.spoiled or (update.final or reading).spoiled
+    def begin_step(self, step: Step, inspecting: bool) -> None:
+        self._spoilage = None
+        if self._harms:
+            self._harms = {kept: self._harms[kept] for kept in self._replayer.kept.steps if kept in self._harms}
+        if self._steps_to_trace:
+            self._steps_to_trace -= 1
+            if (tracer := self._follower.request(ops=True)) is not None:
+                rows = Rows(self._follower.batch)
+                provenance = Provenance(Places(self._host.module_index, self._follower.batch), rows)
+                found = partial(self._found, step)
+                self._spoilage = Spoilage(tracer, provenance, self._host.optimizers, found, at_loss=True)
+                tracer.observers += [rows, provenance, self._spoilage]
+
+    def after_backward(self, loss: Tensor) -> None:
+        if self._spoilage is not None and self._follower.has_followed:
+            self._spoilage.inspect_gradients()
+
+    def _found(self, step: Step) -> None:
+        if self._spoilage is not None and (harm := self._spoilage.harm) is not None:
+            self._harms.setdefault(step, harm)
+            if self._host.scaler is None or harm.reached == "the loss":
+                self._steps_to_trace = 0
+
+    def judge(self, update: PendingUpdate, total: Symptoms, sums: Sequence[float]) -> Alarm | None:
+        if not total.in_values:
+            return None
+        if update.edited_late and not (total.gradients or total.loss or total.overflow or self._state.has_bad_buffers):
+            # The program expects this, so the run has not failed and is not replayed.
             finding = dataclasses.replace(
-                finding, parameters=run.module_index.names_of(spoiled), optimizer=update.index
+                total.finding(_REPAIRED), severity="info", summary="a gradient was not finite"
             )
-        if collapsing or (
-            update.scaler is not None and scale < LOWEST_USEFUL_SCALE and run.policy.wants("scale_collapse")
-        ):
-            return scale_collapse.finding_for(finding, scale, overflows)
-        return _graded(finding, update, total)
+            return Alarm(finding, lambda: self._naming_gradients(finding, update), signature=_REPAIRED)
+        return Alarm(
+            total.finding(),
+            partial(self._explain, update, total),
+            total.harmful,
+            total.signature,
+            lambda: any(nonfinite_fields(step.batch) for step in update.steps),
+        )
 
-    def _locate(self, steps: list[Step], update: Update, why_not: str | None, *, collapsing: bool) -> Finding | None:
-        run, kind = self._run, "nonfinite_forward"
-        for step, harm in self._live.harms:
+    def settle(self, update: PendingUpdate, total: Symptoms, finding: Finding | None, undo: bool) -> None:
+        if finding and finding.certainty == "unlocated" and finding.kind in VALUE_KINDS and finding.severity != "info":
+            self._unlocated += 1
+            if self._unlocated == (2 if self._replayer.never is None else 1) and not self._host.sharded:
+                self._steps_to_trace = _TRACED_STEPS
+
+    def _explain(self, update: PendingUpdate, total: Symptoms) -> Finding | None:
+        """An error only if going on would harm the run."""
+        finding = self.cause_of(update, scale=1.0, certain=True)
+        harms = total.gradients or (self._state.has_bad_buffers and not total.overflow)
+        if finding is None or finding.weights == POISONED or harms:
+            return finding
+        if total.overflow:
+            note = "the scaler skips this step, but no scale can cure it, so the run learns nothing from such batches"
+        elif not total.masked:
+            note = "the gradients are finite all the same"
+        else:
+            note = _REPAIRED if update.edited_late else "clipping by value turned the gradients finite again"
+        return dataclasses.replace(with_notes(finding, note), severity="warning")
+
+    def cause_of(self, update: PendingUpdate, *, scale: float, certain: bool) -> Finding | None:
+        """Why an update's values are not finite under a loss scale. If they ``certain``ly are, there is a finding."""
+        replayer, poisons, finding = self._replayer, self._state.new_poison(), None
+        together = self._peers.in_agreement
+        suspects: Sequence[Step | None] = [*value_search.suspects(update.steps)] or [None]
+        reasons = [replayer.why_not(step, together=together) for step in suspects]
+        replayer.failure = None
+        # Sharded ranks replay together, even if one of them has its answer already.
+        if self._host.sharded or not poisons:
+            finding = self._seen_live(update) or (None if all(reasons) else self._locate(update, scale, together))
+        if poisons:
+            return self._state.condemn_weights(poisons)
+        if finding is None and certain:
+            finding = value_search.unlocated(
+                replayer, update.steps, replayer.failure or next(filter(None, reasons), None)
+            )
+        return (
+            finding if finding is None or finding.kind not in VALUE_KINDS else self._naming_gradients(finding, update)
+        )
+
+    def _naming_gradients(self, finding: Finding, update: PendingUpdate) -> Finding:
+        spoiled = next((stats.spoiled for stats in (update.stats, update.final) if stats and stats.spoiled), [])
+        return dataclasses.replace(
+            finding, parameters=self._host.module_index.names_of(spoiled), optimizer=update.index
+        )
+
+    def _seen_live(self, update: PendingUpdate) -> Finding | None:
+        for step, harm in self._harms.items():
             # Live gradients are scaled, so under a scaler they also overflow for no fault of the step's.
-            if step in steps and (harm.reached == "the loss" or update.scaler is None):
-                return run.diagnose(kind, value_search.explain, run, harm, step, update.optimizer, replayed=False)
-        if why_not is not None:
-            return None
-        scale = LOWEST_USEFUL_SCALE if collapsing else 1.0
-        finding = run.diagnose(kind, value_search.locate, run, steps, update.optimizer, scale=scale)
-        if run.host.sharded and run.peers.world_size > 1 and run.sandbox.was_interrupted:
+            if step in update.steps and (harm.reached == "the loss" or update.scaler is None):
+                replayer = self._replayer
+                return replayer.search(
+                    KIND, value_search.explain, replayer, harm, step, update.optimizer, replayed=False
+                )
+        return None
+
+    def _locate(self, update: PendingUpdate, scale: float, together: bool) -> Finding | None:
+        replayer = self._replayer
+        finding = replayer.search(KIND, value_search.locate, replayer, update, scale=scale, together=together)
+        if self._host.sharded and self._peers.world_size > 1 and replayer.sandbox.was_interrupted:
             # The peers are inside collectives that this rank will never join.
-            run.peers.begin_failure()
-            failure = value_search.unlocated(run, steps, run.replay_failure)
-            run.stop_alone(run.peers.end_failure(failure) or failure)
+            self._stop(value_search.unlocated(replayer, update.steps, replayer.failure))
         return finding
 
-    def of_spike(self, update: Update, spike: Spike) -> Finding | None:
-        run, reading = self._run, update.reading
-        if reading is None:
+    def explain_error(self, error: Exception, in_step: bool) -> Finding | None:
+        replayer, step = self._replayer, self._replayer.kept.latest
+        if step is None or not in_step or replayer.why_not(step) is not None or not _may_be_numeric(error):
             return None
-        ranked = sorted(zip(reading.norms, reading.parameters, strict=True), key=lambda pair: -pair[0])
-        largest = run.module_index.names_of(parameter for norm, parameter in ranked if norm >= ranked[0][0] / 3)
-        # The gradients of a window are mixed, so its largest loss is the best guide to the batch.
-        steps = run.window.feeding(update.index)
-        step = max(steps, key=lambda step: abs(sum(step.losses)), default=None)
-        loss = sum(step.losses) if step is not None and step.losses else None
-        finding = gradient_spike.finding_for(spike, update.index, largest, loss, None if step is None else step.batch)
-        if sharers := ["batches"] * (len(steps) > 1) + ["ranks"] * (run.peers.world_size > 1):
-            finding = with_notes(
-                finding, f"of the {words.listing(sharers)} behind this gradient, this had the largest loss"
-            )
-        return run.stamp(finding, None if step is None else step.moment)
+        finding = replayer.search(KIND, value_search.behind_exception, replayer, step, error)
+        if finding is None:
+            return None
+        if poisons := self._state.new_poison():
+            return self._state.condemn_weights(poisons)
+        if self._policy.protects_from(finding):
+            replayer.kept.restore_buffers()
+        when = "after an update of its own" if step.updates else "before its update"
+        return dataclasses.replace(
+            finding, weights=f"weights are {'finite' if step.updates else 'intact'}: the step failed {when}"
+        )
+
+    def reset(self) -> None:
+        self._spoilage, self._steps_to_trace = None, 0
 
 
-def _graded(finding: Finding, update: Update, total: Symptoms) -> Finding:
-    """An error only if going on would harm the run."""
-    if total.gradients or (total.buffers and not total.overflow):
-        return finding
-    if total.overflow:
-        note = "the scaler skips this step, but no scale can cure it, so the run learns nothing from such batches"
-    elif not total.masked:
-        note = "the gradients are finite all the same"
-    elif update.edited_late:
-        note = "a hook repaired the gradients before the step"
-        if not total.loss:
-            return dataclasses.replace(with_notes(finding, note), severity="info")
-    else:
-        note = "clipping by value turned the gradients finite again"
-    return dataclasses.replace(with_notes(finding, note), severity="warning")
+def _may_be_numeric(error: Exception) -> bool:
+    lost = torch.distributed.is_available() and isinstance(error, torch.distributed.DistError)
+    other = isinstance(error, RuntimeError) and any(word in str(error).lower() for word in _OTHER_CAUSES)
+    return not (lost or other or isinstance(error, _NOT_NUMERIC) or is_out_of_memory(error))

@@ -2,43 +2,90 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from lightning_gradguard.finding import Finding
-from lightning_gradguard.monitor.spikes import Spike
+from lightning_gradguard.core.check import Alarm, Check
+from lightning_gradguard.core.symptoms import Symptoms
+from lightning_gradguard.core.update import PendingUpdate
+from lightning_gradguard.finding import Finding, with_evidence, with_notes
+from lightning_gradguard.monitor.module_index import ModuleIndex
+from lightning_gradguard.monitor.spikes import Baseline, Spike
+from lightning_gradguard.options import Policy
 from lightning_gradguard.support import words
 from lightning_gradguard.support.nested import arrays_in, batch_size
 from lightning_gradguard.support.tensors import Summary, floats_of
 from lightning_gradguard.trace.rows import rows_where
 
+KIND = "gradient_spike"
 _OUTLIER = 50  # times the median row's largest magnitude
 
 
-def finding_for(spike: Spike, index: int, largest: Sequence[str], loss: float | None, batch: Any) -> Finding:
+class SpikeCheck(Check):
+    """Keeps the recent range of each optimizer's gradient norm, over the whole job."""
+
+    name = "the check for spikes"
+
+    def __init__(self, policy: Policy, module_index: ModuleIndex) -> None:
+        self._factor, self._module_index = policy.options(KIND).spike_factor, module_index
+        self._baselines: defaultdict[int, Baseline] = defaultdict(Baseline)
+
+    def judge(self, update: PendingUpdate, total: Symptoms, sums: Sequence[float]) -> Alarm | None:
+        # A line search tries wild points on purpose.
+        if not total.members or any(total.signature) or update.rollback is not None:
+            return None
+        spike = self._baselines[update.index].observe(total.norm, round(total.members), self._factor)
+        if spike is None:
+            return None
+        finding = _finding_for(spike, update.index)
+        return Alarm(finding, partial(self._explain, finding, update, total), signature=KIND, mark="spike")
+
+    def _explain(self, finding: Finding, update: PendingUpdate, total: Symptoms) -> Finding:
+        if update.stats is None or not update.steps:
+            return finding
+        ranked = sorted(zip(update.stats.norms, update.stats.parameters, strict=True), key=lambda pair: -pair[0])
+        largest = self._module_index.names_of(parameter for norm, parameter in ranked if norm >= ranked[0][0] / 3)
+        # The gradients of a window are mixed, so its largest loss is the best guide to the batch.
+        step = max(update.steps, key=lambda step: abs(sum(step.losses)))
+        finding = with_evidence(finding, loss=sum(step.losses) if step.losses else None)
+        name, values, rows = outlier_in(step.batch)
+        if values is not None:
+            finding = with_evidence(finding, **{name: Summary.of(values).as_json()})
+            finding = with_notes(finding, f"`{name}` is far larger in {words.rows(rows)} than in the others")
+        if sharers := ["batches"] * (len(update.steps) > 1) + ["ranks"] * (total.ranks > 1):
+            finding = with_notes(
+                finding, f"of the {words.listing(sharers)} behind this gradient, this had the largest loss"
+            )
+        return step.moment.stamp(dataclasses.replace(finding, parameters=largest, samples=rows))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"baselines": {str(index): baseline.state_dict() for index, baseline in self._baselines.items()}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for index, baseline in state.get("baselines", {}).items():
+            self._baselines[int(index)].load_state_dict(baseline)
+
+
+def _finding_for(spike: Spike, index: int) -> Finding:
     evidence: dict[str, Any] = {
         "norm": f"{spike.norm:.4g}, before clipping",
         "usual": f"median {spike.median:.4g} and peak {spike.peak:.4g} over {spike.steps} steps",
         "ratio": spike.norm / spike.median,
-        "loss": loss,
     }
-    name, values, rows = outlier_in(batch)
-    if values is not None:
-        evidence[name] = Summary.of(values).as_json()
     return Finding(
-        "gradient_spike",
+        KIND,
         "warning",
         f"the gradient norm is {spike.norm / spike.median:.3g} times its recent median",
         "look at this batch for a fill value or a wrong unit; if the data is sound, lower the learning rate or clip "
         'gradients; `action="skip"` with `skip_spikes=True` drops such steps',
         "observed",
         optimizer=index,
-        parameters=tuple(largest),
-        samples=rows,
         evidence=evidence,
-        notes=(f"`{name}` is far larger in {words.rows(rows)} than in the others",) if rows else (),
     )
 
 

@@ -1,57 +1,82 @@
-"""Parameters that get gradients and belong to no optimizer."""
+"""`unoptimized_parameters`: parameters that get gradients and belong to no optimizer."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+
 from torch import Tensor, nn
 
-from lightning_gradguard.checks import parameters
+from lightning_gradguard.checks.graph.cut_findings import ignore_entries
 from lightning_gradguard.checks.graph.missing_grads import LASTING
-from lightning_gradguard.engine.run import Run
+from lightning_gradguard.core.adapter import Adapter
+from lightning_gradguard.core.check import Check, Findings
+from lightning_gradguard.core.update import PendingUpdate
+from lightning_gradguard.finding import Finding
 from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.monitor.norms import read_norms
+from lightning_gradguard.options import Policy
+from lightning_gradguard.replay.step import Step
+from lightning_gradguard.support import words
 
 KIND = "unoptimized_parameters"
 
 
-class UnoptimizedParamCheck:
-    def __init__(self, run: Run) -> None:
-        self._run = run
+class UnoptimizedParamCheck(Check):
+    """Notes such parameters on an inspected step, and reports those that have not moved some steps later."""
+
+    name = "the check for unoptimized parameters"
+
+    def __init__(self, adapter: Adapter, policy: Policy) -> None:
+        self._adapter, self._policy, self._index = adapter, policy, adapter.module_index
         self._norms: dict[str, float] = {}
         self._judged: set[str] = set()
         self._countdown = 0
+        self._inspecting = False
 
-    def note_update(self) -> None:
+    def begin_step(self, step: Step, inspecting: bool) -> None:
+        self._inspecting = inspecting
+
+    def review(self, update: PendingUpdate) -> Findings:
         if self._countdown:
             self._countdown -= 1
-            if not self._countdown:
-                self.judge()
-        elif self._run.watching and self._run.policy.wants(KIND):
-            strays = {name: p for name, p in self._outside().items() if p.grad is not None and name not in self._judged}
-            if strays:
-                self._norms = dict(zip(strays, read_norms(list(strays.values()))[0], strict=True))
+            return None if self._countdown else self.end_fit()
+        if self._inspecting:
+            fresh = {name: p for name, p in self._outside().items() if p.grad is not None and name not in self._judged}
+            if fresh:
+                self._norms = dict(zip(fresh, read_norms(list(fresh.values()))[0], strict=True))
                 self._countdown = LASTING
+        return None
 
-    def judge(self) -> None:
+    def end_fit(self) -> Iterator[Finding]:
         """Weights that have moved are trained by other means: by hand, or by an optimizer that the module keeps."""
-        run, before, self._norms = self._run, self._norms, {}
+        before, self._norms = self._norms, {}
         self._judged.update(before)
-        strays = {name: parameter for name, parameter in self._outside().items() if name in before} if before else {}
-        norms = dict(zip(strays, read_norms(list(strays.values()))[0], strict=True))
+        outside = {name: parameter for name, parameter in self._outside().items() if name in before} if before else {}
+        norms = dict(zip(outside, read_norms(list(outside.values()))[0], strict=True))
         moved = {name.rpartition(".")[0] for name, norm in norms.items() if norm != before[name]} - {""}
         names = [name for name, norm in norms.items() if norm == before[name] and name.rpartition(".")[0] not in moved]
-        if names := [name for name in names if not run.policy.ignores_name(KIND, name)]:
-            in_eval_mode = not any(run.module_index.owner_of(name).training for name in names)
-            run.report(run.stamp(parameters.unoptimized(names, in_eval_mode=in_eval_mode)))
+        if names := [name for name in names if not self._policy.ignores_name(KIND, name)]:
+            yield _finding_for(names, in_eval_mode=not any(self._index.owner_of(name).training for name in names))
 
     def _outside(self) -> dict[str, Tensor]:
-        optimized = [parameter for optimizer in self._run.host.optimizers for parameter in parameters_of(optimizer)]
-        named = self._run.module_index.parameters
+        optimizers = self._adapter.optimizers
+        optimized = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
         # With none of the module's parameters, the optimizer is a placeholder, stale, or holds master copies.
-        if not any(isinstance(p, nn.Parameter) for p in optimized) or not self._run.module_index.names_of(optimized):
+        if not any(isinstance(p, nn.Parameter) for p in optimized) or not self._index.names_of(optimized):
             return {}
-        held = set(map(id, optimized))
-        return {
-            name: parameter
-            for name, parameter in named.items()
-            if parameter.requires_grad and id(parameter) not in held
-        }
+        unheld = self._index.unheld(optimizers)
+        return dict(zip(self._index.names_of(unheld), unheld, strict=True))
+
+
+def _finding_for(names: Sequence[str], *, in_eval_mode: bool) -> Finding:
+    entries = ", ".join(f'"{entry}"' for entry in ignore_entries(KIND, names))
+    return Finding(
+        KIND,
+        "info" if in_eval_mode else "warning",
+        f"gradients reach {words.counted(len(names), 'parameter')} that no optimizer holds",
+        "add them in `configure_optimizers`; if they should stay fixed, `requires_grad_(False)` saves their gradients' "
+        "time and memory",
+        "observed",
+        parameters=tuple(names),
+        notes=("their values have not changed", f"if this is meant: `ignore=[{entries}]`"),
+    )

@@ -3,22 +3,67 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
-from lightning_gradguard.finding import Finding
+from lightning_gradguard.checks.nonfinite.values import ValueCheck
+from lightning_gradguard.core.check import Alarm, Check
+from lightning_gradguard.core.symptoms import Symptoms
+from lightning_gradguard.core.update import PendingUpdate
+from lightning_gradguard.finding import POISONED, Finding
 from lightning_gradguard.monitor.overflows import LOWEST_USEFUL_SCALE, Overflows
+from lightning_gradguard.options import Policy
 from lightning_gradguard.support import words
 
+KIND = "scale_collapse"
 _STALLED = 8  # skips in a row
 
 
-def finding_for(cause: Finding, scale: float, overflows: Overflows) -> Finding:
+class CollapseCheck(Check):
+    """Counts each optimizer's overflows. When they stop looking routine, it tries the step at the lowest scale."""
+
+    name = "the check of the loss scale"
+
+    def __init__(self, policy: Policy, values: ValueCheck) -> None:
+        self._wanted, self._values = policy.wants(KIND), values
+        self._overflows: defaultdict[int, Overflows] = defaultdict(Overflows)
+
+    def judge(self, update: PendingUpdate, total: Symptoms, sums: Sequence[float]) -> Alarm | None:
+        if update.scaler is None or update.stats is None or (scale := update.stats.scale) is None or not total.members:
+            return None
+        sinking = self._overflows[update.index].note_step(scale, overflowed=bool(total.overflow))
+        if not self._wanted or not (sinking or (total.in_values and scale < LOWEST_USEFUL_SCALE)):
+            return None
+        explain = partial(self._explain, update, total, scale, LOWEST_USEFUL_SCALE if sinking else 1.0)
+        return Alarm(total.finding(), explain, total.harmful, mark="overflow")
+
+    def _explain(self, update: PendingUpdate, total: Symptoms, scale: float, tried: float) -> Finding | None:
+        # With no cause to show, a lower scale may yet cure it.
+        cause = self._values.cause_of(update, scale=tried, certain=scale < LOWEST_USEFUL_SCALE or total.in_values)
+        if cause is None or cause.weights == POISONED:
+            return cause
+        return _finding_for(cause, scale, self._overflows[update.index])
+
+    def metrics(self) -> dict[str, float]:
+        return {"skipped_steps": sum(overflows.skipped for overflows in self._overflows.values())}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"overflows": {str(index): overflows.state_dict() for index, overflows in self._overflows.items()}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._overflows.update({int(index): Overflows(**fields) for index, fields in state["overflows"].items()})
+
+
+def _finding_for(cause: Finding, scale: float, overflows: Overflows) -> Finding:
     """``cause`` explains the non-finite values of a replay at the lowest useful scale."""
     stalled = overflows.in_a_row >= _STALLED or scale < LOWEST_USEFUL_SCALE
     skipped = f"{words.counted(overflows.in_a_row, 'step')} in a row, {overflows.skipped} in all"
     tested = () if cause.certainty == "unlocated" else (f"it fails at a scale of 1/{1 / LOWEST_USEFUL_SCALE:g} too",)
     return dataclasses.replace(
         cause,
-        kind="scale_collapse",
+        kind=KIND,
         severity="error" if stalled else "warning",
         summary=f"the loss scale has fallen to {scale:g} and keeps falling: {cause.summary}",
         evidence={"scale": scale, "skipped": skipped, **cause.evidence},

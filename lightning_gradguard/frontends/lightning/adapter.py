@@ -1,4 +1,4 @@
-"""The Trainer as the engine sees it, and the rehearsal of a step without the Trainer's loops."""
+"""The Trainer as the engine sees it, and the replay of a step without the Trainer's loops."""
 
 from __future__ import annotations
 
@@ -10,54 +10,66 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from lightning_gradguard.frontends.lightning import lightning_private
-from lightning_gradguard.frontends.lightning.packages import is_a, package_of
+from lightning_gradguard.frontends.lightning.packages import package_of
 from lightning_gradguard.monitor.module_index import ModuleIndex
 from lightning_gradguard.replay.replayable import Actions, Moment
 from lightning_gradguard.support import torch_private
-from lightning_gradguard.support.ownership import in_package
-from lightning_gradguard.support.patches import Patches
+from lightning_gradguard.support.ownership import in_package, is_a
+from lightning_gradguard.support.patches import Patches, do_nothing
 from lightning_gradguard.trace.stack import boundary
 
 _FRAMEWORK = ("lightning", "pytorch_lightning", "lightning_gradguard")
 
 
-def _nothing(*args: Any, **kwargs: Any) -> None:
-    return None
-
-
 def _implements(owner: object, name: str) -> bool:
-    function = inspect.unwrap(getattr(owner, name, _nothing))
+    function = inspect.unwrap(getattr(owner, name, do_nothing))
     code = getattr(function, "__code__", None)
     return code is None or not in_package(code.co_filename, *_FRAMEWORK)
 
 
 class LightningAdapter:
+    """The `Adapter` of a Trainer's fit."""
+
     def __init__(self, trainer: Any, module: Any, unreplayable: str | None) -> None:
         self._trainer, self._module = trainer, module
         self.module_index = ModuleIndex(module)
         self.device: torch.device = trainer.strategy.root_device
         self.automatic = bool(module.automatic_optimization)
         self.unreplayable = unreplayable
+        self.batch_idx = 0  # as the last `on_train_batch_start` was told
         self.sharded = is_a(trainer.strategy, "FSDPStrategy", "ModelParallelStrategy")
         self.clips_by_value = bool(trainer.gradient_clip_val) and trainer.gradient_clip_algorithm == "value"
         self.compiled = lightning_private.is_compiled(module) or torch_private.is_compiled(module.training_step)
         self.precision = str(trainer.precision_plugin.precision)
         model = trainer.strategy.model
         self.ddp = model if isinstance(model, DistributedDataParallel) else None
-        scaler = getattr(trainer.precision_plugin, "scaler", None)
-        self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self._plugin = trainer.precision_plugin
+        self.user_steps = not self.automatic or self._has_hooks("optimizer_step")
+        self.edits_scaled_gradients = self.user_steps or self._has_hooks("on_after_backward", "backward")
+        self.edits_before_step = self._has_hooks("on_before_optimizer_step", "configure_gradient_clipping")
+        self.has_gradient_hooks = self.edits_before_step or self._has_hooks("on_before_backward", "on_after_backward")
 
     @property
-    def optimizers(self) -> list[Any]:
-        optimizers: list[Any] = self._trainer.strategy.optimizers
+    def scaler(self) -> GradScaler | None:
+        scaler: GradScaler | None = getattr(self._plugin, "scaler", None)
+        return scaler if scaler is not None and scaler.is_enabled() else None
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        optimizers: list[Optimizer] = self._trainer.strategy.optimizers
         return optimizers
 
     def moment(self) -> Moment:
         trainer = self._trainer
-        return Moment(trainer.current_epoch, lightning_private.batch_index(trainer) or 0, trainer.global_step)
+        return Moment(trainer.current_epoch, self.batch_idx, trainer.global_step)
+
+    def logs_this_batch(self) -> bool:
+        return lightning_private.logs_this_batch(self._trainer)
 
     def stateful(self) -> dict[str, object]:
         schedulers = [config.scheduler for config in self._trainer.lr_scheduler_configs]
@@ -65,10 +77,13 @@ class LightningAdapter:
             "": self._module,
             **{type(callback).__name__ + f"#{index}": callback for index, callback in enumerate(self._own_callbacks())},
             "datamodule": self._trainer.datamodule,
-            "schedulers": [vars(scheduler) for scheduler in schedulers if not self.automatic],
+            "schedulers": schedulers,
         }
 
-    def has_hooks(self, *names: str) -> bool:
+    def framework_attributes(self) -> set[str]:
+        return set(vars(package_of(self._module).LightningModule()))
+
+    def _has_hooks(self, *names: str) -> bool:
         owners = [self._module, *self._trainer.callbacks]
         return any(hasattr(owner, name) and _implements(owner, name) for owner in owners for name in names)
 
@@ -76,7 +91,7 @@ class LightningAdapter:
         configs = self._trainer.lr_scheduler_configs
         if not self.automatic:
             for config in configs:
-                patches.set(config.scheduler, "step", _nothing)
+                patches.set(config.scheduler, "step", do_nothing)
             return
         held = [config.scheduler for config in configs if config.interval == "step"]
 
@@ -90,11 +105,11 @@ class LightningAdapter:
         trainer = self._trainer
         loggers = [module for _, module in self.module_index.modules if is_a(module, "LightningModule")]
         for owner in (*loggers, *trainer.callbacks):
-            patches.set(owner, "log", _nothing)
-            patches.set(owner, "log_dict", _nothing)
+            patches.set(owner, "log", do_nothing)
+            patches.set(owner, "log_dict", do_nothing)
         patches.on_undo(partial(setattr, trainer, "loggers", trainer.loggers))
         trainer.loggers = [package_of(trainer, "loggers.logger").DummyLogger() for _ in trainer.loggers]
-        patches.set(trainer, "save_checkpoint", _nothing)
+        patches.set_for_thread(trainer, "save_checkpoint", do_nothing)
         patches.on_undo(partial(setattr, trainer, "should_stop", trainer.should_stop))
         lightning_private.set_clock(trainer, patches, moment)
         patches.set(trainer.strategy, "backward", partial(self._backward, actions, hooks))
@@ -123,7 +138,7 @@ class LightningAdapter:
         self._call(True, "on_train_batch_start", arguments[0], moment.batch_idx + 1)
 
     def _backward(
-        self, actions: Actions, hooks: bool, loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any
+        self, actions: Actions, hooks: bool, loss: Tensor, optimizer: Optimizer, *args: Any, **kwargs: Any
     ) -> Tensor:
         actions.note_loss(loss)
         scaled = loss if self.scaler is None else actions.scale(loss)
@@ -133,7 +148,7 @@ class LightningAdapter:
         return scaled.detach()
 
     def _step(
-        self, actions: Actions, hooks: bool, optimizer: Any, closure: Callable[[], Any] | None = None, **_: Any
+        self, actions: Actions, hooks: bool, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **_: Any
     ) -> Any:
         with torch.enable_grad():
             result = None if closure is None else closure()
@@ -150,7 +165,7 @@ class LightningAdapter:
         return result
 
     def _call(self, enabled: bool, hook: str, *args: Any) -> None:
-        """Only the user's own hooks are rehearsed: a library's may save, upload or draw."""
+        """Only the user's own hooks are replayed: a library's may save, upload or draw."""
         if enabled:
             for callback in self._own_callbacks():
                 if _implements(callback, hook):

@@ -11,10 +11,10 @@ from typing import Any
 
 import fsspec
 
-from lightning_gradguard.core.reporter import say
 from lightning_gradguard.distributed.communicator import ChannelLost, PeerFailed
-from lightning_gradguard.engine.engine import Engine
+from lightning_gradguard.engine import Engine
 from lightning_gradguard.frontends.lightning import lightning_private
+from lightning_gradguard.report.publisher import say
 from lightning_gradguard.report.text import printable
 from lightning_gradguard.support.patches import Patches
 
@@ -29,7 +29,6 @@ class CheckpointShield:
         self._patches = Patches()
         self._poisoned_paths: set[str] = set()
         self._last_was_poisoned = False
-        self.may_raise = True
 
     def install(self) -> None:
         strategy = self._trainer.strategy
@@ -48,7 +47,8 @@ class CheckpointShield:
         original()
 
     def _save(self, original: Callable[..., None], checkpoint: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
-        poisoned = self._on_any_shard(self._engine.is_poisoned(may_raise=self.may_raise))
+        sound, responder = self._engine.scan_state(), self._engine.responder
+        poisoned = self._on_any_shard(sound is False)
         self._last_was_poisoned, path = poisoned, os.fspath(filepath)
         if poisoned:
             if path not in self._poisoned_paths and self._on_any_shard(_exists(path)):
@@ -60,13 +60,16 @@ class CheckpointShield:
         original(checkpoint, filepath, *args, **kwargs)
         if not poisoned:
             self._poisoned_paths.discard(path)
-            self._engine.run.clean_checkpoint = path
+        if sound and not poisoned:
+            responder.clean_checkpoint = path
+        elif responder.clean_checkpoint == path:
+            responder.clean_checkpoint = None
 
     def _on_any_shard(self, fact: bool) -> bool:
         """Shards are saved side by side, so their ranks must pick one path."""
-        run = self._engine.run
+        engine = self._engine
         try:
-            return bool(run.peers.total([fact], _CHECKPOINT_OCCASION)[0]) if run.host.sharded else fact
+            return bool(engine.peers.total([fact], _CHECKPOINT_OCCASION)[0]) if engine.adapter.sharded else fact
         except (ChannelLost, PeerFailed):
             return fact
 
@@ -74,6 +77,8 @@ class CheckpointShield:
         if not self._last_was_poisoned or os.fspath(filepath) in self._poisoned_paths:
             self._poisoned_paths.discard(os.fspath(filepath))
             original(filepath)
+            if self._engine.responder.clean_checkpoint == os.fspath(filepath):
+                self._engine.responder.clean_checkpoint = None
 
     def _link(self, original: Callable[..., None], trainer: Any, *args: Any) -> None:
         if self._last_was_poisoned:

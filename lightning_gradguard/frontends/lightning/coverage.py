@@ -6,11 +6,13 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_gradguard.frontends.lightning.packages import is_a
+from lightning_gradguard.support.ownership import is_a
 
 
 @dataclass(frozen=True)
 class Coverage:
+    """How much of the guard works under a Trainer's strategy."""
+
     notice: str | None = None  # said once, at start-up
     active: bool = True
     unreplayable: str | None = None

@@ -8,15 +8,18 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from lightning_gradguard import options
-from lightning_gradguard.core import internal_error
-from lightning_gradguard.core.reporter import say
-from lightning_gradguard.finding import AUTOGRAD_KINDS, NONFINITE_KINDS, SCALER_KINDS, Finding
+from lightning_gradguard.core.check import Check
+from lightning_gradguard.core.supervisor import internal_error
+from lightning_gradguard.finding import Finding
 from lightning_gradguard.frontends.lightning import lightning_private
 from lightning_gradguard.frontends.lightning.coverage import coverage_of
-from lightning_gradguard.frontends.lightning.packages import Callback, is_a
+from lightning_gradguard.frontends.lightning.packages import Callback
 from lightning_gradguard.frontends.lightning.session import Session
+from lightning_gradguard.kinds import INTERNAL, kinds_in
 from lightning_gradguard.report import files
+from lightning_gradguard.report.publisher import say
 from lightning_gradguard.report.text import render
+from lightning_gradguard.support.ownership import is_a
 
 # At the top level of a checkpoint, and not under "callbacks": one record serves any mix of guards, and Lightning
 # asks for no missing callback when the run is resumed without them.
@@ -24,6 +27,8 @@ CHECKPOINT_KEY = "gradguard"
 
 
 class Guard(Callback):
+    """The options and hooks that all the callbacks share. The first one in a Trainer runs the session for all."""
+
     _kinds: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
@@ -43,6 +48,7 @@ class Guard(Callback):
         repro_megabytes: float = 1024.0,
         log_statistics: bool = False,
         log_depth: int = 0,
+        replay: bool = True,
         **unknown: Any,
     ) -> None:
         """
@@ -57,10 +63,11 @@ class Guard(Callback):
             skip_spikes: With ``action="skip"``, also drop the updates of gradient spikes.
             hold_scheduler: With ``action="skip"``, keep per-step schedulers from advancing on a skipped step.
             max_consecutive_skips: Stop when more steps than this would be skipped in a row.
-            max_skip_share: Stop when more than this share of the last 100 steps would be skipped.
+            max_skip_share: Stop when more than this share of the recent steps would be skipped.
             repro_megabytes: The most that one repro may hold.
             log_statistics: Also log what `GradientMonitor` logs.
             log_depth: With ``log_statistics``, also log the norm of each module down to this depth.
+            replay: With ``False``, a step is never run again, and findings say what live steps have shown.
 
         Raises:
             TypeError: For an unknown option.
@@ -84,7 +91,10 @@ class Guard(Callback):
             max_skip_share=options.parse_number("max_skip_share", max_skip_share, above=0, at_most=1),
             log_statistics=options.parse_flag("log_statistics", log_statistics),
             log_depth=options.parse_count("log_depth", log_depth, least=0),
+            replay=options.parse_flag("replay", replay),
         )
+        if self._options.audit and not self._options.replay:
+            raise ValueError("audit=True replays steps, so it cannot go with replay=False.")
         self.findings: list[Finding] = []
         self._session: Session | None = None
         self._logs = False
@@ -110,27 +120,28 @@ class Guard(Callback):
 
         def record(finding: Finding) -> None:
             for guard in guards:
-                if finding.kind in (*guard._kinds, "internal_error"):
+                if finding.kind in (*guard._kinds, INTERNAL):
                     guard.findings.append(finding)
 
         try:
             session = Session(trainer, pl_module, coverage, [guard._options for guard in guards], record)
             session.open(self._saved)
         except Exception as error:
-            record(failure := internal_error.finding_for("starting, and is off", error))
-            say(render(failure))
+            if options.Policy([guard._options for guard in guards]).wants(INTERNAL):
+                record(failure := internal_error("starting, and is off", error))
+                say(render(failure))
         else:
             self._session = session
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._session is not None:
-            self._session.begin_batch()
+            self._session.begin_batch(batch_idx)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._session is not None:
-            self._session.seam.end_batch()
+            self._session.hooks.end_batch()
         if self._logs and lightning_private.logs_this_batch(trainer):
-            values = {"active": 0.0} if self._session is None else self._session.statistics()
+            values = {"active": 0.0} if self._session is None else self._session.engine.metrics()
             for logger in trainer.loggers:
                 logger.log_metrics(
                     {f"gradguard/{k}": v for k, v in values.items()}, lightning_private.logged_step(trainer)
@@ -138,12 +149,12 @@ class Guard(Callback):
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._session is not None:
-            self._session.engine.end_run()
+            self._session.engine.notify(Check.end_fit)
             self._close()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._session is not None and isinstance(exception, Exception):
-            self._session.engine.on_outside_error(exception)
+            self._session.engine.on_error(exception, in_step=False)
         elif is_a(exception, "ProcessRaisedException"):  # only the text of a spawned worker's error comes back
             self.findings += [found for found in files.named_in(str(exception)) if found.kind in self._kinds]
         self._close()
@@ -172,25 +183,25 @@ class GradGuard(Guard):
     >>> trainer = lightning.Trainer(callbacks=[GradGuard()])  # doctest: +SKIP
     """
 
-    _kinds = (*NONFINITE_KINDS, *AUTOGRAD_KINDS, *SCALER_KINDS)
+    _kinds = kinds_in("nonfinite", "autograd", "scaler")
 
 
 class NonFiniteGuard(Guard):
     """NaN and infinity in the batch, the forward pass, the gradients and the state; and gradient spikes."""
 
-    _kinds = NONFINITE_KINDS
+    _kinds = kinds_in("nonfinite")
 
 
 class AutogradGuard(Guard):
     """In-place conflicts, cut and freed graphs, and parameters that DDP or the optimizers miss."""
 
-    _kinds = AUTOGRAD_KINDS
+    _kinds = kinds_in("autograd")
 
 
 class ScalerGuard(Guard):
     """Optimizers with no gradients, misuse of a GradScaler, and a collapsing loss scale."""
 
-    _kinds = SCALER_KINDS
+    _kinds = kinds_in("scaler")
 
 
 class GradientMonitor(Guard):

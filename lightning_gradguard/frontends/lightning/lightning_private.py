@@ -19,13 +19,6 @@ def is_compiled(module: object) -> bool:
     return getattr(module, "_compiler_ctx", None) is not None
 
 
-def batch_index(trainer: object) -> int | None:
-    try:
-        return max(int(attribute(trainer, "fit_loop.epoch_loop.batch_idx")), 0)
-    except MissingName:
-        return None
-
-
 def set_clock(trainer: object, patches: Patches, moment: Moment) -> None:
     """Make `global_step` and `current_epoch` read as given, until the patches come off."""
     automatic = attribute(trainer, "fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total")

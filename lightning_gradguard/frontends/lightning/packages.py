@@ -13,11 +13,6 @@ from typing import TYPE_CHECKING, Any
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 
-def is_a(instance: object, *class_names: str) -> bool:
-    """`isinstance` by name, since the two packages have separate classes of the same names."""
-    return any(cls.__name__ in class_names for cls in type(instance).__mro__)
-
-
 def package_of(instance: object, submodule: str = "") -> Any:
     """The package that a Trainer or LightningModule comes from, or one of its submodules."""
     homes = (cls.__module__ for cls in reversed(type(instance).__mro__))

@@ -7,18 +7,18 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from lightning_gradguard.engine.run import Run
 from lightning_gradguard.finding import Finding
 from lightning_gradguard.frontends.lightning import lightning_private
 from lightning_gradguard.frontends.lightning.guards import GradGuard
-from lightning_gradguard.frontends.lightning.packages import is_a
 from lightning_gradguard.frontends.lightning.repro_trainer import PRECISIONS
 from lightning_gradguard.replay.replayable import Moment
+from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.repro.decode import Decoder
 from lightning_gradguard.repro.files import Manifest
 from lightning_gradguard.repro.restore import CannotReplay, Restorer
-from lightning_gradguard.support.nested import map_arrays
-from lightning_gradguard.support.patches import Patches
+from lightning_gradguard.support.frozen import map_arrays
+from lightning_gradguard.support.ownership import is_a
+from lightning_gradguard.support.patches import Patches, do_nothing
 
 # Passes over the stored steps. Some faults need a graph left over from the step before, or a run of overflows.
 _LEAST_PASSES = {"graph_freed": 2, "inplace_conflict": 2, "scaler_misuse": 2, "scale_collapse": 32}
@@ -28,15 +28,11 @@ _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_a
 _CLOSING_HOOKS = ("on_train_epoch_end", "on_train_end", "on_fit_end")
 
 
-def _nothing(*args: Any, **kwargs: Any) -> None:
-    return None
-
-
 class ReproCallback(GradGuard):
     """The Trainer's loader yields only positions; the real arguments are swapped in around the user's hooks."""
 
     def __init__(
-        self, manifest: Manifest, decoder: Decoder, restorer: Restorer, on_finding: Callable[[Run, Finding], None]
+        self, manifest: Manifest, decoder: Decoder, restorer: Restorer, on_finding: Callable[[Replayer, Finding], None]
     ) -> None:
         settings = manifest["guard"]
         factor = decoder.decode(settings["spike_factor"])
@@ -60,7 +56,7 @@ class ReproCallback(GradGuard):
         """A fresh copy. It was stored in the run's precision, and the replay may use another."""
         assert self._session is not None
         batch = self._decoder.decode(self._step["batch"])
-        then, now = PRECISIONS.get(self._manifest["trainer"]["precision"]), PRECISIONS[self._session.run.host.precision]
+        then, now = PRECISIONS.get(self._manifest["trainer"]["precision"]), PRECISIONS[self._session.adapter.precision]
         if then is now:
             return batch
         return map_arrays(batch, lambda array: array.to(now) if array.dtype is then else array)
@@ -69,22 +65,22 @@ class ReproCallback(GradGuard):
         super().on_train_start(trainer, pl_module)
         if self._session is None:
             raise CannotReplay("the guard could not start on this model")
-        run, patches = self._session.run, self._patches
-        patches.set(run.host, "moment", self._moment)
-        patches.wrap(run.reporter, "publish", self._publish)
+        engine, host, patches = self._session.engine, self._session.adapter, self._patches
+        patches.set(host, "moment", self._moment)
+        patches.wrap(self._session.publisher, "publish", self._publish)
         # A fix may add parameters, which would otherwise start a spike's baseline afresh.
-        stored, gate = self._manifest["guard"]["baselines"], self._session.engine.gate
+        stored = self._manifest["guard"]["baselines"]
         baselines = {index: baseline | {"members": sys.maxsize} for index, baseline in stored.items()}
-        gate.load_state_dict(gate.state_dict() | {"baselines": baselines})
+        engine.load_state_dict(engine.state_dict() | {"baselines": baselines})
         self._isolate(trainer, pl_module)
         patches.wrap(trainer.strategy, "training_step", self._training_step)
         lightning_private.set_clock(trainer, patches, self._moment())
-        self._restorer.restore(run.host)  # for the hooks that open an epoch
-        self._scale = 0.0 if run.host.scaler is None else run.host.scaler.get_scale()
+        self._restorer.restore(host)  # for the hooks that open an epoch
+        self._scale = 0.0 if host.scaler is None else host.scaler.get_scale()
 
     def _isolate(self, trainer: Any, module: Any) -> None:
         patches = self._patches
-        patches.set(trainer, "save_checkpoint", _nothing)
+        patches.set(trainer, "save_checkpoint", do_nothing)
         for hook in _TRANSFER_HOOKS:  # the batches were stored after these had run
             patches.set(module, hook, lambda position, *args, **kwargs: position)
         for config in trainer.lr_scheduler_configs:
@@ -92,12 +88,12 @@ class ReproCallback(GradGuard):
         owners = [*module.modules(), *trainer.callbacks]
         for owner in (owner for owner in owners if is_a(owner, "LightningModule", "Callback") and owner is not self):
             for name in ("log", "log_dict", *_CLOSING_HOOKS):
-                patches.set(owner, name, _nothing)
+                patches.set(owner, name, do_nothing)
             patches.wrap(owner, "on_train_batch_start", self._with_stored_batch)
             patches.wrap(owner, "on_train_batch_end", self._with_stored_batch)
 
     def _with_stored_batch(self, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if type(args[-2]) is not int:  # the sandbox's rehearsal brings a batch of its own
+        if type(args[-2]) is not int:  # the sandbox's replay brings a batch of its own
             return hook(*args, **kwargs)
         return hook(*args[:-2], self._batch(), self._step["batch_idx"], **kwargs)
 
@@ -108,7 +104,7 @@ class ReproCallback(GradGuard):
 
     def _training_step(self, original: Callable[..., Any], *positions: Any) -> Any:
         assert self._session is not None
-        host, step = self._session.run.host, self._step
+        host, step = self._session.adapter, self._step
         if self.steps_run == self._position:  # a line search calls the step again
             if not self._position:
                 self._restorer.restore(host)  # the state was taken here, after the hooks that precede a step
@@ -131,7 +127,7 @@ class ReproCallback(GradGuard):
     def _was_taken(self) -> bool:
         """A step that the scaler skipped shows nothing, so it is tried again at the lower scale."""
         assert self._session is not None
-        scaler = self._session.run.host.scaler
+        scaler = self._session.adapter.scaler
         before, self._scale = self._scale, 0.0 if scaler is None else scaler.get_scale()
         return self._scale >= before
 
@@ -143,4 +139,4 @@ class ReproCallback(GradGuard):
         known = len(self.findings)
         original(finding, **options | {"show": False, "save": False})
         if len(self.findings) > known:
-            self._on_finding(self._session.run, dataclasses.replace(finding, weights=""))
+            self._on_finding(self._session.engine.replayer, dataclasses.replace(finding, weights=""))

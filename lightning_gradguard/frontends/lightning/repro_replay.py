@@ -14,16 +14,16 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from lightning_gradguard.engine.run import Run
-from lightning_gradguard.finding import NONFINITE_KINDS, Finding
-from lightning_gradguard.frontends.lightning.packages import is_a
+from lightning_gradguard.finding import Finding
 from lightning_gradguard.frontends.lightning.repro_callback import MOST_PASSES, ReproCallback
 from lightning_gradguard.frontends.lightning.repro_trainer import trainer_for
+from lightning_gradguard.kinds import kinds_in
+from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.repro.decode import Decoder
 from lightning_gradguard.repro.files import Manifest
 from lightning_gradguard.repro.restore import CannotReplay, Restorer
 from lightning_gradguard.support import words
-from lightning_gradguard.support.ownership import Ownership
+from lightning_gradguard.support.ownership import Ownership, is_a
 from lightning_gradguard.support.patches import Patches
 
 _UNWANTED_CALLBACKS = ("Guard", "Checkpoint", "EarlyStopping", "ProgressBar")
@@ -31,6 +31,8 @@ _UNWANTED_CALLBACKS = ("Guard", "Checkpoint", "EarlyStopping", "ProgressBar")
 
 @dataclass
 class Outcome:
+    """What came of a replay."""
+
     verdict: Literal["fails", "passes", "unknown"]
     message: str
     error: BaseException | None = None  # what ended the fit, if anything did
@@ -49,7 +51,10 @@ class Request:
 
 
 def replay(
-    manifest: Manifest, tensors: dict[str, Tensor], request: Request, on_alarm: Callable[[Run, Finding, bool], None]
+    manifest: Manifest,
+    tensors: dict[str, Tensor],
+    request: Request,
+    on_alarm: Callable[[Replayer, Finding, bool], None],
 ) -> Outcome:
     """``on_alarm`` is told of each warning or error while its step is still at hand, and whether it is a failure."""
     settings, module, kind = manifest["trainer"], request.module, manifest["kind"]
@@ -57,9 +62,9 @@ def replay(
     decoder = Decoder(tensors, Ownership(type(module)), torch.device(device))
     restorer = Restorer(manifest, decoder, request.keep)
 
-    def on_finding(run: Run, finding: Finding) -> None:
+    def on_finding(replayer: Replayer, finding: Finding) -> None:
         if finding.severity != "info":
-            on_alarm(run, finding, _is_failure(finding, kind))
+            on_alarm(replayer, finding, _is_failure(finding, kind))
 
     feeder = ReproCallback(manifest, decoder, restorer, on_finding)
     positions = range(MOST_PASSES * max(len(manifest["steps"]), settings["accumulate_grad_batches"]))
@@ -99,7 +104,7 @@ def _wanted(callbacks: Any) -> list[Any]:
 
 def _is_failure(finding: Finding, stored_kind: str) -> bool:
     """A warning of another kind may come only from the shortness of a replay, unless it is about values."""
-    grave = finding.severity == "error" or finding.kind in (stored_kind, "scale_collapse", *NONFINITE_KINDS)
+    grave = finding.severity == "error" or finding.kind in (stored_kind, "scale_collapse", *kinds_in("nonfinite"))
     return grave and finding.severity != "info" and finding.kind != "internal_error"
 
 

@@ -4,101 +4,99 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lightning_gradguard.core.reporter import Reporter
 from lightning_gradguard.distributed.communicator import ChannelLost, Communicator
-from lightning_gradguard.engine.run import Run
+from lightning_gradguard.engine import Engine
 from lightning_gradguard.finding import Finding
-from lightning_gradguard.frontends.lightning import lightning_private
 from lightning_gradguard.frontends.lightning.adapter import LightningAdapter
 from lightning_gradguard.frontends.lightning.checkpoints import CheckpointShield
 from lightning_gradguard.frontends.lightning.coverage import Coverage
 from lightning_gradguard.frontends.lightning.hooks import LightningHooks
-from lightning_gradguard.monitor.statistics import Statistics
+from lightning_gradguard.kinds import INTERNAL
 from lightning_gradguard.options import Options, Policy
+from lightning_gradguard.report.publisher import Publisher
+from lightning_gradguard.support.private import MissingName
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
 
 STATE_VERSION = 1
 _SLACK = 5.0  # seconds that a rank waits for its peers, beyond two diagnoses
 
 
 class Session:
+    """Builds the engine for a Trainer, and puts its hooks on and takes them off."""
+
     def __init__(
         self,
-        trainer: Any,
-        module: Any,
+        trainer: Trainer,
+        module: LightningModule,
         coverage: Coverage,
         guards: Sequence[Options],
         record: Callable[[Finding], None],
     ) -> None:
-        self._trainer = trainer
-        policy, lost = Policy(guards), None
+        self._trainer, self._policy, lost = trainer, Policy(guards), None
         log_dir = trainer.log_dir  # a broadcast, so every rank asks, and before anything that could fail on one
         peers = Communicator(trainer.global_rank, trainer.world_size)
         if trainer.world_size > 1 and torch.distributed.is_available() and torch.distributed.is_initialized():
             from lightning_gradguard.distributed.gloo import GlooCommunicator
 
-            peers = ranks = GlooCommunicator(2 * max(guard.time_limit for guard in guards) + _SLACK)
             try:
-                ranks.open()
-            except ChannelLost as error:
+                gloo = GlooCommunicator(2 * max(guard.time_limit for guard in guards) + _SLACK)
+                peers = gloo
+                gloo.open()
+            except (ChannelLost, MissingName) as error:
                 lost = error
         local = log_dir if log_dir is not None and "://" not in str(log_dir) else Path.cwd()
-        reporter = Reporter(policy, Path(local, "gradguard"), peers, record)
-        self.run = Run(LightningAdapter(trainer, module, coverage.unreplayable), policy, peers, reporter)
-        reporter.after_save = self._save_repro
+        self.publisher = Publisher(self._policy, Path(local, "gradguard"), record)
+        self.publisher.after_save = self._save_repro
+        self.adapter = LightningAdapter(trainer, module, coverage.unreplayable)
+        self.engine = Engine(self.adapter, self._policy, peers, self.publisher)
+        self.engine.resumed_from = None if trainer.ckpt_path is None else str(trainer.ckpt_path)
         if lost is not None:
-            self.run.report_internal("opening its channel to the other ranks", lost)
-        self.seam = LightningHooks(trainer, self.run)
-        self.engine = self.seam.engine
+            self.engine.supervisor.note("opening its channel to the other ranks", lost)
+        self.hooks = LightningHooks(trainer, self.engine)
         self._shield = CheckpointShield(trainer, self.engine)
-        if depths := [guard.log_depth for guard in guards if guard.log_statistics]:
-            self.engine.gate.statistics = Statistics(self.run.module_index, max(depths))
-        self.run.clean_checkpoint = trainer.ckpt_path and str(trainer.ckpt_path)
 
     def open(self, state: dict[str, Any] | None) -> None:
         if state is not None:
-            self.run.attempt("resuming its counters", self._load, state)
+            self.engine.supervisor.attempt("resuming its counters", self._load, state)
         try:
-            self.seam.install()
+            self.hooks.install()
             self._shield.install()
         except Exception:
-            self.seam.remove()
+            self.hooks.remove()
             self._shield.remove()
             raise
 
-    def begin_batch(self) -> None:
-        self.seam.begin_batch()
-        if (statistics := self.engine.gate.statistics) is not None:
-            statistics.is_due = lightning_private.logs_this_batch(self._trainer)
-
-    def statistics(self) -> dict[str, float]:
-        run, gate = self.run, self.engine.gate
-        assert gate.statistics is not None
-        values = run.attempt("its statistics", gate.statistics.take, len(run.host.optimizers)) or {}
-        active = not run.broken and run.peers.in_agreement and not gate.remedy.has_let_harm_through
-        return values | {"skipped_steps": float(gate.skipped_steps), "active": float(active)}
+    def begin_batch(self, batch_idx: int) -> None:
+        self.adapter.batch_idx = batch_idx
+        self.hooks.begin_batch()
 
     def close(self) -> None:
-        self.seam.remove()
-        self._shield.may_raise = False
+        self.hooks.remove()
         self.engine.close()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"version": STATE_VERSION, **self.engine.gate.state_dict()}
+        return {"version": STATE_VERSION, **self.engine.state_dict()}
 
     def _save_repro(self, finding: Finding, folder: Path) -> None:
-        wanted = self.run.policy.options(finding.kind).save_repro and finding.kind != "internal_error"
-        if wanted and finding.severity != "info" and finding.rank == self.run.peers.rank:
-            from lightning_gradguard.repro import (
-                capture as repro_capture,  # it needs safetensors, which most runs do not
-            )
+        wanted = self._policy.options(finding.kind).save_repro and finding.kind != INTERNAL
+        if wanted and finding.severity != "info" and finding.rank == self.engine.peers.rank:
+            self.engine.supervisor.attempt("saving a repro", self._capture, finding, folder)
 
-            self.run.attempt("saving a repro", repro_capture.save, self._trainer, self.run, finding, folder)
+    def _capture(self, finding: Finding, folder: Path) -> None:
+        # They need safetensors, which most runs do not.
+        from lightning_gradguard.frontends.lightning.repro_settings import settings_of
+        from lightning_gradguard.repro import capture
+
+        settings = settings_of(self._trainer, self.engine, self._policy, finding)
+        capture.save(self.engine.replayer, self._policy.options(finding.kind), finding, settings, folder)
 
     def _load(self, state: dict[str, Any]) -> None:
         if state["version"] > STATE_VERSION:
             raise ValueError(f"they were saved by a newer release (version {state['version']}), and start afresh")
-        self.engine.gate.load_state_dict(state)
+        self.engine.load_state_dict(state)

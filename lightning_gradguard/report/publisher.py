@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import sys
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from lightning_gradguard.core import internal_error
-from lightning_gradguard.distributed.communicator import Communicator
 from lightning_gradguard.finding import Finding, GradGuardError, cause_key
 from lightning_gradguard.options import Policy
 from lightning_gradguard.report import files, text
 
 _MOST_FINDINGS = 100
+_MOST_REPEATS = 3
 
 
 def say(message: str) -> None:
@@ -24,13 +24,13 @@ def say(message: str) -> None:
         sys.stderr.flush()
 
 
-class Reporter:
-    def __init__(
-        self, policy: Policy, default_dir: Path, peers: Communicator, record: Callable[[Finding], None]
-    ) -> None:
-        self._policy, self._default_dir, self._peers, self._record = policy, default_dir, peers, record
+class Publisher:
+    """Writes and prints findings, up to a limit for the run. ``record`` is given each one."""
+
+    def __init__(self, policy: Policy, default_dir: Path, record: Callable[[Finding], None]) -> None:
+        self._policy, self._default_dir, self._record = policy, default_dir, record
         self._paths: dict[tuple[object, ...], Path | None] = {}
-        self._disk_failed = False
+        self._final: Counter[tuple[object, ...]] = Counter()
         self.after_save: Callable[[Finding, Path], None] = lambda finding, folder: None
 
     def is_new(self, finding: Finding) -> bool:
@@ -39,32 +39,27 @@ class Reporter:
     def path_of(self, finding: Finding) -> Path | None:
         return self._paths.get(cause_key(finding))
 
-    def publish(self, finding: Finding, *, show: bool, save: bool = True, again: bool = False) -> None:
-        """``again`` is for the finding that ends the run, which is published even if its cause has been before."""
-        if not again and (not self.is_new(finding) or len(self._paths) >= _MOST_FINDINGS):
+    def publish(self, finding: Finding, *, show: bool, save: bool, final: bool) -> None:
+        """A ``final`` finding ends the run, unless the program catches its error, and is published though known.
+
+        If it cannot be saved it is still shown, and the error is then raised.
+        """
+        key = cause_key(finding)
+        if final and self._final[key] < _MOST_REPEATS and len(self._final) < _MOST_FINDINGS:
+            self._final[key] += 1
+        elif key in self._paths or len(self._paths) >= _MOST_FINDINGS:
             return
         self._record(finding)
-        self._paths[cause_key(finding)] = None
-        failure = None
+        self._paths[key] = None
         try:
             if save:
                 folder = Path(self._policy.options(finding.kind).report_dir or self._default_dir)
-                self._paths[cause_key(finding)] = files.save(finding, folder.absolute())
-        except (OSError, ValueError) as error:
-            failure = error
-        if show and finding.severity != "info":
-            say("\n" + text.render(finding, self.path_of(finding), colour=text.wants_colour(sys.stderr)) + "\n")
-        if (path := self.path_of(finding)) is not None:
+                self._paths[key] = files.save(finding, folder.absolute())
+        finally:
+            if show and finding.severity != "info":
+                say("\n" + text.render(finding, self._paths[key], colour=text.wants_colour(sys.stderr)) + "\n")
+        if (path := self._paths[key]) is not None:
             self.after_save(finding, path.parent)
-        if failure is not None and not self._disk_failed:
-            self._disk_failed = True
-            self.publish(internal_error.finding_for("writing its report", failure), show=True, save=False)
-
-    def publish_own(self, finding: Finding) -> None:
-        """Something that this rank saw by itself. Others may see it too, and one report is enough."""
-        if self.is_new(finding):
-            first = self._peers.claim(finding)
-            self.publish(finding, show=first, save=first)
 
     def error_for(self, finding: Finding) -> GradGuardError:
         origin, path = finding.origin, self.path_of(finding)

@@ -1,0 +1,66 @@
+"""`graph_cut`, where backward raises because the loss has no graph at all."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from lightning_gradguard.checks.graph import cut_findings, cut_search
+from lightning_gradguard.core.check import Check
+from lightning_gradguard.finding import Finding
+from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.replay.step import Step
+
+_MESSAGE = "does not require grad and does not have a grad_fn"
+
+
+class LoudCutCheck(Check):
+    """Replays the step that raised, and follows the parameters' values to the loss."""
+
+    name = "the search for a cut"
+
+    def __init__(self, replayer: Replayer) -> None:
+        self._replayer = replayer
+
+    def explain_error(self, error: Exception, in_step: bool) -> Finding | None:
+        if not in_step or _MESSAGE not in str(error):
+            return None
+        replayer, step = self._replayer, self._replayer.kept.latest
+        why = replayer.why_not(step)
+        if step is not None and (finding := self._nothing_trains(step)) is not None:
+            return finding
+        finding = replayer.search("graph_cut", self._search, step) if step is not None and why is None else None
+        help = "look between the model and the loss for `argmax`, `.item()`, `.detach()`, NumPy or `torch.tensor(...)`"
+        return finding or cut_findings.without_cut(
+            why or replayer.failure or "it did not recur in a replay", help, known=False
+        )
+
+    def _trainable(self, step: Step) -> list[Tensor]:
+        now = self._replayer.module_index.parameters.values()
+        return [p for p, was in step.trainable if was] or [p for p in now if p.requires_grad]
+
+    def _nothing_trains(self, step: Step) -> Finding | None:
+        if not self._trainable(step):
+            help = (
+                "unfreeze what should train with `requires_grad_(True)`; an adapter loaded for inference comes frozen"
+            )
+            return cut_findings.without_cut("every parameter has `requires_grad=False`", help)
+        if step.context is not None and not step.context.grad_enabled:
+            help = "look for `torch.set_grad_enabled(False)` in a hook or at import time, and use it as a `with` block"
+            return cut_findings.without_cut("gradients were already turned off when the step began", help)
+        return None
+
+    def _search(self, step: Step) -> Finding | None:
+        locator = self._replayer.locator
+        found, cuts = cut_search.search(self._replayer, step, self._trainable(step), None, lambda graph_cut: False)
+        if found:
+            return cut_findings.as_raised(found[0].finding(locator))
+        if cuts.losses and (constant := cuts.losses[-1].constant) is not None:
+            help = (
+                "for a batch with nothing to learn from, return None, or a zero that is attached, as `0 * output.sum()`"
+            )
+            origin = locator.span(constant, "the loss starts here as a constant, and nothing attached is added")
+            return cut_findings.without_cut("no parameter's value reaches the loss", help, origin)
+        if cuts.losses and not cuts.losses[-1].leaves:
+            help = "check that the modules that feed this loss are not frozen, or toggled off"
+            return cut_findings.without_cut("no trainable parameter was seen to feed the loss", help, known=False)
+        return None

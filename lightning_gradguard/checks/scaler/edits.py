@@ -1,0 +1,106 @@
+"""Finding out what changed gradients while they carried the loss scale: a plain backward, or a clip."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from lightning_gradguard.checks.graph.idle_optimizer import handling_of
+from lightning_gradguard.checks.graph.missing_grads import LASTING
+from lightning_gradguard.checks.scaler.misuse_findings import Misuse
+from lightning_gradguard.core.follower import Follower
+from lightning_gradguard.core.update import PendingUpdate
+from lightning_gradguard.finding import Finding
+from lightning_gradguard.replay.replayable import Moment
+from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.trace.gradients import Clip, Gradients
+
+_FOLLOWED_AFTER = (1, 64, 4096)  # edited updates
+_MOST_BATCHES = 32  # followed each time
+_ENOUGH = 2  # edited updates among them
+
+
+@dataclass
+class _Suspicion:
+    """One optimizer's edited updates."""
+
+    update: PendingUpdate  # the last of them
+    misuse: Misuse
+    began: Moment
+    count: int = 0
+    batches_left: int = 0
+    seen: int = 0  # while following
+    edited_now: bool = False
+    observer: Gradients | None = None
+    clip: Clip | None = None  # whose limit may or may not allow for the scale
+    is_open: bool = True  # no step that was followed has settled it
+    reported: bool = False
+
+
+class ScaledEdits:
+    """The ledger only knows that gradients were edited. The next live steps show how; failing that, a last replay."""
+
+    def __init__(self, replayer: Replayer, follower: Follower) -> None:
+        self._replayer, self._follower = replayer, follower
+        self._suspicions: dict[int, _Suspicion] = {}
+
+    def note(self, update: PendingUpdate, misuse: Misuse) -> None:
+        moment = update.steps[-1].moment
+        suspicion = self._suspicions.setdefault(update.index, _Suspicion(update, misuse, moment))
+        suspicion.update, suspicion.misuse, suspicion.edited_now = update, misuse, True
+        suspicion.count += 1
+        if suspicion.count in _FOLLOWED_AFTER and not suspicion.reported:
+            suspicion.began, suspicion.batches_left, suspicion.seen = moment, _MOST_BATCHES, 0
+
+    def begin_step(self) -> None:
+        for suspicion in self._suspicions.values():
+            suspicion.observer, suspicion.edited_now = None, False
+            if suspicion.batches_left:
+                suspicion.batches_left -= 1
+                if (tracer := self._follower.request(through_backward=True)) is not None:
+                    suspicion.observer = Gradients(suspicion.update.optimizer)
+                    tracer.observers.append(suspicion.observer)
+
+    def end_batch(self) -> Iterator[Finding]:
+        for suspicion in self._suspicions.values():
+            if suspicion.observer is None or not self._follower.has_followed:
+                continue
+            handling, finding = suspicion.observer.handling, None
+            if suspicion.edited_now and handling.plain_backward is not None:
+                finding = suspicion.misuse.bypassed_scaling(handling.plain_backward, "warning")
+            elif (clip := handling.clip_while_scaled) is not None:
+                finding = suspicion.misuse.clipped_while_scaled(clip) if self._is_fixed(clip, suspicion.clip) else None
+                suspicion.clip = clip
+            suspicion.seen += suspicion.edited_now
+            suspicion.is_open = suspicion.clip is not None or not suspicion.seen
+            if finding is not None or suspicion.seen >= _ENOUGH:
+                suspicion.batches_left = 0
+            if finding is not None:
+                suspicion.reported = True
+                yield suspicion.began.stamp(dataclasses.replace(finding, certainty="observed"))
+
+    def end_fit(self) -> Iterator[Finding]:
+        for suspicion in self._suspicions.values():
+            has_lasted = suspicion.count >= LASTING or suspicion.clip is not None
+            if suspicion.is_open and has_lasted and not suspicion.reported:
+                yield from filter(None, [self._replayer.search("scaler_misuse", self._replay, suspicion)])
+
+    def _is_fixed(self, clip: Clip, earlier: Clip | None) -> bool:
+        """A limit that is multiplied by the scale, on purpose, is a new number each time and stands in no source."""
+        owns = self._replayer.module_index.ownership.owns_file
+        literals = [c for frame in clip.stack.frames if owns(frame.code.co_filename) for c in frame.code.co_consts]
+        is_literal = any(clip.given is literal for literal in literals)
+        return is_literal or (earlier is not None and earlier.given is clip.given and type(clip.given) in (int, float))
+
+    def _replay(self, suspicion: _Suspicion) -> Finding | None:
+        replayer, optimizer, misuse = self._replayer, suspicion.update.optimizer, suspicion.misuse
+        for step in filter(replayer.may_test_suspicion, suspicion.update.steps):
+            handling = handling_of(replayer, step, optimizer)
+            if handling.plain_backward is not None:
+                return step.moment.stamp(misuse.bypassed_scaling(handling.plain_backward, "warning"))
+            if (clip := handling.clip_while_scaled) is not None:
+                doubled = handling_of(replayer, step, optimizer, scale=2.0).clip_while_scaled
+                if doubled is None or doubled.limit == clip.limit:
+                    return step.moment.stamp(misuse.clipped_while_scaled(clip))
+        return None

@@ -1,0 +1,106 @@
+"""What a family of faults plugs in to: the events of a fit, and the alarm that holds up an update."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from lightning_gradguard.core.symptoms import Symptoms
+from lightning_gradguard.core.update import PendingUpdate
+from lightning_gradguard.finding import Finding
+from lightning_gradguard.monitor.history import Event
+from lightning_gradguard.replay.step import Step
+from lightning_gradguard.trace.stack import Stack
+
+Findings = Iterable[Finding] | None
+
+
+@dataclass(frozen=True)
+class Alarm:
+    """A doubt about an update that all ranks share, since it follows from their summed numbers."""
+
+    finding: Finding  # what those numbers say; it stands if a harmful alarm cannot be explained
+    explain: Callable[[], Finding | None]  # this rank's account; None if there is nothing wrong after all
+    harmful: bool = False
+    signature: Hashable = None  # alarms that share one are not explained every time
+    fingerprint: Callable[[], float] | None = None  # tells causes apart further, by a look into the batch
+    mark: Event = "fault"
+
+
+class Check:
+    """Detects and explains one family of faults. It overrides the events that it observes, and is sent no others.
+
+    Findings that an event returns are reported at once. An event that raises costs one `internal_error` and a `reset`,
+    and the check is asked again at the next event.
+    """
+
+    name = "a check"  # as in "the guard could not finish ..."
+    width = 0  # how many numbers `measure` gives, the same on all ranks
+
+    def begin_step(self, step: Step, inspecting: bool) -> Findings:
+        """Before `training_step`. An inspected step is the time for what costs more than the monitor may."""
+
+    def before_scaled_backward(self) -> None: ...
+
+    def after_scaled_backward(self, scaler: GradScaler, site: Stack) -> None: ...
+
+    def after_backward(self, loss: Tensor) -> Findings: ...
+
+    def before_unscale(self, scaler: GradScaler, handle: Optimizer, site: Stack) -> None: ...
+
+    def after_unscale(self, handle: Optimizer) -> None: ...
+
+    def before_scale_update(self, site: Stack) -> None: ...
+
+    def after_scale_update(self, scaler: GradScaler, site: Stack) -> None: ...
+
+    def before_read(self, update: PendingUpdate) -> None:
+        """The chance to have more tensors read in the same pass."""
+
+    def review(self, update: PendingUpdate) -> Findings:
+        """With this rank's statistics, for faults that no skip cures."""
+
+    def measure(self, update: PendingUpdate) -> Sequence[float]:
+        """Numbers of its own, to be summed over the ranks."""
+        return ()
+
+    def judge(self, update: PendingUpdate, total: Symptoms, sums: Sequence[float]) -> Alarm | None:
+        """From numbers alone. ``sums`` are those of `measure`."""
+
+    def settle(
+        self, update: PendingUpdate, total: Symptoms, finding: Finding | None, undo: bool
+    ) -> Iterable[str] | None:
+        """An alarm has been decided. With ``undo``, take back what its steps did. Returns what to say of the state."""
+
+    def after_update(self, update: PendingUpdate) -> Findings:
+        """The step has been taken, vetoed, or skipped by the scaler."""
+
+    def end_batch(self) -> Findings: ...
+
+    def scan_state(self) -> Findings:
+        """The state is about to be saved, or trusted again."""
+
+    def end_fit(self) -> Findings:
+        """After the last step, when a replay can no longer change the run."""
+
+    def explain_error(self, error: Exception, in_step: bool) -> Finding | None:
+        """The program has raised, in a step or else in a hook or the loop."""
+
+    def state_is_sound(self) -> bool | None:
+        """What a scan of the weights as they are now has shown; None if there has been none."""
+
+    def metrics(self) -> dict[str, float] | None:
+        """For the loggers. Those of one name are added up."""
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """Its entries of the callback's state, in plain types."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    def reset(self) -> None:
+        """One of its events has raised: drop what that may have left half done."""

@@ -1,0 +1,196 @@
+"""The way of one optimizer step: read its statistics, agree with the other ranks, decide, and act."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from functools import partial
+
+from lightning_gradguard.core.adapter import Adapter
+from lightning_gradguard.core.check import Alarm, Check
+from lightning_gradguard.core.decide import Situation, Verdict, decide
+from lightning_gradguard.core.dispatch import Checks
+from lightning_gradguard.core.explanations import Explanations
+from lightning_gradguard.core.responder import Responder
+from lightning_gradguard.core.skips import Skips
+from lightning_gradguard.core.symptoms import Symptoms, assess, assess_plainly
+from lightning_gradguard.core.update import PendingUpdate
+from lightning_gradguard.distributed.communicator import ChannelLost, Communicator, PeerFailed
+from lightning_gradguard.finding import POISONED, Finding, GradGuardError, with_notes
+from lightning_gradguard.monitor.history import Entry, Event
+from lightning_gradguard.options import Policy
+from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.replay.step import Step
+from lightning_gradguard.support import signals, words
+from lightning_gradguard.support.patches import Patches
+
+_WIDTH = len(Symptoms._fields)
+
+
+class UpdateControl:
+    """Sets ``update.vetoed`` or raises. Whatever else fails, a harmful update does not get past it."""
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        policy: Policy,
+        peers: Communicator,
+        checks: Checks,
+        responder: Responder,
+        replayer: Replayer,
+    ) -> None:
+        self._adapter, self._policy, self._peers, self._checks = adapter, policy, peers, checks
+        self._responder, self._replayer, self._attempt = responder, replayer, responder.supervisor.attempt
+        self._explanations = Explanations(peers, responder)
+        self.skips = Skips([guard.max_skip_share for guard in policy.guards])
+        self.skipped: list[Step] | None = None  # the steps that the running batch has given up
+        self.is_muted = False  # under "warn", all that follows a harmful update has that one cause
+        self._until_batch_end = Patches()
+
+    def decide(self, update: PendingUpdate, occasion: int) -> None:
+        replicas = int(not self._adapter.sharded)
+        total = (
+            self._attempt("reading the gradients", assess, update, self._adapter.optimizers, replicas)
+            or self._attempt("reading the gradients", assess_plainly, update, replicas)
+            or Symptoms(replicas=replicas)
+        )
+        update.vetoed |= self.skipped is not None and update.can_veto  # the rest of a skipped batch goes with it
+        try:
+            total, sums = self._agree_on(update, total, occasion)
+            self._act(update, total, self._checks.judge(update, total, sums), occasion)
+        except Exception as error:
+            self._responder.supervisor.note("deciding on an update", error)
+            finding = total.finding("the guard itself failed before it could say more")
+            if total.harmful and not update.vetoed and self._policy.protects_from(finding):
+                raise GradGuardError(f"{finding.summary} [{finding.kind}]", finding) from error
+
+    def end_batch(self) -> None:
+        self.skipped = None
+        self._until_batch_end.undo()
+
+    def _agree_on(
+        self, update: PendingUpdate, local: Symptoms, occasion: int
+    ) -> tuple[Symptoms, dict[Check, Sequence[float]]]:
+        numbers = self._checks.measure(update)
+        if self._peers.world_size == 1:
+            return local, numbers
+        sums = iter(self._sum([*local, *itertools.chain(*numbers.values())], occasion))
+        total = Symptoms(*itertools.islice(sums, _WIDTH))
+        return total, {check: list(itertools.islice(sums, len(own))) for check, own in numbers.items()}
+
+    def _sum(self, values: list[float], occasion: int) -> Sequence[float]:
+        try:
+            return self._peers.total(values, occasion)
+        except PeerFailed as failure:
+            self._attempt("putting buffers back", self._replayer.kept.restore_buffers)
+            self._responder.stop_with(failure.finding)
+        except ChannelLost as error:
+            self._responder.supervisor.note("agreeing with the other ranks", error)
+            return values
+
+    def _act(self, update: PendingUpdate, total: Symptoms, alarms: list[Alarm], occasion: int) -> None:
+        update.overflowed = bool(total.overflow)
+        if total.harmful and not any(alarm.harmful for alarm in alarms) and self._policy.protects_from(total.finding()):
+            alarms.append(Alarm(total.finding(), lambda: None, harmful=True, signature=total.signature))
+        entry = self._attempt("its running records", self._record, update, total, alarms)
+        if self.is_muted and not (total.harmful or total.in_values):
+            self._checks.notify(Check.scan_state)
+            self.is_muted = not all(self._checks.ask(Check.state_is_sound))
+        if update.vetoed or self.is_muted:
+            return
+        answered = False
+        for alarm in alarms:
+            if (alarm.harmful or not answered) and not (update.vetoed or self.is_muted):
+                with signals.held():
+                    answered |= self._respond(update, total, alarm, occasion)
+        if entry is not None and update.vetoed:
+            entry.event = "skipped"
+        elif not (update.vetoed or update.overflowed):
+            self.skips.note_clean_step()
+
+    def _record(self, update: PendingUpdate, total: Symptoms, alarms: list[Alarm]) -> Entry | None:
+        if (stats := update.stats) is None or not update.steps:
+            return None
+        mark = alarms[0].mark if alarms else None
+        event: Event | None = "fault" if total.in_values else "overflow" if total.overflow else mark
+        loss, step = total.loss_value / total.ranks if stats.losses else None, update.steps[-1].moment.global_step
+        entry = Entry(step, update.index, loss, total.norm, stats.scale, event, stats.parameters, stats.norms)
+        self._responder.history.entries.append(entry)
+        return entry
+
+    def _respond(self, update: PendingUpdate, total: Symptoms, alarm: Alarm, occasion: int) -> bool:
+        """Whether there was a finding to act on."""
+        key: tuple[object, ...] = update.index, alarm.signature
+        if alarm.fingerprint is not None:
+            key += (bool(self._sum([self._attempt("looking into the batch", alarm.fingerprint) or 0], occasion)[0]),)
+        verdict_on = partial(self._verdict, update, total, alarm)
+        finding, fresh = self._explanations.of(alarm, key, lambda known: verdict_on(known).action == "stop")
+        if finding is None or self._policy.ignores(finding):
+            list(self._checks.ask(Check.settle, update, total, None, False))
+            self._let_ranks_settle(fresh)
+            return False
+        verdict, options = verdict_on(finding), self._policy.options(finding.kind)
+        if verdict.action != "apply":
+            self._attempt("putting buffers back", self._replayer.kept.restore_buffers, update.steps)
+        undo = verdict.action != "apply" or (options.action != "warn" and update.overflowed)
+        phrases = list(itertools.chain(*self._checks.ask(Check.settle, update, total, finding, undo)))
+        finding = self._attempt("describing the state", self._described, finding, update, verdict, phrases) or finding
+        if fresh:
+            self._responder.conclude(finding, final=verdict.action == "stop")
+        self._let_ranks_settle(fresh)
+        if verdict.action == "stop":
+            raise self._responder.error_for(finding)
+        if verdict.action == "skip":
+            self.skips.note_skip(finding, by_scaler_too=update.overflowed)
+            update.vetoed, self.skipped = True, update.steps
+            if options.hold_scheduler:
+                self._attempt("holding the schedulers", self._adapter.hold_schedulers, self._until_batch_end)
+        self.is_muted = verdict.action == "apply" and total.harmful
+        return True
+
+    def _verdict(self, update: PendingUpdate, total: Symptoms, alarm: Alarm, finding: Finding) -> Verdict:
+        options = self._policy.options(finding.kind)
+        # Without a channel, one rank's skip would leave the replicas apart, unless all see the same gradients.
+        alike = self._peers.in_agreement or (bool(total.gradients or total.overflow) and not self._adapter.sharded)
+        buffers = {name for name, _, _ in self._adapter.module_index.buffer_slots} if finding.parameters else set()
+        in_buffers = bool(buffers) and buffers.issuperset(finding.parameters)
+        situation = Situation(alarm.harmful, update.can_veto and alike, self.skips.refusal(options), in_buffers)
+        return decide(finding, None if self._policy.ignores(finding) else options, situation)
+
+    def _described(self, finding: Finding, update: PendingUpdate, verdict: Verdict, phrases: list[str]) -> Finding:
+        """With what became of the weights, and of whatever its replays touched."""
+        touched = self._replayer.take_side_effects()
+        if touched and verdict.action != "stop":
+            finding = with_notes(finding, f"what the replay did to {words.names(touched)}, if anything, stands")
+        if verdict.refusal is not None:
+            finding = with_notes(finding, f"the run stops here because {verdict.refusal}")
+        if verdict.action == "stop":
+            finding = dataclasses.replace(finding, severity="error")
+        if finding.weights == POISONED:
+            return finding
+        sound = next(self._checks.ask(Check.state_is_sound), False)
+        return dataclasses.replace(finding, weights=_consequence(finding, update, verdict, sound, phrases))
+
+    def _let_ranks_settle(self, needed: bool) -> None:
+        if needed:
+            with contextlib.suppress(ChannelLost):
+                self._peers.settle()
+
+
+def _consequence(finding: Finding, update: PendingUpdate, verdict: Verdict, sound: bool, phrases: list[str]) -> str:
+    """``sound`` says that the weights were scanned, and are finite."""
+    cancelled = verdict.action != "apply"
+    if not cancelled and finding.severity == "error" and not update.overflowed:
+        return "; ".join(['`action="warn"` only reports: the update goes ahead', *phrases])
+    what = {"stop": "stopped before the update", "skip": "the update is skipped", "apply": "training goes on"}
+    outcome = what[verdict.action]
+    untouched = (cancelled or update.overflowed) and not update.is_partly_applied
+    if cancelled and update.is_partly_applied:
+        outcome = "the update is cut short, and what the optimizer did before this evaluation stands"
+    parts = [f"weights are {'intact' if untouched else 'finite'}: {outcome}" if sound else outcome, *phrases]
+    earlier = sorted(set(update.steps[-1].updates)) if update.steps and update.rollback is None else []
+    if cancelled and earlier:
+        parts.append(f"the earlier update by optimizer {words.listing(earlier)} in this batch stands")
+    return "; ".join(parts)

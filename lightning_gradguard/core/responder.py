@@ -1,0 +1,100 @@
+"""The one way out for a finding: ignore it, merge it, agree on it, write it, print it, then raise or go on."""
+
+from __future__ import annotations
+
+import dataclasses
+import socket
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+import torch
+
+from lightning_gradguard.core.supervisor import Supervisor
+from lightning_gradguard.distributed.communicator import Communicator
+from lightning_gradguard.finding import Finding, GradGuardError, with_evidence
+from lightning_gradguard.kinds import INTERNAL
+from lightning_gradguard.monitor.history import History
+from lightning_gradguard.options import Policy
+from lightning_gradguard.replay.replayable import Moment
+from lightning_gradguard.report.publisher import Publisher
+
+
+class Responder:
+    """Its failure to write or print a finding never keeps it from raising. ``now`` dates those that have no date."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        peers: Communicator,
+        publisher: Publisher,
+        history: History,
+        device: torch.device,
+        now: Callable[[], Moment],
+    ) -> None:
+        self._policy, self._peers, self._publisher, self._now = policy, peers, publisher, now
+        self.history = history
+        self.supervisor = Supervisor(device, self.report)
+        self.clean_checkpoint: str | None = None  # the last one whose weights were scanned and sound
+        self.may_raise = True
+
+    def report(self, finding: Finding) -> None:
+        """A finding that this rank made by itself, and that no skip can cure."""
+        if self._policy.ignores(finding):
+            return
+        if finding.severity == "error" and self.may_raise and self._policy.protects_from(finding):
+            self.stop(finding)
+        if self._publisher.is_new(finding):
+            finding = self.in_context(finding)
+            first = self._peers.claim(finding)  # others may see it too, and one report is enough
+            self._publish(finding, show=first, save=first)
+
+    def conclude(self, finding: Finding, *, final: bool) -> None:
+        """One that the ranks have chosen together. A ``final`` one ends the run."""
+        self._publish(finding, show=self._peers.rank == 0 or not self._peers.in_agreement, final=final)
+
+    def stop(self, finding: Finding) -> NoReturn:
+        """End the run from this rank, and free the others."""
+        self._peers.begin_failure()
+        finding = self.in_context(finding)
+        self.stop_with(self._peers.end_failure(finding) or finding)
+
+    def stop_with(self, finding: Finding) -> NoReturn:
+        """Like `stop`, for the finding that the job has agreed on."""
+        self._publish(finding, show=finding.rank == self._peers.rank, final=True)
+        self._peers.release(abort=True)
+        raise self.error_for(finding)
+
+    def annotate(self, error: Exception, explain: Callable[[], Finding | None]) -> None:
+        """Add the job's explanation to the user's own exception, as a note."""
+        peers = self._peers
+        peers.begin_failure()
+        own = explain()
+        own = None if own is None or self._policy.ignores(own) else self.in_context(own)
+        if (finding := peers.end_failure(own)) is not None:
+            # A launcher may kill this process before it prints its traceback, and prettified ones often drop notes.
+            at_risk = peers.world_size > 1 or sys.excepthook is not sys.__excepthook__
+            self._publish(finding, show=at_risk and finding.rank == peers.rank, final=True)
+            self.supervisor.attempt("writing its report", self._publisher.annotate, error, finding)
+        peers.release(abort=own is not None)
+
+    def error_for(self, finding: Finding) -> GradGuardError:
+        error = self.supervisor.attempt("writing its report", self._publisher.error_for, finding)
+        return error or GradGuardError(f"{finding.summary} [{finding.kind}]", finding)
+
+    def in_context(self, finding: Finding) -> Finding:
+        """With where and when it happened, what led up to it, and where to resume from."""
+        finding = self._now().stamp(finding) if finding.global_step is None else finding
+        peers = self._peers
+        finding = dataclasses.replace(finding, rank=peers.rank, world_size=peers.world_size, host=socket.gethostname())
+        if finding.kind == INTERNAL:
+            return finding
+        if self.clean_checkpoint is not None and finding.severity == "error":
+            finding = with_evidence(finding, checkpoint=f"the last one known to be clean is {self.clean_checkpoint}")
+        history = self.supervisor.attempt("recalling the last steps", self.history.as_evidence)
+        return with_evidence(finding, **(history or {}))
+
+    def _publish(self, finding: Finding, *, show: bool, save: bool = True, final: bool = False) -> None:
+        self.supervisor.attempt(
+            "writing its report", self._publisher.publish, finding, show=show, save=save, final=final
+        )

@@ -1,0 +1,126 @@
+"""One optimizer step, from its call to its return."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from lightning_gradguard.core.rollback import Rollback
+from lightning_gradguard.monitor.grad_stats import GradStats, Stamp, launch_stats, stamp_of
+from lightning_gradguard.monitor.module_index import parameters_of
+from lightning_gradguard.replay.step import Step
+from lightning_gradguard.support.tensors import values_of
+from lightning_gradguard.trace.stack import Stack
+
+
+class PendingUpdate:
+    """Owns the steps that fed an optimizer step, and its statistics.
+
+    ``handle`` is the object that the scaler is given: the optimizer, or a framework's wrapper of it. ``borrowed``
+    parameters lend their gradients to the optimizer's master copies.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        index: int,
+        site: Stack,
+        scaler: GradScaler | None,
+        handle: object,
+        borrowed: Sequence[Tensor],
+        *,
+        can_veto: bool,
+    ) -> None:
+        self.optimizer, self.index, self.site, self.scaler, self.handle = optimizer, index, site, scaler, handle
+        self.borrowed, self.can_veto = borrowed, can_veto
+        self.rollback: Rollback | None = None
+        self.vetoed = False
+        self.overflowed = False  # on some rank, so that the scaler skips it
+        self.evaluations = -1  # of its closure, which a line search or SAM calls more than once
+        self.begin_evaluation([], unscaled=False)
+
+    def begin_evaluation(self, steps: list[Step], *, unscaled: bool) -> None:
+        """The gradients are there, and no hook has touched them yet."""
+        self.evaluations += 1
+        self.steps, self.unscaled = steps, unscaled
+        self.stats: GradStats | None = None
+        self.edited_late = False  # by a hook, after ``stats`` were read
+        self._final: GradStats | None = None
+        self._scale_of = self.scaler
+        self._included: list[Tensor] = []
+        self._stamp: Stamp | None = None
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return [*parameters_of(self.optimizer), *self.borrowed]
+
+    @property
+    def final(self) -> GradStats | None:
+        """The statistics after hooks and clipping."""
+        return self._final or self.stats
+
+    @property
+    def is_partly_applied(self) -> bool:
+        """Whether the optimizer may have moved the weights already, with no way back."""
+        return self.evaluations > 1 and self.rollback is None
+
+    def include(self, tensors: Sequence[Tensor]) -> slice:
+        """Have the norms of other tensors read with the gradients. Returns their place in ``stats.other_norms``."""
+        self._included += tensors
+        return slice(len(self._included) - len(tensors), len(self._included))
+
+    def carries_scale_of(self, scaler: GradScaler) -> None:
+        """For gradients that were scaled, though no scaler takes the step."""
+        self._scale_of = scaler
+
+    def launch(self, waiting: Sequence[Step]) -> Callable[[], None]:
+        """Queue the statistics, with the unread losses of the ``waiting`` steps. Returns the function that reads."""
+        unread = [step for step in waiting if step.unread_losses]
+        losses = [loss for step in unread for loss in step.unread_losses]
+        read_stats = launch_stats(
+            self.optimizer, self.borrowed, losses, self._included, self._scale_of, still_scaled=not self.unscaled
+        )
+
+        def read() -> None:
+            self.stats = stats = read_stats()
+            if stats.found_inf is None:
+                stats.found_inf = self.unscaled and not math.isfinite(stats.norm)
+            values = iter(stats.losses)
+            for step in unread:
+                step.losses += [next(values) for _ in step.unread_losses]
+                step.unread_losses.clear()
+
+        return read
+
+    def note_edits(self, *, counting: bool) -> None:
+        """Whether the gradients have been written to since the last call, with no read. Only a hook's edits count."""
+        if self.stats is not None and (self._stamp is not None or not counting):
+            before, self._stamp = self._stamp, stamp_of(self.stats.parameters)
+            self.edited_late |= counting and before != self._stamp
+
+    def read_again(self, *, unscaled: bool, by_hooks: bool) -> None:
+        """After hooks and clipping, if they may have spoiled the gradients or repaired them."""
+        stats = self.stats
+        self.note_edits(counting=True)
+        if stats is not None and (self.edited_late or not (math.isfinite(stats.norm) or stats.found_inf)):
+            self.unscaled = unscaled
+            final = launch_stats(self.optimizer, self.borrowed, (), (), self.scaler, still_scaled=not unscaled)()
+            final.found_inf = stats.found_inf if final.found_inf is None else final.found_inf
+            self._final = final
+            self.edited_late |= by_hooks
+
+    def zero_gradients(self) -> None:
+        """Zeros and not None, since code that logs a gradient after the step expects one."""
+        for parameter in self.parameters:
+            if (gradient := parameter.grad) is not None:
+                parameter.grad = torch.zeros_like(gradient) if _must_be_replaced(gradient) else gradient.zero_()
+
+
+def _must_be_replaced(gradient: Tensor) -> bool:
+    """Otherwise it is zeroed in place, because DDP's buckets and flat optimizers keep views of it."""
+    return gradient.requires_grad or (values_of(gradient) is gradient and 0 in gradient.stride())

@@ -1,1 +1,0 @@
-"""Turns the sentinel's symptoms into replays, findings and responses."""

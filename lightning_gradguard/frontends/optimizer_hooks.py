@@ -1,0 +1,234 @@
+"""Wrappers on optimizers and scalers, and the ways in which each cancels a step. Nothing here knows a framework."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from lightning_gradguard.core.check import Check
+from lightning_gradguard.core.update import PendingUpdate
+from lightning_gradguard.engine import Engine
+from lightning_gradguard.support import torch_private
+from lightning_gradguard.support.patches import Patches, do_nothing
+from lightning_gradguard.support.tensors import tensors_in
+from lightning_gradguard.support.torch_private import transparent, uncompiled
+
+Original = Callable[..., Any]
+
+
+class Veto(BaseException):
+    """Raised from an optimizer's closure, and caught around its `step`. No `except Exception` between may stop it."""
+
+
+class OptimizerHooks:
+    """Tells the engine of each step that an optimizer or a scaler takes, and keeps a vetoed one from running."""
+
+    def __init__(self, engine: Engine, note_error: Callable[[Exception], None]) -> None:
+        self._engine, self._note_error = engine, note_error
+        self._scaler_patches = Patches()
+        self._patches: dict[Optimizer, Patches] = {}
+        self._scalers: list[GradScaler] = []
+        self._bypassing: tuple[PendingUpdate, list[Tensor | None]] | None = None
+        self._active = False
+        self.framework_scales = False  # the running call of `scale` is the framework's, which reports its backward
+        engine.on_scaler = self.adopt_scaler
+
+    def arm(self, active: bool) -> None:
+        self._active = self._scaler_patches.active = active
+        for patches in self._patches.values():
+            patches.active = active
+
+    def remove(self) -> None:
+        self.arm(False)
+        for patches in (*self._patches.values(), self._scaler_patches):
+            patches.undo()
+
+    @uncompiled
+    def wrap_optimizers(self) -> None:
+        """Those that are new, or whose wrapper has been replaced, as a scheduler that is built later does."""
+        optimizers = self._engine.adapter.optimizers
+        for optimizer, patches in list(self._patches.items()):
+            if optimizer not in optimizers or not patches.wraps(optimizer, "step"):
+                self._patches.pop(optimizer).undo()
+        for optimizer in optimizers:
+            if optimizer not in self._patches:
+                patches = self._patches[optimizer] = Patches()
+                patches.wrap(optimizer, "step", partial(self._optimizer_step, optimizer))
+                with contextlib.suppress(AttributeError):  # one that never called `Optimizer.__init__` has no hooks
+                    patches.on_undo(optimizer.register_step_pre_hook(self._before_bypass).remove)
+                    patches.on_undo(optimizer.register_step_post_hook(self._after_bypass).remove)
+
+    def adopt_scaler(self, scaler: GradScaler) -> None:
+        if scaler.is_enabled() and not any(scaler is known for known in self._scalers):
+            self._scalers.append(scaler)
+            self._scaler_patches.wrap(scaler, "scale", partial(self._scale, scaler))
+            self._scaler_patches.wrap(scaler, "unscale_", partial(self._unscale, scaler))
+            self._scaler_patches.wrap(scaler, "step", partial(self._scaler_step, scaler))
+            self._scaler_patches.wrap(scaler, "update", partial(self._update_scale, scaler))
+
+    @transparent
+    def perform(self, update: PendingUpdate | None, step: Original, /, *args: Any, **kwargs: Any) -> Any:
+        """Run the call that an update belongs to. None if it ends in a `Veto`."""
+        if update is None:
+            return step(*args, **kwargs)
+        completed, result = False, None
+        try:
+            result = step(*args, **kwargs)
+            completed = True
+        except Veto:
+            completed = True
+        except Exception as error:
+            self._note_error(error)
+            raise
+        finally:
+            self._engine.end_update(update, completed=completed)
+        return result
+
+    @transparent
+    def perform_with(self, update: PendingUpdate, closure: Original, step: Callable[[Original], Any]) -> Any:
+        """Like `perform`, for a caller who expects the closure's result, also from a step that was cancelled."""
+        results = []
+
+        @transparent
+        def recording(*args: Any, **kwargs: Any) -> Any:
+            results.append(closure(*args, **kwargs))
+            return results[-1]
+
+        result = self.perform(update, step, recording)
+        return results[0] if update.vetoed and results else result
+
+    @transparent
+    def check(self, update: PendingUpdate) -> None:
+        self._engine.measure(update)
+        self._engine.decide(update)
+
+    @staticmethod
+    @transparent
+    def cancel_if_vetoed(update: PendingUpdate) -> None:
+        if update.vetoed and update.scaler is None:  # a scaler must take its own step, to keep its record
+            torch_private.count_as_stepped(update.optimizer)
+            raise Veto
+
+    @transparent
+    def _optimizer_step(self, optimizer: Optimizer, original: Original, *args: Any, **kwargs: Any) -> Any:
+        if (update := self._engine.begin_update(optimizer, None)) is None:
+            return original(*args, **kwargs)
+        name = "closure" if "closure" in kwargs else None
+        closure = kwargs[name] if name else args[0] if args else None
+        if not callable(closure):
+            return self.perform(update, self._checked, update, original, *args, **kwargs)
+
+        @transparent
+        def step(recording: Original) -> Any:
+            checked = partial(self._then_checked, update, recording)
+            return original(*args, **kwargs | {name: checked}) if name else original(checked, *args[1:], **kwargs)
+
+        return self.perform_with(update, closure, step)
+
+    @transparent
+    def _checked(self, update: PendingUpdate, step: Original, /, *args: Any, **kwargs: Any) -> Any:
+        self.check(update)
+        self.cancel_if_vetoed(update)
+        return step(*args, **kwargs)
+
+    @transparent
+    def _then_checked(self, update: PendingUpdate, closure: Original, /, *args: Any, **kwargs: Any) -> Any:
+        result = closure(*args, **kwargs)
+        return self._checked(update, lambda: result)
+
+    def _before_bypass(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """A step that came past the wrapper. A hook cannot cancel it, but torch's own sit out one with no gradients."""
+        if torch.compiler.is_dynamo_compiling() or not self._active or self._engine.update is not None:
+            return
+        if any(map(callable, (*args[1:], *kwargs.values()))):
+            return  # its gradients are yet to be computed
+        sits_out = type(optimizer).__module__.startswith("torch.optim.")
+        if (update := self._engine.begin_update(optimizer, None, can_veto=sits_out)) is not None:
+            try:
+                self.check(update)
+            except BaseException:
+                self._engine.end_update(update, completed=False)
+                raise
+            self._bypassing = update, [parameter.grad for parameter in update.parameters]
+            for parameter in update.parameters if update.vetoed else ():
+                parameter.grad = None
+
+    def _after_bypass(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not torch.compiler.is_dynamo_compiling() and self._bypassing and self._bypassing[0].optimizer is optimizer:
+            (update, gradients), self._bypassing = self._bypassing, None
+            for parameter, gradient in zip(update.parameters, gradients, strict=True) if update.vetoed else ():
+                parameter.grad = gradient
+            self._engine.end_update(update, completed=True)
+
+    @transparent
+    def _scale(self, scaler: GradScaler, original: Original, outputs: Any) -> Any:
+        scaled = original(outputs)
+        if not self.framework_scales or self._engine.follower.tracer is not None:
+            self._note_scaled(scaler, outputs, scaled)
+        return scaled
+
+    @uncompiled
+    def _note_scaled(self, scaler: GradScaler, losses: Any, scaled: Any) -> None:
+        engine, roots = self._engine, [tensor for tensor in tensors_in(scaled) if tensor.requires_grad]
+        for root in roots:
+            engine.announce("on_scale", root)
+        if self.framework_scales:
+            return
+        ended = partial(engine.notify, Check.after_scaled_backward, scaler, engine.site(always=True))
+
+        # The user will call backward on these directly, so learn of it from inside the graph.
+        def begins(_: Tensor) -> None:
+            engine.notify(Check.before_scaled_backward)
+            engine.supervisor.attempt("the scaler's ledger", torch_private.after_backward, ended)
+
+        for loss in tensors_in(losses):
+            engine.note_loss(loss)
+        for root in roots:
+            root.register_hook(begins)
+
+    @transparent
+    def _unscale(self, scaler: GradScaler, original: Original, optimizer: Optimizer) -> Any:
+        engine = self._engine
+        engine.notify(Check.before_unscale, scaler, optimizer, engine.site(always=True))
+        result = original(optimizer)
+        engine.after_unscale(scaler, optimizer)
+        return result
+
+    @transparent
+    def _scaler_step(
+        self, scaler: GradScaler, original: Original, optimizer: Optimizer, *args: Any, **kwargs: Any
+    ) -> Any:
+        update = self._engine.begin_update(optimizer, scaler)
+        return self.perform(update, self._step_unless_vetoed, update is not None, original, optimizer, *args, **kwargs)
+
+    @transparent
+    def _step_unless_vetoed(
+        self, unchecked: bool, step: Original, optimizer: Optimizer, *args: Any, **kwargs: Any
+    ) -> Any:
+        update = self._engine.update
+        if update is not None and unchecked:
+            self.check(update)
+        if update is None or not update.vetoed:
+            return step(optimizer, *args, **kwargs)
+        torch_private.count_as_stepped(update.optimizer)
+        with Patches() as patches:
+            patches.set(update.optimizer, "step", do_nothing)
+            if optimizer is not update.optimizer:
+                patches.set(optimizer, "step", do_nothing)
+            return step(optimizer, *args, **kwargs)
+
+    @transparent
+    def _update_scale(self, scaler: GradScaler, original: Original, *args: Any, **kwargs: Any) -> Any:
+        engine = self._engine
+        site = engine.site(always=engine.update is None)
+        engine.notify(Check.before_scale_update, site)
+        result = original(*args, **kwargs)
+        engine.after_scale_update(scaler, site)
+        return result

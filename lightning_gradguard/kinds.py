@@ -1,0 +1,44 @@
+"""The kinds of fault, one row each. A kind's page is `report/kinds/<name>.md`."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+Family = Literal["nonfinite", "autograd", "scaler", "guard"]
+Severity = Literal["info", "warning", "error"]
+
+
+class Kind(NamedTuple):
+    """What the control path needs to know of a kind."""
+
+    family: Family  # which callback reports it
+    severity: Severity  # the gravest that it can have
+    # Whether dropping the update cures it: "in buffers" if only buffers hold it, "on request" with `skip_spikes`.
+    cured_by_skip: Literal["yes", "no", "in buffers", "on request"]
+
+
+INTERNAL = "internal_error"
+
+KINDS = {
+    "nonfinite_input": Kind("nonfinite", "error", "yes"),
+    "nonfinite_forward": Kind("nonfinite", "error", "yes"),
+    "nonfinite_backward": Kind("nonfinite", "error", "yes"),
+    "nonfinite_state": Kind("nonfinite", "error", "in buffers"),
+    "gradient_spike": Kind("nonfinite", "warning", "on request"),
+    "inplace_conflict": Kind("autograd", "error", "no"),
+    "graph_cut": Kind("autograd", "error", "no"),
+    "graph_freed": Kind("autograd", "error", "no"),
+    "unused_parameters": Kind("autograd", "error", "no"),
+    "unoptimized_parameters": Kind("autograd", "warning", "no"),
+    "optimizer_without_gradients": Kind("scaler", "error", "no"),
+    "scaler_misuse": Kind("scaler", "error", "no"),
+    "scale_collapse": Kind("scaler", "error", "no"),
+    INTERNAL: Kind("guard", "warning", "no"),
+}
+
+# The kinds that a non-finite loss or gradient can turn out to be.
+VALUE_KINDS = tuple(name for name, kind in KINDS.items() if (kind.family, kind.cured_by_skip) == ("nonfinite", "yes"))
+
+
+def kinds_in(*families: Family) -> tuple[str, ...]:
+    return tuple(name for name, kind in KINDS.items() if kind.family in families)

@@ -1,0 +1,147 @@
+"""Taking the snapshot before each step.
+
+Copying everything on every step is too dear. On an inspected step, the recorder compares all reachable state before
+and after; from then on it copies only what it has seen change.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from lightning_gradguard.monitor.module_index import BufferSlot
+from lightning_gradguard.replay.object_snapshot import Holder, ObjectSnapshot, global_generators, holders_of
+from lightning_gradguard.replay.reachable import ROUTINE, Reachable, reachable
+from lightning_gradguard.replay.replayable import Replayable
+from lightning_gradguard.replay.step import SMALL_FIELD, ArrayCopier, Context, KeptArguments, State, Step, TensorCopies
+from lightning_gradguard.support import torch_private
+from lightning_gradguard.support.devices import device_rng_state
+from lightning_gradguard.support.tensors import size_of, values_of
+
+_SMALL_BUFFER = 2**14  # elements
+
+
+class Recorder:
+    """Makes each step's `KeptArguments`, `State` and `Context`. The first two take a third of ``budget`` at most."""
+
+    def __init__(self, host: Replayable, budget: int) -> None:
+        self._host, self._room = host, budget // 3
+        self._changing: dict[object, Holder] = {}
+        self._changing_tensors: set[int] = set()
+        self._holders: list[Holder] = []
+        self._growing: list[Holder] = []
+        self._tensors: list[Tensor] = []
+        self._slots = host.module_index.buffer_slots
+        self._copied_slots: list[int] = []
+        self._holders_size = 0
+        self._replaced_size = 0  # of the tensors that a step replaces, and that its snapshot then keeps alive
+        self._writes_to_batch: bool | None = None  # not known before the first step
+        self._generator = holders_of([torch.default_generator])
+        self._global_rng_state = ObjectSnapshot(())
+        self._inspection: tuple[ObjectSnapshot, list[tuple[Tensor, int]]] | None = None
+        self._spare: TensorCopies | None = None
+        self.copied_buffers: list[BufferSlot] = []
+
+    def survey(self) -> Reachable:
+        return reachable(self._host.stateful(), self._host.module_index.ownership)
+
+    def inspect(self, found: Reachable) -> None:
+        """Compare everything before and after the next step."""
+        # A metric's state is large, changes in every step, and does not feed the loss.
+        metrics = tuple(f"{name}." for name, module in self._host.module_index.modules if isinstance(module, Metric))
+        tensors = [
+            tensor
+            for path, tensor in found.tensors.values()
+            if not isinstance(tensor, nn.Parameter) and not path.startswith(metrics) and values_of(tensor) is tensor
+        ]
+        holders = [*found.holders, *global_generators()]
+        self._changing = {holder.key: holder for holder in holders if holder.key in self._changing}
+        self._changing_tensors &= {id(tensor) for tensor in tensors}
+        self._global_rng_state = ObjectSnapshot(global_generators())
+        self._inspection = ObjectSnapshot(holders), [(tensor, torch_private.version(tensor)) for tensor in tensors]
+        self._plan(tensors)
+
+    def keep_state(self, step: Step) -> None:
+        host, slots, spare, self._spare = self._host, self._slots, self._spare, None
+        parameters = () if host.automatic else host.module_index.parameters.values()
+        step.context = Context(
+            ObjectSnapshot(self._generator),
+            self._global_rng_state,
+            device_rng_state(host.device),
+            [(parameter, parameter.requires_grad) for parameter in parameters],
+            host.automatic or torch.is_grad_enabled(),
+        )
+        buffers = [registry.get(key) for _, registry, key in slots]
+        tensors = [buffer for index in self._copied_slots if (buffer := buffers[index]) is not None] + self._tensors
+        copies = TensorCopies(tensors, spare)
+        if self._inspection is None:
+            # A list that grows with the run is dropped when it gets long, and not at the next inspection.
+            holders, size = list(self._holders), self._holders_size
+            for holder in self._growing:
+                if (more := holder.size) <= ROUTINE.largest and size + more <= ROUTINE.total:
+                    holders.append(holder)
+                    size += more
+            objects = ObjectSnapshot(holders)
+        else:
+            objects, size = self._inspection[0], sum(holder.size for holder in self._inspection[0].holders())
+        step.state = State(objects, buffers, slots, copies, copies.size + size + self._replaced_size)
+
+    def keep_arguments(self, step: Step, arguments: tuple[Any, ...]) -> None:
+        # A large field is copied only while steps may be writing to their batch.
+        largest = SMALL_FIELD if self._writes_to_batch is False else self._room
+        step.arguments = KeptArguments(arguments, ArrayCopier(largest, self._room))
+
+    def end(self, step: Step) -> None:
+        self._writes_to_batch = bool(self._writes_to_batch) or (
+            step.arguments is not None and step.arguments.were_altered
+        )
+        if self._inspection is not None:
+            (before, versions), self._inspection = self._inspection, None
+            differences = before.differences()
+            self._changing.update((holder.key, holder) for holder, _ in differences)
+            self._changing_tensors.update(id(t) for t, version in versions if torch_private.version(t) != version)
+            self._replaced_size = sum(_replaced_size(holder, saved) for holder, saved in differences)
+            self._plan([tensor for tensor, _ in versions])
+
+    def recycle(self, state: State) -> None:
+        """No step needs this any more, so the next one can use its memory."""
+        self._spare = state.copies
+
+    def _plan(self, tensors: list[Tensor]) -> None:
+        index = self._host.module_index
+        # The user's own modules are cheap to copy, and may begin to change an attribute at any time.
+        own = [vars(m) for _, m in index.modules if m is index.module or index.ownership.owns_type(type(m))]
+        self._holders = holders_of(own)
+        keys = {holder.key for holder in self._holders}
+        self._growing = [holder for key, holder in self._changing.items() if key not in keys]
+        self._holders_size = sum(holder.size for holder in self._holders)
+
+        buffers = [registry.get(key) for _, registry, key in index.buffer_slots]
+        registered = {id(buffer): buffer for buffer in buffers if buffer is not None and values_of(buffer) is buffer}
+        others = [tensor for tensor in tensors if id(tensor) not in registered]
+        wanted = [
+            tensor
+            for group, if_small in ((registered.values(), True), (others, self._inspection is not None))
+            for tensor in group
+            if id(tensor) in self._changing_tensors or (if_small and tensor.numel() <= _SMALL_BUFFER)
+        ]
+        chosen, room = set[int](), self._room
+        for tensor in sorted(wanted, key=size_of):
+            if (room := room - size_of(tensor)) >= 0:
+                chosen.add(id(tensor))
+        self._slots = index.buffer_slots
+        self._copied_slots = [position for position, buffer in enumerate(buffers) if id(buffer) in chosen]
+        self.copied_buffers = [index.buffer_slots[position] for position in self._copied_slots]
+        self._tensors = [tensor for tensor in others if id(tensor) in chosen]
+
+
+def _replaced_size(holder: Holder, saved: object) -> int:
+    def tensors(copy: Any) -> dict[int, Tensor]:
+        items = copy.values() if type(copy) is dict else copy if type(copy) is list else [copy]
+        return {id(item): item for item in items if issubclass(type(item), Tensor)}
+
+    present = tensors(holder.kind.save(holder.target))
+    return sum(size_of(tensor) for key, tensor in tensors(saved).items() if key not in present)

@@ -1,0 +1,100 @@
+"""The way in to replays: whether a step can be run again, and searches that are bounded in time and may fail."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from lightning_gradguard.options import Policy
+from lightning_gradguard.replay.collectives import Gather
+from lightning_gradguard.replay.deadline import Deadline
+from lightning_gradguard.replay.replayable import Moment, Replayable
+from lightning_gradguard.replay.sandbox import Sandbox
+from lightning_gradguard.replay.step import Step
+from lightning_gradguard.replay.step_buffer import StepBuffer
+from lightning_gradguard.support import signals, words
+from lightning_gradguard.trace.assignments import Assignments
+from lightning_gradguard.trace.stack import Locator
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+_FREE_FAILURES = 3  # after these, a kind's search is tried at doubling intervals
+
+
+class Replayer:
+    """Runs the kept steps again for a check. ``on_failure`` hears of each search that could not finish."""
+
+    def __init__(
+        self,
+        host: Replayable,
+        policy: Policy,
+        gather_for: Callable[[Moment], Gather | None],
+        on_failure: Callable[[Exception], None],
+    ) -> None:
+        self.host, self.module_index = host, host.module_index
+        self.locator = Locator(host.module_index)
+        self.kept = StepBuffer(host)
+        self.sandbox = Sandbox(host, self.kept.budget, gather_for)
+        self.open = self.sandbox.open
+        self.failure: str | None = None  # why the last search was cut short
+        self._policy, self._on_failure = policy, on_failure
+        self._failures: Counter[str] = Counter()
+
+    @property
+    def never(self) -> str | None:
+        """Why no step of this fit can be run again, if none can."""
+        return self.host.unreplayable if self._policy.replays else "`replay=False` forbids running the step again"
+
+    def why_not(self, step: Step | None, *, together: bool = False) -> str | None:
+        """``together`` says that all ranks are about to replay."""
+        if self.never is not None:
+            return self.never
+        if self.host.sharded and not together:
+            return "sharded ranks can only replay all together"
+        if step is not None and step.evicted:
+            return f"its batch was given up, to hold less than {self.kept.budget.healthy / 2**20:.0f} MiB"
+        if step is None or step.arguments is None or step.state is None:
+            return "no snapshot of the step was kept"
+        altered = step.arguments.were_altered and not self.host.sharded
+        return "the step overwrote a large batch tensor before it could be copied" if altered else None
+
+    def may_test_suspicion(self, step: Step | None) -> bool:
+        """Where nothing has failed, a replay is not worth using up an iterator or a queue."""
+        return self.why_not(step) is None and not self.kept.recorder.survey().streams
+
+    def assignments(self) -> Assignments:
+        """What the user's modules and callbacks write to while they train."""
+        owners = [*(module for _, module in self.module_index.modules), *self.host.stateful().values()]
+        return Assignments(owners, self.module_index.ownership)
+
+    def search(self, kind: str, search: Callable[_P, _R], *args: _P.args, **kwargs: _P.kwargs) -> _R | None:
+        """Run a search under the time limit of its kind; None if it fails."""
+        if self._failures[kind] >= _FREE_FAILURES and self._failures[kind].bit_count() != 1:
+            self._failures[kind] += 1
+            self.failure = "earlier diagnoses did not finish, so this one was not tried"
+            return None
+        self.sandbox.deadline, self.failure = Deadline(self._policy.options(kind).time_limit), None
+        try:
+            with signals.held():
+                self.module_index.refresh()
+                result = search(*args, **kwargs)
+        except Exception as error:
+            self._failures[kind] += 1
+            self.failure = f"the diagnosis did not finish: {words.first_line(error)}"
+            self._on_failure(error)
+            return None
+        del self._failures[kind]
+        return result
+
+    @staticmethod
+    def experiment() -> contextlib.AbstractContextManager[None]:
+        """Around a replay that can only add to a finding, and whose failure must not lose it."""
+        return contextlib.suppress(Exception)
+
+    def take_side_effects(self) -> list[str]:
+        """What the replays since the last call may have left changed."""
+        names, self.sandbox.not_put_back = list(self.sandbox.not_put_back), {}
+        return names

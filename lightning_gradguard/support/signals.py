@@ -1,0 +1,37 @@
+"""Making signal handlers wait. One that ran inside a replay would see a rewound model and a muted Trainer."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from types import FrameType
+
+_waiting: dict[int, FrameType | None] | None = None  # only the main thread uses it
+
+
+def is_interrupted() -> bool:
+    """Whether a Ctrl-C is waiting."""
+    return _waiting is not None and signal.SIGINT in _waiting
+
+
+@contextlib.contextmanager
+def held() -> Iterator[None]:
+    """Run Python's signal handlers when the outermost such block ends, and not inside it."""
+    global _waiting
+    if _waiting is not None or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    waiting = _waiting = {}
+    handlers = {int(n): handler for n in signal.valid_signals() if callable(handler := signal.getsignal(n))}
+    try:
+        for number in handlers:
+            signal.signal(number, waiting.__setitem__)
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        _waiting = None
+        for received, frame in waiting.items():
+            handlers[received](received, frame)
