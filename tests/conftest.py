@@ -6,6 +6,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import pytest
 import torch
 
+from lightning_gradguard.support.torch_private import anything_compiled
 from tests.harness import DEVICE
 
 for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
@@ -27,3 +28,6 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("GRADGUARD", raising=False)
     torch.manual_seed(0)
+    yield
+    if anything_compiled():  # the guard follows no live step after that
+        torch.compiler.reset()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import lightning as L
 import torch
+from hypothesis import HealthCheck, Phase, settings
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader
@@ -15,6 +16,14 @@ from torch.utils.data import DataLoader
 from lightning_gradguard import GradGuard
 
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+SEEDED = settings(
+    max_examples=20,
+    phases=[Phase.generate],
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 FIXED_SCALE = {"init_scale": 64.0, "backoff_factor": 1 - 1e-12}  # too close to 1 to move an fp32 scale
 
@@ -96,18 +105,21 @@ class Outcome:
         return [finding for finding in self.guard.findings if finding.severity != "info"]
 
     def only(self, kind, severity=None):
-        """The one alarm, which must be of this kind, and whose line, if it has one, must be marked `# origin`."""
-        assert [finding.kind for finding in self.alarms] == [kind], self.describe()
-        finding = self.alarms[0]
-        assert severity in (None, finding.severity), self.describe()
-        if finding.origin is not None and finding.origin.line is not None:
-            assert "# origin" in line_of(finding.origin), self.describe()
+        """The one alarm, which must be of this kind and name no line."""
+        finding = self._alarm(kind, severity)
+        assert finding.origin is None or finding.origin.line is None, self.describe()
         return finding
 
     def located(self, kind, severity=None):
-        finding = self.only(kind, severity)
-        assert finding.origin is not None and finding.origin.line is not None, self.describe()
+        """The one alarm, which must be of this kind and name a line that is marked `# origin`."""
+        finding = self._alarm(kind, severity)
+        assert finding.origin is not None and "# origin" in line_of(finding.origin), self.describe()
         return finding
+
+    def _alarm(self, kind, severity):
+        assert [finding.kind for finding in self.alarms] == [kind], self.describe()
+        assert severity in (None, self.alarms[0].severity), self.describe()
+        return self.alarms[0]
 
     def assert_silent(self):
         assert self.error is None and not self.alarms, self.describe()
@@ -141,13 +153,20 @@ def fit(model, data=None, guard=None, callbacks=(), ckpt_path=None, **options):
     return Outcome(model, trainer, guard, error)
 
 
+def tensors_by_path(path, value):
+    if torch.is_tensor(value):
+        yield path, value
+    elif isinstance(value, dict | list):
+        for position, (key, item) in enumerate(value.items() if isinstance(value, dict) else enumerate(value)):
+            yield from tensors_by_path(f"{path}.{key if isinstance(key, str | int) else position}", item)
+
+
 def state_of(outcome):
     """Weights, buffers and optimizer state, as bytes."""
     state = dict(outcome.model.state_dict())
     for number, optimizer in enumerate(outcome.trainer.optimizers):
-        for index, values in optimizer.state_dict()["state"].items():
-            state |= {f"{number}.{index}.{key}": value for key, value in values.items() if torch.is_tensor(value)}
-    return {key: value.cpu().reshape(-1).view(torch.uint8).numpy().tobytes() for key, value in state.items()}
+        state |= dict(tensors_by_path(str(number), optimizer.state_dict()))
+    return {key: value.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes() for key, value in state.items()}
 
 
 def is_finite(model):
@@ -159,8 +178,8 @@ def twice(build, data=None, guard=None, **options):
     outcomes = []
     for each in (False, guard):
         L.seed_everything(0, verbose=False)
-        settings = {name: value() if callable(value) else value for name, value in options.items()}
-        outcome = fit(build(), data() if callable(data) else data, each, **settings)
+        chosen = {name: value() if callable(value) else value for name, value in options.items()}
+        outcome = fit(build(), data() if callable(data) else data, each, **chosen)
         on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
         outcome.random_state = torch.cat([torch.get_rng_state(), *on_gpu]).tolist()
         outcomes.append(outcome)

@@ -28,4 +28,5 @@ def test_broken_program_is_diagnosed(case):
 def test_healthy_program_is_untouched(case):
     outcome = run(case, fixed=True, tool=GUARD, device=DEVICE)
     print(outcome.output)
+    assert all(ending.calls for ending in outcome.endings)
     assert list(healthy_problems(outcome, run(case, fixed=True, tool=None, device=DEVICE))) == []

@@ -138,9 +138,12 @@ def test_no_compilation_and_no_graph_is_added(manual):
         assert outcome.error is None and not (guard and guard.findings)
         outcome.model, breaks = model, sum(counters["graph_break"].values())
         torch.compiler.reset()
-        return graphs, state_of(outcome), 0 if manual else breaks
+        return graphs, state_of(outcome), breaks
 
-    assert run(GradGuard()) == run(False)
+    (*guarded, guarded_breaks), (*plain, plain_breaks) = run(GradGuard()), run(False)
+    assert guarded == plain and plain[0]
+    # A manual step breaks at Lightning's calls anyway. Tracing on into the guard's wrappers would add to that.
+    assert guarded_breaks <= plain_breaks if manual else guarded_breaks == plain_breaks
 
 
 def test_traced_ops_of_one_call_share_their_frames():

@@ -5,11 +5,11 @@ import runpy
 from pathlib import Path
 
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from tests.harness import Model, batches, fit, has_related
+from tests.harness import SEEDED, Model, batches, fit, has_related
 
 SOUND = [
     "{new} = {a}.tanh()",
@@ -46,9 +46,6 @@ CUTS = ["{a}.detach()", "({a} > 0).float()", "x * {a}.sum().item()", "x.new_tens
 
 index = st.integers(0, 100)
 chains = st.lists(st.tuples(st.sampled_from(SOUND), index, index), max_size=6)
-seeded = settings(
-    max_examples=20, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
 _programs = itertools.count()
 
 
@@ -75,22 +72,22 @@ def train(before, planted, after, *, bypass=True):
     return fit(Model(runpy.run_path(str(path))["step"], net=nn.Linear(4, 4), mix=nn.Linear(4, 4)), data)
 
 
-@seeded
+@SEEDED
 @given(chains, st.sampled_from(sorted(NONFINITE)), chains)
 def test_planted_nan_comes_back(before, fault, after):
     kind, op = NONFINITE[fault]
     finding = train(before, [fault + "  # origin"], after).located(kind)
     assert (finding.origin.op, finding.batch_idx) == (op, 2)
-    assert finding.samples in ((), (5,))
+    assert finding.samples == (5,)
 
 
-@seeded
+@SEEDED
 @given(chains, chains)
 def test_no_fault_gets_silence(before, after):
     train(before, ["{new} = {a} * gate"], after).assert_silent()
 
 
-@seeded
+@SEEDED
 @given(chains, st.sampled_from(WRITES), chains)
 def test_planted_write_comes_back(before, write, after):
     planted = [
@@ -102,7 +99,7 @@ def test_planted_write_comes_back(before, write, after):
     assert has_related(train(before, planted, after).located("inplace_conflict"))
 
 
-@seeded
+@SEEDED
 @given(chains, st.sampled_from(CUTS), chains)
 def test_planted_cut_comes_back(before, cut, after):
     outcome = train(before, ["{new} = " + cut + "  # origin"], after)

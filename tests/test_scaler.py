@@ -28,8 +28,8 @@ def backward(model, batch):
     return optimizer
 
 
-def raised(outcome, kind, message):
-    finding = outcome.only(kind, "error")
+def raised(outcome, kind, message, *, line=True):
+    finding = (outcome.located if line else outcome.only)(kind, "error")
     assert message in str(outcome.error) and kind in outcome.error.__notes__[0]
     return finding
 
@@ -44,7 +44,7 @@ class TestNoInfChecks:
 
     def test_optimizer_that_the_loss_does_not_reach(self, optimizer, message):
         model = Model(optimizers=lambda m: optimizer(m.spare), spare=nn.Linear(1, 1))
-        finding = raised(fit(model, **fp16()), "optimizer_without_gradients", message)
+        finding = raised(fit(model, **fp16()), "optimizer_without_gradients", message, line=False)
         assert (finding.evidence["reason"], finding.optimizer, finding.origin) == ("unreached", 0, None)
 
     def test_gradients_cleared_after_backward(self, optimizer, message):
@@ -58,7 +58,10 @@ class TestNoInfChecks:
 
     def test_stale_parameters(self, optimizer, message):
         model = Model(optimizers=lambda m: optimizer(copy.deepcopy(m.net)))
-        assert raised(fit(model, **fp16()), "optimizer_without_gradients", message).evidence["reason"] == "stale"
+        assert (
+            raised(fit(model, **fp16()), "optimizer_without_gradients", message, line=False).evidence["reason"]
+            == "stale"
+        )
 
 
 def test_fused_optimizers_gradients_cleared_before_its_step():
@@ -139,7 +142,7 @@ def test_caught_error_leaves_the_step_unfinished():
 
 
 def test_trainable_half_weights():
-    finding = raised(fit(Model().half(), **fp16()), "scaler_misuse", "unscale FP16")
+    finding = raised(fit(Model().half(), **fp16()), "scaler_misuse", "unscale FP16", line=False)
     assert finding.parameters == ("net.weight", "net.bias")
 
 

@@ -1,6 +1,9 @@
 """The package's shape: one direction of imports, and private names that are each in one place and still exist."""
 
 import ast
+import graphlib
+import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -10,6 +13,7 @@ from torch import nn
 
 import lightning_gradguard
 from lightning_gradguard.frontends.lightning import lightning_private
+from lightning_gradguard.kinds import KINDS
 from lightning_gradguard.replay.replayable import Moment
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.patches import Patches
@@ -17,7 +21,19 @@ from tests.harness import Model, fit
 
 PACKAGE = Path(lightning_gradguard.__file__).parent
 LAYERS = ["kinds", "finding", "serialization", "options", "support", "monitor", "trace", "replay", "distributed"]
-LAYERS += ["report", "repro", "core", "checks", "engine", "frontends", "callbacks", "environment", "cli", "__main__", "__init__"]
+LAYERS += [
+    "report",
+    "repro",
+    "core",
+    "checks",
+    "engine",
+    "frontends",
+    "callbacks",
+    "environment",
+    "cli",
+    "__main__",
+    "__init__",
+]
 
 
 def imports(path):
@@ -36,6 +52,38 @@ def test_imports_go_one_way():
                 assert LAYERS.index(rest[0]) <= LAYERS.index(layer), path
             assert layer == "frontends" or top not in ("lightning", "pytorch_lightning"), path
             assert top != "torch" or path.name == "torch_private.py" or not any(n.startswith("_") for n in rest), path
+
+
+def test_no_module_imports_itself_by_any_route():
+    modules = {
+        ".".join(p.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): p
+        for p in PACKAGE.rglob("*.py")
+    }
+    graph = {
+        module: {name if name in modules else name.rpartition(".")[0] for name in imports(path)} & modules.keys()
+        for module, path in modules.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(modules)
+
+
+def test_engine_names_no_kind():
+    names = [
+        "engine.py",
+        *(f"core/{name}.py" for name in ("control", "decide", "dispatch", "explanations", "responder")),
+    ]
+    assert [(name, kind) for name in names for kind in KINDS if kind in (PACKAGE / name).read_text()] == []
+
+
+def test_every_class_says_what_it_is_for():
+    nodes = [(path, node) for path in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    assert [(p.name, n.name) for p, n in nodes if isinstance(n, ast.ClassDef) and not ast.get_docstring(n)] == []
+
+
+def test_every_imported_package_is_declared():
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    declared = {requirement.partition(">=")[0] for requirement in project["dependencies"] if ">=" in requirement}
+    imported = {name.partition(".")[0] for path in PACKAGE.rglob("*.py") for name in imports(path)}
+    assert imported - sys.stdlib_module_names - {"lightning_gradguard"} == declared
 
 
 def test_public_surface():

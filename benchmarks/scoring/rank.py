@@ -43,6 +43,7 @@ class Ending:
     explained: bool = False  # the error is the guard's own, or carries a note
     finite: bool = False
     fingerprint: str | None = None  # of the final weights, buffers and random states
+    calls: int = 0  # of `training_step`, until the last batch had ended
 
 
 def train(job: Job, rank: int) -> None:
@@ -52,7 +53,9 @@ def train(job: Job, rank: int) -> None:
         pl.seed_everything(0, verbose=False)
         module, loader, options = importlib.import_module(Path(PROGRAM_FILE).stem).build(job.fixed)
         masks = _infinite_buffers(module)
-        _trainer(job, options).fit(module, loader)
+        trainer = _trainer(job, options)
+        _count_steps(trainer, ending)
+        trainer.fit(module, loader)
     except BaseException as error:
         traceback.print_exc()
         by_guard = isinstance(error, GradGuardError)
@@ -67,6 +70,20 @@ def train(job: Job, rank: int) -> None:
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)  # an orderly exit could wait for a process group whose peer has gone
+
+
+def _count_steps(trainer: pl.Trainer, ending: Ending) -> None:
+    """Through the context that each live or replayed step runs in. A wrapper of the step would be compiled with it."""
+    plugin, calls = trainer.precision_plugin, 0
+    context = plugin.train_step_context
+
+    def counted() -> Any:
+        nonlocal calls
+        calls += 1
+        return context()
+
+    plugin.train_step_context = counted
+    trainer.callbacks.append(pl.callbacks.LambdaCallback(on_train_epoch_end=lambda *_: setattr(ending, "calls", calls)))
 
 
 def _enter(job: Job, rank: int) -> None:

@@ -44,6 +44,8 @@ def healthy_problems(outcome: Outcome, unguarded: Outcome) -> Iterator[str]:
     yield from (f"a false {alarm['kind']} alarm" for alarm in outcome.alarms)
     if [ending.fingerprint for ending in outcome.endings] != [ending.fingerprint for ending in unguarded.endings]:
         yield "the final weights or random state differ from an unguarded run's"
+    if [ending.calls for ending in outcome.endings] != [ending.calls for ending in unguarded.endings]:
+        yield "a step was run again while training went on"
     if not outcome.finite:
         yield "the final weights are not finite"
 

@@ -39,6 +39,7 @@ class PendingUpdate:
         self.optimizer, self.index, self.site, self.scaler, self.handle = optimizer, index, site, scaler, handle
         self.borrowed, self.can_veto = borrowed, can_veto
         self.rollback: Rollback | None = None
+        self.moved_first = False  # the optimizer wrote to the weights before it called its closure
         self.vetoed = False
         self.overflowed = False  # on some rank, so that the scaler skips it
         self.evaluations = -1  # of its closure, which a line search or SAM calls more than once
@@ -67,7 +68,7 @@ class PendingUpdate:
     @property
     def is_partly_applied(self) -> bool:
         """Whether the optimizer may have moved the weights already, with no way back."""
-        return self.evaluations > 1 and self.rollback is None
+        return (self.evaluations > 1 or self.moved_first) and self.rollback is None
 
     def include(self, tensors: Sequence[Tensor]) -> slice:
         """Have the norms of other tensors read with the gradients. Returns their place in ``stats.other_norms``."""

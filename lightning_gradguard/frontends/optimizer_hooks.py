@@ -36,6 +36,7 @@ class OptimizerHooks:
         self._patches: dict[Optimizer, Patches] = {}
         self._scalers: list[GradScaler] = []
         self._bypassing: tuple[PendingUpdate, list[Tensor | None]] | None = None
+        self._use_given_gradients: set[int] = set()  # optimizers, by id
         self._active = False
         self.framework_scales = False  # the running call of `scale` is the framework's, which reports its backward
         engine.on_scaler = self.adopt_scaler
@@ -93,16 +94,33 @@ class OptimizerHooks:
 
     @transparent
     def perform_with(self, update: PendingUpdate, closure: Original, step: Callable[[Original], Any]) -> Any:
-        """Like `perform`, for a caller who expects the closure's result, also from a step that was cancelled."""
-        results = []
+        """Like `perform`, for the user's own call of a step with a closure, whose result a cancelled step returns too.
+
+        An optimizer may use the gradients that are there before it calls the closure, as SAM does, or never call it.
+        Once it has been seen to, those gradients are checked first.
+        """
+        results, version = list[object](), self._version_of(update)
 
         @transparent
         def recording(*args: Any, **kwargs: Any) -> Any:
+            update.moved_first |= not results and self._version_of(update) != version
             results.append(closure(*args, **kwargs))
             return results[-1]
 
-        result = self.perform(update, step, recording)
+        if id(update.optimizer) in self._use_given_gradients:
+            result = self.perform(update, self._checked, update, step, recording)
+        else:
+            result = self.perform(update, step, recording)
+        if update.moved_first or not update.evaluations:
+            self._use_given_gradients.add(id(update.optimizer))
         return results[0] if update.vetoed and results else result
+
+    @uncompiled
+    def _version_of(self, update: PendingUpdate) -> int | None:
+        first = [parameter for group in update.optimizer.param_groups[:1] for parameter in group["params"][:1]]
+        return (
+            self._engine.supervisor.attempt("reading the gradients", torch_private.version, *first) if first else None
+        )
 
     @transparent
     def check(self, update: PendingUpdate) -> None:

@@ -65,7 +65,8 @@ class Sandbox:
     def _save_objects(self, present: Reachable, state: State, restore: contextlib.ExitStack) -> set[object]:
         """Returns the keys of those that must be left alone."""
         host = self._host
-        groups = [group for optimizer in (*host.optimizers, *present.optimizers) for group in optimizer.param_groups]
+        optimizers = *host.optimizers, *present.optimizers
+        groups = [part for optimizer in optimizers for part in (vars(optimizer), *optimizer.param_groups)]
         streams = [*global_generators(), *holders_of([torch.default_generator])]
         now = ObjectSnapshot([*present.holders, *streams, *holders_of(groups), *state.objects.holders()])
         spared = shared_with_other_threads(host.module_index.ownership)

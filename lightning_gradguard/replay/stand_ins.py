@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -29,7 +30,8 @@ class StandIns:
 
     def install(self, patches: Patches, optimizers: Iterable[Optimizer], scalers: Iterable[GradScaler]) -> None:
         for optimizer in optimizers:
-            patches.set(optimizer, "step", partial(self.step, optimizer))
+            # A bound method, as a scheduler that the step builds expects.
+            patches.set(optimizer, "step", MethodType(lambda *args, **kwargs: self.step(*args, **kwargs), optimizer))
         for scaler in scalers:
             patches.set(scaler, "scale", self._scale_own)
             patches.set(scaler, "unscale_", self.unscale)

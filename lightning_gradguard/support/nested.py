@@ -30,6 +30,7 @@ DEEPEST = 12
 LONG = 64  # items; a longer container that begins with a plain value is taken to hold nothing else
 
 _MOST_ITEMS = 50_000
+_IN_LIST = re.compile(r"(batch(?:\[[^]]+\]|\.\w+))\[(\d+)\](.*)")
 _CONTAINERS = (OrderedDict, dict, list, tuple, deque)
 _REBUILT = (*_CONTAINERS, defaultdict, SimpleNamespace, object)
 _OPAQUE = (type, ModuleType, FunctionType, MethodType, nn.Module, Dataset, np.generic)
@@ -147,7 +148,7 @@ def batch_size(batch: object) -> int | None:
     """The commonest leading dimension among the batch's fields; None if that does not seem to count its samples."""
     arrays = [(path, array) for path, array in arrays_in(batch) if not getattr(array, "is_nested", False)]
     sizes = Counter(array.shape[0] for _, array in arrays if array.ndim)
-    if not sizes or (len(sizes) > 1 and all(list_position(path) is not None for path, _ in arrays)):
+    if not sizes or (len(sizes) > 1 and _samples_are_items(arrays)):
         return None
     size = int(sizes.most_common(1)[0][0])
     # Vectors of different lengths are the parts of something packed, such as a sparse matrix.
@@ -170,7 +171,17 @@ def has_plain_rows(batch: object) -> bool:
     return len(sizes) == 1
 
 
-def list_position(path: str) -> int | None:
-    """The 3 of ``batch[1][3]['boxes']``: where a field stands in a list inside the batch."""
-    match = re.match(r"batch(?:\[[^]]+\]|\.\w+)\[(\d+)\]", path)
-    return int(match[1]) if match else None
+def sample_of(batch: object, field: str) -> int | None:
+    """The 3 of ``batch[1][3]['boxes']``, if the batch's samples are the items of its lists."""
+    match = _IN_LIST.match(field)
+    return int(match[2]) if match and _samples_are_items(list(arrays_in(batch))) else None
+
+
+def _samples_are_items(arrays: list[tuple[str, Any]]) -> bool:
+    """Whether every array stands in a list inside the batch, and the items of each list are built alike."""
+    lists: defaultdict[str, defaultdict[str, list[object]]] = defaultdict(lambda: defaultdict(list))
+    for path, array in arrays:
+        if (match := _IN_LIST.match(path)) is None:
+            return False
+        lists[match[1]][match[2]].append((match[3], array.ndim, array.dtype))
+    return all(parts == next(iter(items.values())) for items in lists.values() for parts in items.values())

@@ -11,7 +11,7 @@ class MissingName(AttributeError):
     """A private name is gone, and nothing public can stand in for it."""
 
     def __init__(self, name: str) -> None:
-        super().__init__(f"the installed release has no `{name}`", name=name)
+        super().__init__(f"the installed release has no `{name}`", name=name.rpartition(".")[2])
 
 
 @functools.cache

@@ -88,9 +88,10 @@ def overwrite(target: Tensor, source: Tensor) -> None:
             if source.dtype is target.dtype and torch.equal(_bytes_of(target), _bytes_of(source.to(target.device))):
                 return
             once = tuple(slice(None) if stride else slice(1) for stride in target.stride())  # it may be expanded
-            target, source = target[once], source[once]
-        with torch_private.preserve_version(target):
-            target.copy_(source)
+            target.data[once].copy_(source[once])  # `data` has a version counter of its own
+        else:
+            with torch_private.preserve_version(target):
+                target.copy_(source)
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ def variability(stack: Stack, ownership: Ownership, assigned: Collection[str]) -
         if (function := _function_of(frame)) is None:
             result = "variable"
             continue
-        local = {*frame.code.co_varnames, *frame.code.co_cellvars} - set(frame.code.co_varnames[:1])
+        local = {*frame.code.co_varnames, *frame.code.co_cellvars}
         for condition in _conditions(function, frame.position):
             if _may_change(condition, local, assigned):
                 if any(isinstance(node, ast.Mod) for node in ast.walk(condition)):
@@ -88,7 +88,10 @@ def _conditions(function: ast.AST, position: Position) -> Iterator[ast.expr]:
 
 
 def _may_change(condition: ast.expr, local: set[str], assigned: Collection[str]) -> bool:
+    owners = [node.value for node in ast.walk(condition) if isinstance(node, ast.Attribute)]
     for node in ast.walk(condition):
+        if isinstance(node, ast.Name) and node in owners:
+            continue  # such as `self`: it is the attribute that may change
         name = node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
         if name in assigned or _CLOCKS.search(name) or (isinstance(node, ast.Name) and name in local):
             return True

@@ -60,8 +60,8 @@ class Provenance(Observer):
 
     def cause_of(self, *tensors: Tensor) -> Cause | None:
         """The earliest cause among these tensors' non-finite elements, real ones before masks."""
-        spoiled = [values for tensor in tensors if (values := floats_of(tensor)) is not None and not all_finite(values)]
-        labels = [label for values in spoiled for label in self._elements_by_label(values, values)]
+        spoiled = [(t, values) for t in tensors if (values := floats_of(t)) is not None and not all_finite(values)]
+        labels = [label for t, values in spoiled for label in self._elements_by_label(_memory_of(t), values)]
         return self._causes[min(labels, key=self._precedence)] if labels else None
 
     def writer_of(self, tensor: Tensor) -> Op | None:
@@ -101,9 +101,9 @@ class Provenance(Observer):
     def _attribute(self, call: OpCall, spoiled: list[Tensor], before: dict[int, Tensor]) -> None:
         sources: dict[int, dict[int, Tensor]] = {}  # for each label: for each input, the elements that carry it
         for tensor in _read_by(call):
-            values, earlier = floats_of(tensor), floats_of(before.get(id(tensor), tensor))
-            if values is not None and earlier is not None and not all_finite(earlier):
-                for label, elements in self._elements_by_label(values, earlier).items():
+            earlier = floats_of(before.get(id(tensor), tensor))
+            if earlier is not None and not all_finite(earlier):
+                for label, elements in self._elements_by_label(_memory_of(tensor), earlier).items():
                     sources.setdefault(label, {})[id(tensor)] = elements
         ranked = sorted(sources, key=self._precedence)
         reach = Reach(call, before, sources)
@@ -119,7 +119,7 @@ class Provenance(Observer):
                 if call.op not in (path := self._causes[label].path)[-1:]:
                     path.append(call.op)
                 labelled.append((label, elements))
-            self._taints.write(values, labelled, call.op)
+            self._taints.write(_memory_of(output), labelled, call.op)
 
     def _share_out(
         self, output: Tensor, values: Tensor, ranked: list[int], reach: Reach
@@ -247,6 +247,12 @@ class Provenance(Observer):
     def _precedence(self, label: int) -> tuple[bool, bool, int]:
         cause = self._causes[label]
         return cause.is_mask, cause.how == "received", label
+
+
+def _memory_of(tensor: Tensor) -> Tensor:
+    """What labels are kept by. For float8, `floats_of` gives only a copy."""
+    values = values_of(tensor)
+    return tensor if values is None else values
 
 
 def _read_by(call: OpCall) -> list[Tensor]:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_gradguard.support.tensors import values_of
+from lightning_gradguard.support.tensors import floats_of, values_of
 from lightning_gradguard.trace.tracer import OpCall
 
 # Tagged as pointwise, but each output element reads only one of the inputs.
@@ -48,7 +48,9 @@ class Reach:
         if "linalg" in self._call.op.name or (swamped and self._call.op.name not in _SELECTING):
             return None  # stand-in values would decide the outcome, and may well make a singular matrix
         rerun = self._rerun(output, ())
-        return None if rerun is None else (rerun.isnan() & output.isnan()) | (rerun.isinf() & (rerun == output))
+        if rerun is None or (values := floats_of(output)) is None:
+            return None
+        return (rerun.isnan() & values.isnan()) | (rerun.isinf() & (rerun == values))
 
     def _rerun(self, output: Tensor, keep: Collection[int]) -> Tensor | None:
         key = frozenset(keep)
@@ -56,7 +58,7 @@ class Reach:
             self._runs[key] = self._run(key) if self._dense and not self._call.signature.random else None
         outputs = self._runs[key]
         position = next(index for index, tensor in enumerate(self._call.outputs) if tensor is output)
-        return outputs[position] if outputs is not None and outputs[position].shape == output.shape else None
+        return floats_of(outputs[position]) if outputs is not None and outputs[position].shape == output.shape else None
 
     def _run(self, keep: frozenset[int]) -> list[Tensor] | None:
         call = self._call
@@ -64,7 +66,7 @@ class Reach:
         for tensor in call.inputs:
             for label in self._sources.keys() - keep:
                 if (elements := self._sources[label].get(id(tensor))) is not None:
-                    stand_ins[id(tensor)] = stand_ins.get(id(tensor), tensor).masked_fill(elements, 1 / math.pi)
+                    stand_ins[id(tensor)] = _filled(stand_ins.get(id(tensor), tensor), elements, 1 / math.pi)
 
         def swap(value: Any) -> Any:
             return [swap(item) for item in value] if isinstance(value, list) else stand_ins.get(id(value), value)
@@ -76,3 +78,8 @@ class Reach:
         except RuntimeError:
             return None
         return twin.outputs if len(twin.outputs) == len(call.outputs) else None
+
+
+def _filled(tensor: Tensor, elements: Tensor, value: float) -> Tensor:
+    wide = tensor.float() if tensor.is_floating_point() and tensor.dtype.itemsize == 1 else tensor  # float8 has few ops
+    return wide.masked_fill(elements, value).to(tensor.dtype)

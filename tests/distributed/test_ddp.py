@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
 from benchmarks.loopback import placement
 from lightning_gradguard import GradGuard, GradientMonitor
@@ -264,3 +266,25 @@ def logging_norms(rank):
 def test_logged_norm_is_the_replicas_own():
     launch(logging_norms)
     assert column("gradguard/grad_norm") == pytest.approx(column("true"), rel=1e-5) and len(column("true")) == 6
+
+
+def compressed(rank, own_hook):
+    def remember(state, bucket):
+        state.total = state.total + bucket.buffer().sum()
+        return default_hooks.allreduce_hook(None, bucket)
+
+    class Compressing(Model):
+        def on_train_start(self):
+            power_sgd = powerSGD_hook.PowerSGDState(None, 1, 2), powerSGD_hook.powerSGD_hook
+            state, hook = (SimpleNamespace(total=0), remember) if own_hook else power_sgd
+            self.trainer.strategy.model.register_comm_hook(state, hook)
+
+    model = Compressing(net=nn.Sequential(nn.Linear(4, 32), nn.Linear(32, 32), nn.Linear(32, 1)))
+    return result_of(ddp(model, batches(10, spoil=5 if rank else None, seed=rank), GradGuard("skip")))
+
+
+@pytest.mark.parametrize(("own_hook", "said"), [(False, "PowerSGD hook was reset"), (True, "hook, stays poisoned")])
+def test_state_of_a_communication_hook_is_reset_or_named(own_hook, said):
+    results, printed = launch(compressed, own_hook)
+    assert [(result.error, result.steps, len(result.alarms)) for result in results] == [(None, 10, 1)] * 2, printed
+    assert said in results[1].alarms[0].weights and results[0].state == results[1].state

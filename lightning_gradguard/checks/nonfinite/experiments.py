@@ -17,7 +17,7 @@ from lightning_gradguard.replay.stage import stop
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support import words
 from lightning_gradguard.support.frozen import map_arrays
-from lightning_gradguard.support.nested import batch_size, has_plain_rows, list_position, nonfinite_fields
+from lightning_gradguard.support.nested import batch_size, has_plain_rows, nonfinite_fields, sample_of
 from lightning_gradguard.support.tensors import floats_of, is_nonfinite
 from lightning_gradguard.trace.rows import rows_where
 from lightning_gradguard.trace.tracer import Observer
@@ -135,7 +135,7 @@ def harmful_rows(replayer: Replayer, step: Step, optimizer: Optimizer | None, fi
     """The rows whose non-finite values do harm. Others may hold some too, as marks for what is missing."""
     size, fields = batch_size(step.batch), nonfinite_fields(step.batch)
     if size is None or field not in fields or fields[field].shape[:1] != (size,):
-        return () if size is not None or (position := list_position(field)) is None else (position,)
+        return () if size is not None or (position := sample_of(step.batch, field)) is None else (position,)
     rows = {
         name: rows_where(~values.isfinite(), size)
         for name, values in fields.items()

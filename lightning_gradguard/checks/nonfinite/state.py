@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from torch import Tensor
@@ -135,9 +135,9 @@ class StateCheck(Check):
         *,
         just_updated: bool = False,
         by_update: bool = False,
-        known_cause: Callable[[list[Poison]], Finding] | None = None,
+        outside: Step | None = None,
     ) -> list[Finding]:
-        """Scan everything, and return what is new. ``known_cause`` words the finding on weights that were sound."""
+        """Scan everything, and return what is new. ``outside`` is a step that has moved weights out of reach."""
         self._is_scanned = False
         poisons = self._scanner.scan(self._host.optimizers)
         weights = [poison for poison in poisons if poison.role != "buffer"]
@@ -152,10 +152,10 @@ class StateCheck(Check):
             return []
         if not poisons:
             self._clean_step = self._host.moment().global_step
-        if weights and known_cause is not None and not self._at_start:
+        if weights and outside is not None and not self._at_start:
             was_ruined = bool(self._harmful)
             self._condemn(weights)
-            return [] if was_ruined else [known_cause(weights)]
+            return [] if was_ruined else [state_findings.outside_step(weights, outside)]
         if weights:
             return [self.condemn_weights(weights, just_updated=just_updated, by_update=by_update)]
         found = self._explain_buffers(buffers) if buffers else None
@@ -177,13 +177,27 @@ class StateCheck(Check):
         self._is_scanned = not poisons
         return poisons
 
-    def condemn_weights(self, poisons: list[Poison], *, just_updated: bool = False, by_update: bool = False) -> Finding:
+    def condemn_weights(
+        self,
+        poisons: list[Poison],
+        *,
+        just_updated: bool = False,
+        by_update: bool = False,
+        during: PendingUpdate | None = None,
+    ) -> Finding:
         """The finding on poisoned weights, which are not reported again."""
         initial, finding = [poison for poison in poisons if poison.label in self._at_start], None
         self._condemn(poisons)
         if initial:
             finding = state_findings.from_the_start(initial)
             finding = self._kept.steps[0].moment.stamp(finding) if self._kept.steps else finding
+        elif (
+            during is not None
+            and during.steps
+            and during.stats
+            and (during.is_partly_applied or not during.stats.parameters)
+        ):
+            finding = state_findings.outside_step(poisons, during.steps[-1])
         elif not by_update:
             finding = self._replayer.search(KIND, state_search.writer_of, self._replayer, poisons, just_updated)
         finding = finding or self._blame_last_update(poisons, just_updated)
@@ -191,7 +205,7 @@ class StateCheck(Check):
 
     def _blame_last_update(self, poisons: list[Poison], certain: bool) -> Finding | None:
         update = self._last_update
-        if update is None or update.stats is None or not update.steps:
+        if update is None or update.stats is None or not (update.steps and update.stats.parameters):
             return None
         # torch's own optimizers are scanned whenever they could overflow, so their unscanned steps are sound.
         if not certain and type(update.optimizer).__module__.startswith("torch.optim."):

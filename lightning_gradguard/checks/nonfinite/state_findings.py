@@ -11,7 +11,10 @@ from torch.optim import Optimizer
 from lightning_gradguard.checks.nonfinite.value_findings import evidence_for, label_for, op_name
 from lightning_gradguard.finding import POISONED, Certainty, Finding, Span
 from lightning_gradguard.monitor.state import Poison
+from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support import words
+from lightning_gradguard.support.nested import nonfinite_fields
+from lightning_gradguard.support.tensors import is_nonfinite
 from lightning_gradguard.trace.provenance import Cause
 from lightning_gradguard.trace.stack import Locator, Stack
 
@@ -72,15 +75,25 @@ def since(poisons: Sequence[Poison], clean_step: int | None) -> Finding:
     return dataclasses.replace(finding, notes=known)
 
 
-def outside_step(poisons: Sequence[Poison], bad_loss: bool, bad_fields: Sequence[str]) -> Finding:
+def outside_step(poisons: Sequence[Poison], step: Step) -> Finding:
     help = (
         f"{_RESUME}; the guard can stop an update only inside the `step` of one of the Trainer's optimizers, so test "
         "the gradients with `isfinite` before any other"
     )
     finding = _finding(poisons, "after an update that the guard could not intercept", help)
-    notes = ["they were finite before this batch", *["its loss was not finite"] * bad_loss]
-    notes += [f"the batch holds non-finite values in {words.names(bad_fields)}"] * bool(bad_fields)
-    return dataclasses.replace(finding, notes=tuple(notes), weights=POISONED)
+    return dataclasses.replace(finding, notes=troubles_of(step), weights=POISONED)
+
+
+def troubles_of(step: Step) -> tuple[str, ...]:
+    bad_loss, fields = (
+        step.has_bad_loss or any(map(is_nonfinite, step.unread_losses)),
+        list(nonfinite_fields(step.batch)),
+    )
+    notes = {
+        "the loss of this batch was not finite": bad_loss,
+        f"the batch holds non-finite values in {words.names(fields)}": fields,
+    }
+    return tuple(note for note, holds in notes.items() if holds)
 
 
 def written_by(poisons: Sequence[Poison], writer: Stack, name: str, locator: Locator, cause: Cause | None) -> Finding:

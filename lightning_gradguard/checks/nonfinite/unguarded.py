@@ -13,8 +13,6 @@ from lightning_gradguard.core.check import Check, Findings
 from lightning_gradguard.core.update import PendingUpdate
 from lightning_gradguard.monitor.norms import read_norms
 from lightning_gradguard.replay.step import Step
-from lightning_gradguard.support.nested import nonfinite_fields
-from lightning_gradguard.support.tensors import is_nonfinite
 
 _FIRST_LOOKS, _LATER_LOOKS = 32, 4  # batches, from the start and from each later inspection
 
@@ -71,12 +69,8 @@ class UnguardedUpdateCheck(Check):
         return self._parameters
 
     def _explain(self, step: Step) -> Findings:
-        bad_loss = step.has_bad_loss or any(map(is_nonfinite, step.unread_losses))
-        fields, index = list(nonfinite_fields(step.batch)), self._adapter.module_index
-        poisons = self._state.new_poison()
+        index = self._adapter.module_index
         unheld = set(index.names_of(index.unheld(self._adapter.optimizers)))
         # What no optimizer holds, on a sound batch, is more likely written by a line that can be found.
-        by_a_line = not (bad_loss or fields) and all(poison.name in unheld for poison in poisons)
-        return self._state.scan(
-            known_cause=None if by_a_line else lambda found: state_findings.outside_step(found, bad_loss, fields)
-        )
+        by_a_line = not state_findings.troubles_of(step) and all(p.name in unheld for p in self._state.new_poison())
+        return self._state.scan(outside=None if by_a_line else step)

@@ -129,7 +129,7 @@ class ValueCheck(Check):
         if self._host.sharded or not poisons:
             finding = self._seen_live(update) or (None if all(reasons) else self._locate(update, scale, together))
         if poisons:
-            return self._state.condemn_weights(poisons)
+            return self._state.condemn_weights(poisons, during=update)
         if finding is None and certain:
             finding = value_search.unlocated(
                 replayer, update.steps, replayer.failure or next(filter(None, reasons), None)

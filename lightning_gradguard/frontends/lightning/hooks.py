@@ -6,7 +6,6 @@ user's own repairs, and never see an exception inside a spawned worker.
 
 from __future__ import annotations
 
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -33,7 +32,6 @@ class LightningHooks:
         self._optimizers = OptimizerHooks(engine, self._note_error)
         self._in_step = False
         self._update: PendingUpdate | None = None  # the one that the precision plugin is taking
-        self._ignore_closures: set[int] = set()  # the optimizers, by id, that have stepped without calling theirs
         # Where Lightning alone takes the steps, the plugin's wrappers see them all.
         self._sees_closure = hasattr(trainer.precision_plugin, lightning_private.BEFORE_STEP)
         self._wraps_optimizers = self._adapter.user_steps or not self._sees_closure
@@ -139,29 +137,11 @@ class LightningHooks:
         try:
             if not self._adapter.user_steps or "closure" not in kwargs:
                 return self._optimizers.perform(update, original, optimizer, *args, **kwargs)
-            return self._optimizers.perform_with(
-                update, kwargs.pop("closure"), partial(self._users_step, update, original, (optimizer, *args), kwargs)
-            )
+            closure = kwargs.pop("closure")
+            step = transparent(lambda closure: original(optimizer, *args, closure=closure, **kwargs))
+            return self._optimizers.perform_with(update, closure, step)
         finally:
             self._update = None
-
-    @transparent
-    def _users_step(
-        self,
-        update: PendingUpdate,
-        original: Original,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        closure: Original,
-    ) -> Any:
-        """In manual optimization an optimizer need not call its closure, and Lightning's hooks then never run."""
-        if id(update.optimizer) in self._ignore_closures:
-            self._optimizers.check(update)
-            self._optimizers.cancel_if_vetoed(update)
-        result = original(*args, closure=closure, **kwargs)
-        if not update.evaluations:
-            self._ignore_closures.add(id(update.optimizer))
-        return result
 
     @transparent
     def _before_step(self, original: Original, *args: Any, **kwargs: Any) -> Any:

@@ -70,10 +70,16 @@ def test_unwritable_report_dir(capsys):
 
 
 def patched(trainer, model):
+    """The methods that an instance shadows, and the hooks on its optimizers. A scheduler's own wrapper is no patch."""
     owners = [trainer, trainer.strategy, trainer.precision_plugin, model, *trainer.optimizers, *trainer.callbacks]
     owners += filter(None, [getattr(trainer.precision_plugin, "scaler", None)])
-    values = [value for owner in owners for value in vars(owner).values()]
-    return [value for value in values if type(value).__module__.startswith("lightning_gradguard.support")]
+    shadows = [
+        value for owner in owners for name, value in vars(owner).items() if callable(getattr(type(owner), name, 0))
+    ]
+    hooks = [h for o in trainer.optimizers for h in (*o._optimizer_step_pre_hooks, *o._optimizer_step_post_hooks)]
+    return hooks + [
+        value for value in shadows if "lr_scheduler" not in getattr(getattr(value, "__code__", 0), "co_filename", "")
+    ]
 
 
 def test_ctrl_c_during_a_diagnosis_ends_the_run_and_restores_the_model():
@@ -95,6 +101,18 @@ def test_every_wrapper_comes_off(step):
     outcome = fit(Model(step, scheduled(torch.optim.SGD)), batches(30), **fp16())
     assert not patched(outcome.trainer, outcome.model)
     assert outcome.trainer.optimizers[0].step._wrapped_by_lr_sched
+
+
+def test_wrappers_of_manual_optimization_come_off_and_were_there():
+    during = []
+
+    def step(model, batch):
+        during.extend(patched(model.trainer, model))
+        model.manual_backward(mse(model, batch))
+        model.optimizers().step()
+
+    outcome = fit(Model(step, scheduled(torch.optim.SGD), manual=True), **fp16())
+    assert during and not patched(outcome.trainer, outcome.model)
 
 
 def test_model_and_guard_can_be_copied_mid_run():
@@ -148,5 +166,7 @@ def test_same_trainer_fits_again_after_a_stop():
     assert isinstance(outcome.error, GradGuardError)
     outcome.trainer.precision_plugin.scaler.update(1024.0)
     outcome.trainer.fit_loop.max_epochs = 2
+    steps, weights = outcome.trainer.global_step, state_of(outcome)
     outcome.trainer.fit(outcome.model, loader(batches(24)))
-    assert is_finite(outcome.model)
+    assert is_finite(outcome.model) and outcome.trainer.global_step >= steps + 24 and state_of(outcome) != weights
+    assert outcome.trainer.precision_plugin.scaler.get_scale() == 1024
