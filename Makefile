@@ -1,15 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH := torch==2.13.0
+OLDEST := torch==2.6.0 lightning==2.4.0 pytorch-lightning==2.4.0 torchmetrics==1.4.0 safetensors==0.7.0 fsspec==2023.10.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-cuda test-oldest
+.PHONY: demo test test-quick lint test-cuda test-oldest test-newest
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/focal_loss.py
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-quick: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -20,7 +24,10 @@ test-cuda:
 	TEST_DEVICE=cuda $(MAKE) test
 
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest TORCH="torch==2.6.0 lightning==2.4.0 pytorch-lightning==2.4.0 torchmetrics==1.4.0"
+	$(MAKE) test VENV=.venv-oldest TORCH="$(OLDEST)"
+
+test-newest:
+	PYTHON="$(PYTHON)" .ci/test-newest $(ARGS)
 
 # Torch goes in first and pinned, so that pip does not pick a newer build for the package's open range.
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml

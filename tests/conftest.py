@@ -9,12 +9,19 @@ import torch
 from lightning_gradguard.support.torch_private import anything_compiled
 from tests.harness import DEVICE
 
+SLOW = tuple(
+    f"tests/{name}" for name in ("benchmarks", "distributed", "test_cases", "test_examples", "command/test_end")
+)
+
 for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
     logging.getLogger(package).setLevel(logging.WARNING)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.nodeid.startswith(SLOW):
+            item.add_marker(pytest.mark.slow)
         marker = item.get_closest_marker("cuda")
         if marker is not None and torch.cuda.device_count() < marker.kwargs.get("devices", 1):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))

@@ -111,6 +111,7 @@ def test_ops_do_not_grow_with_the_number_of_tensors():
 
 
 @pytest.mark.parametrize("manual", [False, True])
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo reads it, guard or no guard
 def test_no_compilation_and_no_graph_is_added(manual):
     class Compiled(Model):
         def training_step(self, batch, batch_idx):

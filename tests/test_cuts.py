@@ -15,6 +15,8 @@ from torch import nn
 from lightning_gradguard import GradGuard
 from tests.harness import Model, assert_untouched, batches, fit, mse, one_each
 
+pytestmark = pytest.mark.filterwarnings("ignore:Converting a tensor with requires_grad=True")
+
 
 class Identity(torch.autograd.Function):
     @staticmethod

@@ -81,6 +81,7 @@ def test_failing_derivative_is_named_by_its_forward_op(name):
         (lambda z: (z.half() + 300 * zero_rows(z)).square().float(), "bf16"),  # origin
     ],
 )
+@pytest.mark.filterwarnings("ignore:std.*degrees of freedom")
 def test_advice_for_reductions_linalg_and_half(op, advice):
     assert advice in through(op).located("nonfinite_forward").help
 

@@ -21,6 +21,8 @@ class PeerFailed(Exception):
 
 
 class Communicator:
+    """The channel to the other ranks. This one has none, and answers for itself."""
+
     def __init__(self, rank: int = 0, world_size: int = 1) -> None:
         self.rank, self.world_size = rank, world_size
 

@@ -21,6 +21,8 @@ _MOST_BACKWARDS = 64
 
 @dataclass
 class ScaledBackward(Generic[Site]):
+    """A backward whose gradients carry a loss scale."""
+
     site: Site
     scaler: GradScaler
     # Set when the scaler is updated while these gradients still wait for their step.
@@ -30,6 +32,8 @@ class ScaledBackward(Generic[Site]):
 
 @dataclass
 class Unscale(Generic[Site]):
+    """One call of `unscale_`."""
+
     site: Site
     scaler: GradScaler
     key: object  # the object that the scaler was given, under whose id it keeps its record
@@ -37,6 +41,8 @@ class Unscale(Generic[Site]):
 
 @dataclass
 class Account(Generic[Site]):
+    """What has happened to one optimizer's gradients since its last step."""
+
     optimizer: Optimizer
     backwards: list[ScaledBackward[Site]] = field(default_factory=list)
     unscales: list[Unscale[Site]] = field(default_factory=list)
@@ -67,6 +73,8 @@ class Account(Generic[Site]):
 
 
 class Ledger(Generic[Site]):
+    """The `Account` of each optimizer."""
+
     def __init__(self) -> None:
         self._accounts: dict[int, Account[Site]] = {}
         self._scales: dict[int, float] = {}  # as last read, by the id of the scaler

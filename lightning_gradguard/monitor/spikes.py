@@ -18,6 +18,8 @@ _NEW_LEVEL = 10  # spikes in a row after which they are the range
 
 @dataclass(frozen=True)
 class Spike:
+    """A norm, and the recent range that it has left."""
+
     norm: float
     median: float
     peak: float
@@ -25,6 +27,8 @@ class Spike:
 
 
 class Baseline:
+    """One optimizer's recent gradient norms."""
+
     def __init__(self) -> None:
         self._recent: deque[float] = deque(maxlen=_WINDOW + _LAG)
         self._highest = 0.0  # of the whole run: what it has already survived is no spike

@@ -21,6 +21,8 @@ Role = Literal["parameter", "buffer", "optimizer state"]
 
 @dataclass(frozen=True)
 class Poison:
+    """A weight, buffer or optimizer state that is not finite."""
+
     role: Role
     name: str
     tensor: Tensor

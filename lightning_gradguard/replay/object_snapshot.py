@@ -41,6 +41,8 @@ class ClassVariables(NamedTuple):
 
 
 class _Kind(NamedTuple):
+    """How objects of one type are copied, put back and compared."""
+
     save: Callable[[Any], Any]
     load: Callable[[Any, Any], object]
     same: Callable[[Any, Any], bool]

@@ -18,6 +18,8 @@ _FAR = 1e300  # beyond this, differences overflow
 
 @dataclass(frozen=True)
 class Mark:
+    """A step that is singled out on a plot."""
+
     x: float
     y: float | None  # None for a value that is not finite, or not known
     event: str | None
@@ -26,6 +28,8 @@ class Mark:
 
 @dataclass(frozen=True)
 class Plot:
+    """One series over the last steps, laid out for SVG."""
+
     title: str
     line: str  # an SVG path, broken where values are not finite
     marks: list[Mark]
@@ -35,6 +39,8 @@ class Plot:
 
 @dataclass(frozen=True)
 class HeatMap:
+    """Each module's gradient norm over the last steps."""
+
     rows: list[tuple[str, str, list[tuple[str, str]]]]  # name, last finite value, and each cell's class and title
     steps: tuple[str, str]
     extent: tuple[str, str]

@@ -75,6 +75,8 @@ def render(finding: Finding, path: Path | None = None, *, colour: bool = False) 
 
 
 class _Renderer:
+    """Lays out one finding, with its source and underlines."""
+
     def __init__(self, finding: Finding, colour: bool) -> None:
         self._finding, self._colour = finding, colour
         spans = [span for span in (finding.origin, *finding.related) if span is not None and span.role != "library"]

@@ -45,6 +45,8 @@ class StandIn(SimpleNamespace):
 
 
 class Decoder:
+    """Builds values again from the nodes of a manifest, with no code from the file."""
+
     def __init__(self, tensors: Mapping[str, Tensor], ownership: Ownership, device: torch.device) -> None:
         self._tensors, self._ownership, self._device = tensors, ownership, device
         self._made: dict[str, Tensor] = {}
@@ -163,6 +165,8 @@ class Decoder:
 
 
 class _AttributeDict(dict[Any, Any]):
+    """Stands in for a mapping whose keys read as attributes."""
+
     def __getattr__(self, name: str) -> Any:
         if name not in self:
             raise AttributeError(name)

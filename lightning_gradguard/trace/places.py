@@ -18,6 +18,8 @@ Role = Literal["batch field", "parameter", "buffer", "attribute"]
 
 @dataclass(frozen=True)
 class Place:
+    """The name of a tensor that is older than the step."""
+
     role: Role
     name: str
 

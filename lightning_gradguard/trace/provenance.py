@@ -48,6 +48,8 @@ class Cause:
 
 
 class Provenance(Observer):
+    """Labels each non-finite element with its `Cause`, and passes the labels on from op to op."""
+
     def __init__(self, places: Places, rows: Rows) -> None:
         self._places, self._rows = places, rows
         self._causes: list[Cause] = []

@@ -35,6 +35,8 @@ class Taint:
 
 
 class Taints:
+    """The `Taint` of each storage that holds non-finite values."""
+
     def __init__(self) -> None:
         self._by_storage: IdentityMap[Taint] = IdentityMap()
 

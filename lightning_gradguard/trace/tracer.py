@@ -306,6 +306,8 @@ def _op_mode_class() -> Any:
     """Defined on first use, since its base class is private."""
 
     class OpMode(torch_private.dispatch_mode_class()):  # type: ignore[misc]
+        """Hands each op to the tracer."""
+
         supports_higher_order_operators = True
 
         def __init__(self, tracer: Tracer) -> None:
@@ -329,6 +331,8 @@ def _op_mode_class() -> Any:
 
 
 class _FunctionMode(TorchFunctionMode):
+    """Tells the observers of each call of torch's Python API."""
+
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self._tracer = tracer

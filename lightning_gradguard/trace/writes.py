@@ -40,6 +40,8 @@ class Complaint:
 
 @dataclass(frozen=True)
 class Write:
+    """One change of a tensor in place."""
+
     time: int  # ops that had begun before it
     name: str
     stack: Stack
@@ -55,6 +57,8 @@ class Write:
 
 @dataclass
 class _Memory:
+    """The writes to one storage, and its readers."""
+
     extent: range | None
     writes: list[Write] = field(default_factory=list)
     last_read: int = -1  # by a forward op that did not also write to it
@@ -63,6 +67,8 @@ class _Memory:
 
 @dataclass(frozen=True)
 class _Use:
+    """An op's use of a tensor, which autograd may have saved."""
+
     memory: _Memory
     shape: tuple[int, ...]
     tensor: str
@@ -73,6 +79,8 @@ class _Use:
 
 @dataclass(frozen=True)
 class Conflict:
+    """A write, and the op whose saved tensor it spoiled."""
+
     saver: Op
     saved_at: Stack
     write: Write

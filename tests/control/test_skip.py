@@ -122,6 +122,7 @@ def test_two_causes_are_each_diagnosed_once_and_counted(capsys):
     assert "skipped 8 optimizer steps" in printed and "4  nonfinite_input in batch[0]" in printed
 
 
+@pytest.mark.slow
 def test_ten_thousand_bad_batches_fill_neither_disk_nor_log_nor_memory(capsys):
     sizes = []
 

@@ -18,7 +18,7 @@ from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support import words
 from lightning_gradguard.support.frozen import map_arrays
 from lightning_gradguard.support.nested import batch_size, has_plain_rows, nonfinite_fields, sample_of
-from lightning_gradguard.support.tensors import floats_of, is_nonfinite
+from lightning_gradguard.support.tensors import floats_of, is_nonfinite, values_of
 from lightning_gradguard.trace.rows import rows_where
 from lightning_gradguard.trace.tracer import Observer
 
@@ -138,8 +138,8 @@ def harmful_rows(replayer: Replayer, step: Step, optimizer: Optimizer | None, fi
         return () if size is not None or (position := sample_of(step.batch, field)) is None else (position,)
     rows = {
         name: rows_where(~values.isfinite(), size)
-        for name, values in fields.items()
-        if values.shape[:1] == (size,) and floats_of(values) is values
+        for name, array in fields.items()
+        if array.shape[:1] == (size,) and values_of(array) is array and (values := floats_of(array)) is not None
     }
     blamed = rows.get(field, ())
     candidates = sorted(set().union(*rows.values()))
