@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from lightning_gradguard.checks import make_checks
@@ -29,6 +30,7 @@ from lightning_gradguard.monitor.norms import as_scalar
 from lightning_gradguard.options import Policy
 from lightning_gradguard.replay.replayable import Moment
 from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.replay.step import Step
 from lightning_gradguard.report.publisher import Publisher, say
 from lightning_gradguard.support import devices, signals, torch_private
 from lightning_gradguard.trace.stack import Stack
@@ -44,8 +46,8 @@ _SNAPSHOT, _READING, _FOLLOWING = "its snapshot", "reading the gradients", "foll
 
 def event(method: Callable[Concatenate[Engine, _P], _R]) -> Callable[Concatenate[Engine, _P], _R]:
     """The guard's own work is neither compiled with the user's step nor followed with it."""
+    switch = torch_private.frame_evaluation_switch()
 
-    @functools.wraps(method)
     def unobserved(engine: Engine, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         tracer = engine.follower.tracer
         if tracer is None or tracer.paused:
@@ -56,7 +58,21 @@ def event(method: Callable[Concatenate[Engine, _P], _R]) -> Callable[Concatenate
         finally:
             tracer.paused = False
 
-    return torch_private.uncompiled(unobserved)
+    disabled = torch.compiler.disable(unobserved)
+
+    @functools.wraps(method)
+    @torch_private.transparent
+    def quickly(engine: Engine, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        """For a fraction of what `compiler.disable` costs a call."""
+        if switch is None or is_dynamo_compiling() or engine.follower.tracer is not None:
+            return cast(_R, disabled(engine, *args, **kwargs))
+        callback = switch(None)
+        try:
+            return method(engine, *args, **kwargs)
+        finally:
+            switch(callback)
+
+    return quickly
 
 
 class Engine:
@@ -74,6 +90,7 @@ class Engine:
         self.update: PendingUpdate | None = None
         self.on_scaler: Callable[[GradScaler], None] = lambda scaler: None  # told of those that the program owns
         self.resumed_from: str | None = None
+        self.observes_end_of_step = True  # False while a call of `end_step` would do nothing
         self._kept, self._attempt = self.replayer.kept, supervisor.attempt
         self._steps = self._failures_logged = 0
         self._sizes: list[int] = []
@@ -85,34 +102,43 @@ class Engine:
         return self.adapter.moment() if (step := self._kept.latest) is None else step.moment
 
     @event
-    def site(self, *, always: bool = False) -> Stack:
-        """Where the user's code is now, if it is the one that makes such calls."""
-        return Stack.here() if always or self.adapter.user_steps else _NOWHERE
-
-    @event
     def begin_step(self, arguments: tuple[Any, ...]) -> None:
-        number, recorder = self._steps, self._kept.recorder
+        number = self._steps
         self._steps += 1
         due = number < _FIRST_INSPECTED or number == _INSPECT_AGAIN[0] or number % _INSPECT_AGAIN[1] == 0
-        inspecting = bool(self._attempt(_SNAPSHOT, self._has_grown)) or due
-        if inspecting:
-            self._attempt(_SNAPSHOT, self._inspect)
-        if (step := self._attempt(_SNAPSHOT, self._kept.begin)) is None:
-            self._kept.clear()
+        step = None
+        try:
+            self._snapshot(step := self._kept.begin(), arguments, due)
+        except Exception as error:
+            self.supervisor.note(_SNAPSHOT, error)
+        if step is None:
+            self._kept.clear()  # or an earlier step would be taken for this one
             return
-        self._attempt(_SNAPSHOT, recorder.keep_state, step)
-        if self.adapter.unreplayable is None:
-            self._attempt(_SNAPSHOT, recorder.keep_arguments, step, arguments)
         self.follower.batch = arguments[0] if arguments else None
-        self.checks.notify(Check.begin_step, step, inspecting)
+        self.checks.notify(Check.begin_step, step)
+        self.observes_end_of_step = (
+            self._kept.recorder.is_comparing or self.follower.tracer is not None or not self.adapter.automatic
+        )
         if not number and self.resumed_from and next(self.checks.ask(Check.state_is_sound), False):
             self.responder.clean_checkpoint = self.resumed_from
 
+    def _snapshot(self, step: Step, arguments: tuple[Any, ...], due: bool) -> None:
+        """The most needed part comes first, since a failure costs those after it."""
+        recorder = self._kept.recorder
+        self.checks.inspect(inspecting := self._has_grown() or due)
+        if inspecting:
+            self._attempt(_SNAPSHOT, self._inspect)
+        recorder.keep_state(step)
+        if self.adapter.unreplayable is None:
+            recorder.keep_arguments(step, arguments)
+
     def _has_grown(self) -> bool:
         """Whether an optimizer has been replaced or given more parameters, which often come with new layers."""
-        sizes = [
-            n for each in self.adapter.optimizers for n in (id(each), *[len(g["params"]) for g in each.param_groups])
-        ]
+        sizes = []
+        for optimizer in self.adapter.optimizers:
+            sizes.append(id(optimizer))
+            for group in optimizer.param_groups:
+                sizes.append(len(group["params"]))
         before, self._sizes = self._sizes, sizes
         return before != sizes
 
@@ -129,8 +155,11 @@ class Engine:
     def end_step(self, output: object) -> None:
         if self.follower.tracer is not None:
             self._attempt(_FOLLOWING, self.follower.note_output, output)
-        if (step := self._kept.latest) is not None:
-            self._attempt(_SNAPSHOT, self._kept.recorder.end, step)
+        try:
+            if self._kept.steps:
+                self._kept.recorder.end(self._kept.steps[-1])
+        except Exception as error:
+            self.supervisor.note(_SNAPSHOT, error)
         if self.control.skipped is not None and not self.adapter.automatic:
             # A manual step goes on after a skip, and its later forward passes move the buffers again.
             self._attempt("putting buffers back", self._kept.restore_buffers, self.control.skipped)
@@ -138,13 +167,18 @@ class Engine:
     @event
     def note_loss(self, loss: Tensor) -> None:
         """Before it is scaled."""
-        self._attempt(_READING, self._keep_loss, loss)
+        try:
+            if (steps := self._kept.steps) and isinstance(loss, Tensor) and loss.numel():
+                steps[-1].unread_losses.append(as_scalar(loss))
+        except Exception as error:
+            self.supervisor.note(_READING, error)
         if not self.adapter.automatic:
             self.announce("on_loss", loss)
 
-    def _keep_loss(self, loss: Tensor) -> None:
-        if (step := self._kept.latest) is not None and isinstance(loss, Tensor) and loss.numel():
-            step.unread_losses.append(as_scalar(loss))
+    @event
+    def attempt(self, part: str, action: Callable[..., _R], *args: object) -> _R | None:
+        """Run a front end's own part of the guard."""
+        return self._attempt(part, action, *args)
 
     def announce(self, name: str, subject: object) -> None:
         """Tell the observers of a step that is being followed."""
@@ -155,6 +189,30 @@ class Engine:
     def notify(self, name: Callable[..., Any], *args: object) -> None:
         """For the events that only checks care about."""
         self.checks.notify(name, *args)
+
+    @event
+    def after_backward(self, loss: Tensor, scaler: GradScaler | None) -> None:
+        if scaler is not None:
+            self.checks.notify(
+                Check.after_scaled_backward, scaler, Stack.here() if self.adapter.user_steps else _NOWHERE
+            )
+        self.checks.notify(Check.after_backward, loss)
+
+    @event
+    def before_unscale(self, scaler: GradScaler, handle: Optimizer) -> None:
+        # Capturing a stack is dear, and an update has one already for the calls that the framework makes in it.
+        caller = Stack.caller()
+        if self.update is None or caller.user_frame(self.adapter.module_index.ownership) is not None:
+            site = Stack.here()
+        else:
+            site = Stack(caller.frames + self.update.site.frames)
+        self.checks.notify(Check.before_unscale, scaler, handle, site)
+
+    @event
+    def before_scale_update(self) -> Stack:
+        site = Stack.here() if self.update is None else self.update.site
+        self.checks.notify(Check.before_scale_update, site)
+        return site
 
     @event
     def after_unscale(self, scaler: GradScaler, handle: Optimizer) -> None:
@@ -187,13 +245,17 @@ class Engine:
     @event
     def measure(self, update: PendingUpdate, *, before_hooks: bool = False) -> None:
         """After backward and unscaling; before the user's hooks, and before clipping hides what the gradients were."""
-        steps = self._attempt(_SNAPSHOT, self._kept.feeding, update.index) or []
-        update.begin_evaluation(steps, unscaled=id(update.optimizer) in self._unscaled)
+        update.begin_evaluation(unscaled=id(update.optimizer) in self._unscaled)
         self.checks.notify(Check.before_read, update)
-        if (read := self._attempt(_READING, update.launch, self._kept.steps)) is not None:
-            self._attempt(_READING, read)
-        if before_hooks and self.adapter.edits_before_step:
-            self._attempt(_READING, update.note_edits, counting=False)
+        try:
+            update.steps = self._kept.feeding(update.index)
+            read = update.launch(self._kept.steps)
+            read()
+            if before_hooks and self.adapter.edits_before_step:
+                update.note_edits(counting=False)
+        except Exception as error:
+            self.supervisor.note(_READING, error)
+            update.stats = None
 
     @event
     def note_edits(self, update: PendingUpdate, *, counting: bool) -> None:
@@ -202,21 +264,22 @@ class Engine:
     @event
     def decide(self, update: PendingUpdate, *, after_hooks: bool = False) -> None:
         """Sets ``update.vetoed``, or raises `GradGuardError`."""
-        if after_hooks:
-            by_hooks = self.adapter.edits_before_step and not self.adapter.clips_by_value
-            unscaled, failures = id(update.optimizer) in self._unscaled, self.supervisor.failures
-            self._attempt(_READING, update.read_again, unscaled=unscaled, by_hooks=by_hooks)
-            if self.supervisor.failures > failures:
-                update.stats = None  # they may be out of date
-        self.announce("on_optimizer_step", update.optimizer)
+        try:
+            self._kept.note_step(update.index)
+            if after_hooks:
+                by_hooks = self.adapter.edits_before_step and not self.adapter.clips_by_value
+                update.read_again(unscaled=id(update.optimizer) in self._unscaled, by_hooks=by_hooks)
+        except Exception as error:
+            self.supervisor.note(_READING, error)
+            update.stats = None  # they may be out of date
+        if self.follower.tracer is not None:
+            self.announce("on_optimizer_step", update.optimizer)
         try:
             self.checks.notify(Check.review, update)
             self.control.decide(update, (self._steps * 16 + update.index) % 2**16)
         except GradGuardError:
             self._attempt("taking back a step", self._abandon, update)
             raise
-        finally:
-            self._attempt(_SNAPSHOT, self._kept.note_step, update.index)
 
     def _abandon(self, update: PendingUpdate) -> None:
         if update.rollback is not None:
@@ -234,8 +297,8 @@ class Engine:
             self._attempt("clearing the gradients", update.zero_gradients)
             if update.rollback is not None:
                 self._attempt("taking back a step", update.rollback.restore)
-        elif not update.overflowed and (step := self._kept.latest) is not None:
-            step.updates.append(update.index)
+        elif not update.overflowed and update.steps:
+            update.steps[-1].updates.append(update.index)
         self.checks.notify(Check.after_update, update)
 
     @event
@@ -258,7 +321,8 @@ class Engine:
     @event
     def end_batch(self) -> None:
         self.update = None
-        self.control.end_batch()
+        if self.control.skipped is not None:
+            self.control.end_batch()
         try:
             self.checks.notify(Check.end_batch)
         finally:

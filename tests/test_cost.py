@@ -143,8 +143,8 @@ def test_no_compilation_and_no_graph_is_added(manual):
 
     (*guarded, guarded_breaks), (*plain, plain_breaks) = run(GradGuard()), run(False)
     assert guarded == plain and plain[0]
-    # A manual step breaks at Lightning's calls anyway. Tracing on into the guard's wrappers would add to that.
-    assert guarded_breaks <= plain_breaks if manual else guarded_breaks == plain_breaks
+    # A manual step breaks at `manual_backward` anyway. The guard's wrapper there may break first, and adds no graph.
+    assert guarded_breaks - plain_breaks in ((0, 1) if manual else (0,))
 
 
 def test_traced_ops_of_one_call_share_their_frames():

@@ -36,6 +36,7 @@ def raised(outcome, kind, message, *, line=True):
 
 @pytest.mark.parametrize(("optimizer", "message"), [(sgd, "for this optimizer"), (fused, "prior to update")])
 class TestNoInfChecks:
+    @pytest.mark.filterwarnings("ignore:Converting a tensor with requires_grad=True")
     def test_cut_graph(self, optimizer, message):
         def step(model, batch):
             return torch.tensor([mse(model, batch)], device=DEVICE, requires_grad=True).sum()  # origin

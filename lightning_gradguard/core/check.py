@@ -41,9 +41,12 @@ class Check:
 
     name = "a check"  # as in "the guard could not finish ..."
     width = 0  # how many numbers `measure` gives, the same on all ranks
+    # While it is not due, it is sent the `ROUTINE` events only in inspected batches.
+    due = True
+    inspecting = False  # set for it: this batch is the time for what costs more than every batch may
 
-    def begin_step(self, step: Step, inspecting: bool) -> Findings:
-        """Before `training_step`. An inspected step is the time for what costs more than the monitor may."""
+    def begin_step(self, step: Step) -> Findings:
+        """Before `training_step`."""
 
     def before_scaled_backward(self) -> None: ...
 
@@ -70,7 +73,7 @@ class Check:
         return ()
 
     def judge(self, update: PendingUpdate, total: Symptoms, sums: Sequence[float]) -> Alarm | None:
-        """From numbers alone. ``sums`` are those of `measure`."""
+        """From numbers alone; ``sums`` are those of `measure`. While not due, it is spared ordinary finite updates."""
 
     def settle(
         self, update: PendingUpdate, total: Symptoms, finding: Finding | None, undo: bool
@@ -104,3 +107,6 @@ class Check:
 
     def reset(self) -> None:
         """One of its events has raised: drop what that may have left half done."""
+
+
+ROUTINE = frozenset({Check.begin_step, Check.after_backward, Check.before_read, Check.after_update, Check.end_batch})

@@ -26,6 +26,7 @@ from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support import signals, words
 from lightning_gradguard.support.patches import Patches
 
+_READING = "reading the gradients"
 _WIDTH = len(Symptoms._fields)
 
 
@@ -51,14 +52,17 @@ class UpdateControl:
 
     def decide(self, update: PendingUpdate, occasion: int) -> None:
         replicas = int(not self._adapter.sharded)
-        total = (
-            self._attempt("reading the gradients", assess, update, self._adapter.optimizers, replicas)
-            or self._attempt("reading the gradients", assess_plainly, update, replicas)
-            or Symptoms(replicas=replicas)
-        )
+        try:
+            total = assess(update, self._adapter.optimizers, replicas)
+        except Exception as error:
+            self._responder.supervisor.note(_READING, error)
+            total = None
+        total = total or self._attempt(_READING, assess_plainly, update, replicas) or Symptoms(replicas=replicas)
         update.vetoed |= self.skipped is not None and update.can_veto  # the rest of a skipped batch goes with it
         try:
-            total, sums = self._agree_on(update, total, occasion)
+            sums = self._checks.measure(update)
+            if self._peers.world_size > 1:
+                total, sums = self._agree_on(total, sums, occasion)
             self._act(update, total, self._checks.judge(update, total, sums), occasion)
         except Exception as error:
             self._responder.supervisor.note("deciding on an update", error)
@@ -71,11 +75,8 @@ class UpdateControl:
         self._until_batch_end.undo()
 
     def _agree_on(
-        self, update: PendingUpdate, local: Symptoms, occasion: int
+        self, local: Symptoms, numbers: dict[Check, Sequence[float]], occasion: int
     ) -> tuple[Symptoms, dict[Check, Sequence[float]]]:
-        numbers = self._checks.measure(update)
-        if self._peers.world_size == 1:
-            return local, numbers
         sums = iter(self._sum([*local, *itertools.chain(*numbers.values())], occasion))
         total = Symptoms(*itertools.islice(sums, _WIDTH))
         return total, {check: list(itertools.islice(sums, len(own))) for check, own in numbers.items()}
@@ -92,9 +93,16 @@ class UpdateControl:
 
     def _act(self, update: PendingUpdate, total: Symptoms, alarms: list[Alarm], occasion: int) -> None:
         update.overflowed = bool(total.overflow)
+        if total.is_finite and not (alarms or update.vetoed or self.is_muted):
+            self.skips.note_clean_step()
+            self._record(update, total, None)
+            return
         if total.harmful and not any(alarm.harmful for alarm in alarms) and self._policy.protects_from(total.finding()):
             alarms.append(Alarm(total.finding(), lambda: None, harmful=True, signature=total.signature))
-        entry = self._attempt("its running records", self._record, update, total, alarms)
+        mark: Event | None = (
+            "fault" if total.in_values else "overflow" if total.overflow else alarms[0].mark if alarms else None
+        )
+        entry = self._attempt("its running records", self._record, update, total, mark)
         if self.is_muted and not (total.harmful or total.in_values):
             self._checks.notify(Check.scan_state)
             self.is_muted = not all(self._checks.ask(Check.state_is_sound))
@@ -110,11 +118,9 @@ class UpdateControl:
         elif not (update.vetoed or update.overflowed):
             self.skips.note_clean_step()
 
-    def _record(self, update: PendingUpdate, total: Symptoms, alarms: list[Alarm]) -> Entry | None:
+    def _record(self, update: PendingUpdate, total: Symptoms, event: Event | None) -> Entry | None:
         if (stats := update.stats) is None or not update.steps:
             return None
-        mark = alarms[0].mark if alarms else None
-        event: Event | None = "fault" if total.in_values else "overflow" if total.overflow else mark
         loss, step = total.loss_value / total.ranks if stats.losses else None, update.steps[-1].moment.global_step
         entry = Entry(step, update.index, loss, total.norm, stats.scale, event, stats.parameters, stats.norms)
         self._responder.history.entries.append(entry)

@@ -36,12 +36,16 @@ class Symptoms(NamedTuple):
         return bool(self.gradients or (self.learning_rate and not self.overflow))
 
     @property
+    def is_finite(self) -> bool:
+        return not (self.gradients or self.overflow or self.masked or self.loss or self.learning_rate)
+
+    @property
     def in_values(self) -> bool:
         return bool(self.gradients or self.masked or self.loss)
 
     @property
     def norm(self) -> float:
-        return math.sqrt(self.square_norm / max(self.replicas, 1))
+        return math.sqrt(self.square_norm / (self.replicas or 1))
 
     @property
     def signature(self) -> tuple[bool, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -42,14 +43,14 @@ class PendingUpdate:
         self.moved_first = False  # the optimizer wrote to the weights before it called its closure
         self.vetoed = False
         self.overflowed = False  # on some rank, so that the scaler skips it
-        self.evaluations = -1  # of its closure, which a line search or SAM calls more than once
-        self.begin_evaluation([], unscaled=False)
+        self.evaluations = 0  # of its closure, which a line search or SAM calls more than once
+        self.steps: list[Step] = []
+        self.stats: GradStats | None = None
 
-    def begin_evaluation(self, steps: list[Step], *, unscaled: bool) -> None:
+    def begin_evaluation(self, *, unscaled: bool) -> None:
         """The gradients are there, and no hook has touched them yet."""
         self.evaluations += 1
-        self.steps, self.unscaled = steps, unscaled
-        self.stats: GradStats | None = None
+        self.stats, self.unscaled = None, unscaled
         self.edited_late = False  # by a hook, after ``stats`` were read
         self._final: GradStats | None = None
         self._scale_of = self.scaler
@@ -63,7 +64,7 @@ class PendingUpdate:
     @property
     def final(self) -> GradStats | None:
         """The statistics after hooks and clipping."""
-        return self._final or self.stats
+        return self.stats and (self._final or self.stats)
 
     @property
     def is_partly_applied(self) -> bool:
@@ -81,8 +82,9 @@ class PendingUpdate:
 
     def launch(self, waiting: Sequence[Step]) -> Callable[[], None]:
         """Queue the statistics, with the unread losses of the ``waiting`` steps. Returns the function that reads."""
-        unread = [step for step in waiting if step.unread_losses]
-        losses = [loss for step in unread for loss in step.unread_losses]
+        losses: list[Tensor] = []
+        for step in waiting:
+            losses += step.unread_losses
         read_stats = launch_stats(
             self.optimizer, self.borrowed, losses, self._included, self._scale_of, still_scaled=not self.unscaled
         )
@@ -92,8 +94,8 @@ class PendingUpdate:
             if stats.found_inf is None:
                 stats.found_inf = self.unscaled and not math.isfinite(stats.norm)
             values = iter(stats.losses)
-            for step in unread:
-                step.losses += [next(values) for _ in step.unread_losses]
+            for step in waiting:
+                step.losses += itertools.islice(values, len(step.unread_losses))
                 step.unread_losses.clear()
 
         return read
@@ -107,7 +109,8 @@ class PendingUpdate:
     def read_again(self, *, unscaled: bool, by_hooks: bool) -> None:
         """After hooks and clipping, if they may have spoiled the gradients or repaired them."""
         stats = self.stats
-        self.note_edits(counting=True)
+        if self._stamp is not None:
+            self.note_edits(counting=True)
         if stats is not None and (self.edited_late or not (math.isfinite(stats.norm) or stats.found_inf)):
             self.unscaled = unscaled
             final = launch_stats(self.optimizer, self.borrowed, (), (), self.scaler, still_scaled=not unscaled)()

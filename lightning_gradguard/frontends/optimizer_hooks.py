@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,16 +16,44 @@ from torch.optim import Optimizer
 from lightning_gradguard.core.check import Check
 from lightning_gradguard.core.update import PendingUpdate
 from lightning_gradguard.engine import Engine
+from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.patches import Patches, do_nothing
 from lightning_gradguard.support.tensors import tensors_in
-from lightning_gradguard.support.torch_private import transparent, uncompiled
+from lightning_gradguard.support.torch_private import transparent
+from lightning_gradguard.trace.stack import Stack
 
 Original = Callable[..., Any]
+
+_LEARNING_STEPS = 3  # of each optimizer, in which to see whether it moves the weights before it calls its closure
 
 
 class Veto(BaseException):
     """Raised from an optimizer's closure, and caught around its `step`. No `except Exception` between may stop it."""
+
+
+class _RecordingClosure:
+    """Calls a closure, and keeps its results."""
+
+    @transparent
+    def __init__(self, closure: Original) -> None:
+        self._closure = closure
+        self.results: list[object] = []
+        self.before_first: Callable[[], None] | None = None
+
+    @transparent
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.before_first is not None and not self.results:
+            self.before_first()
+        self.results.append(self._closure(*args, **kwargs))
+        return self.results[-1]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._closure, name)
+
+
+def _first_version(optimizer: Optimizer) -> int | None:
+    return next(map(torch_private.version, parameters_of(optimizer)), None)
 
 
 class OptimizerHooks:
@@ -37,7 +66,9 @@ class OptimizerHooks:
         self._scalers: list[GradScaler] = []
         self._bypassing: tuple[PendingUpdate, list[Tensor | None]] | None = None
         self._use_given_gradients: set[int] = set()  # optimizers, by id
-        self._active = False
+        self._steps_with_closure: Counter[int] = Counter()
+        self._active = True
+        self.wraps_any = False
         self.framework_scales = False  # the running call of `scale` is the framework's, which reports its backward
         engine.on_scaler = self.adopt_scaler
 
@@ -51,9 +82,12 @@ class OptimizerHooks:
         for patches in (*self._patches.values(), self._scaler_patches):
             patches.undo()
 
-    @uncompiled
+    @transparent
     def wrap_optimizers(self) -> None:
         """Those that are new, or whose wrapper has been replaced, as a scheduler that is built later does."""
+        self._engine.attempt("wrapping the optimizers", self._wrap_optimizers)
+
+    def _wrap_optimizers(self) -> None:
         optimizers = self._engine.adapter.optimizers
         for optimizer, patches in list(self._patches.items()):
             if optimizer not in optimizers or not patches.wraps(optimizer, "step"):
@@ -61,6 +95,7 @@ class OptimizerHooks:
         for optimizer in optimizers:
             if optimizer not in self._patches:
                 patches = self._patches[optimizer] = Patches()
+                self.wraps_any = True
                 patches.wrap(optimizer, "step", partial(self._optimizer_step, optimizer))
                 with contextlib.suppress(AttributeError):  # one that never called `Optimizer.__init__` has no hooks
                     patches.on_undo(optimizer.register_step_pre_hook(self._before_bypass).remove)
@@ -69,6 +104,7 @@ class OptimizerHooks:
     def adopt_scaler(self, scaler: GradScaler) -> None:
         if scaler.is_enabled() and not any(scaler is known for known in self._scalers):
             self._scalers.append(scaler)
+            self.wraps_any = True
             self._scaler_patches.wrap(scaler, "scale", partial(self._scale, scaler))
             self._scaler_patches.wrap(scaler, "unscale_", partial(self._unscale, scaler))
             self._scaler_patches.wrap(scaler, "step", partial(self._scaler_step, scaler))
@@ -99,28 +135,26 @@ class OptimizerHooks:
         An optimizer may use the gradients that are there before it calls the closure, as SAM does, or never call it.
         Once it has been seen to, those gradients are checked first.
         """
-        results, version = list[object](), self._version_of(update)
-
-        @transparent
-        def recording(*args: Any, **kwargs: Any) -> Any:
-            update.moved_first |= not results and self._version_of(update) != version
-            results.append(closure(*args, **kwargs))
-            return results[-1]
-
-        if id(update.optimizer) in self._use_given_gradients:
-            result = self.perform(update, self._checked, update, step, recording)
+        key, recorder = id(update.optimizer), _RecordingClosure(closure)
+        if self._steps_with_closure[key] < _LEARNING_STEPS:
+            self._steps_with_closure[key] += 1
+            version = self._version_of(update)
+            recorder.before_first = partial(self._note_move, update, version)
+        if key in self._use_given_gradients:
+            result = self.perform(update, self._checked, update, step, recorder)
         else:
-            result = self.perform(update, step, recording)
+            result = self.perform(update, step, recorder)
         if update.moved_first or not update.evaluations:
-            self._use_given_gradients.add(id(update.optimizer))
-        return results[0] if update.vetoed and results else result
+            self._use_given_gradients.add(key)
+        return recorder.results[0] if update.vetoed and recorder.results else result
 
-    @uncompiled
+    @transparent
+    def _note_move(self, update: PendingUpdate, version: int | None) -> None:
+        update.moved_first = self._version_of(update) != version
+
+    @transparent
     def _version_of(self, update: PendingUpdate) -> int | None:
-        first = [parameter for group in update.optimizer.param_groups[:1] for parameter in group["params"][:1]]
-        return (
-            self._engine.supervisor.attempt("reading the gradients", torch_private.version, *first) if first else None
-        )
+        return self._engine.attempt("reading the gradients", _first_version, update.optimizer)
 
     @transparent
     def check(self, update: PendingUpdate) -> None:
@@ -142,13 +176,20 @@ class OptimizerHooks:
         closure = kwargs[name] if name else args[0] if args else None
         if not callable(closure):
             return self.perform(update, self._checked, update, original, *args, **kwargs)
+        return self.perform_with(update, closure, partial(self._step_with, update, original, name, args, kwargs))
 
-        @transparent
-        def step(recording: Original) -> Any:
-            checked = partial(self._then_checked, update, recording)
-            return original(*args, **kwargs | {name: checked}) if name else original(checked, *args[1:], **kwargs)
-
-        return self.perform_with(update, closure, step)
+    @transparent
+    def _step_with(
+        self,
+        update: PendingUpdate,
+        step: Original,
+        name: str | None,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        closure: Original,
+    ) -> Any:
+        checked = partial(self._then_checked, update, closure)
+        return step(*args, **kwargs | {name: checked}) if name else step(checked, *args[1:], **kwargs)
 
     @transparent
     def _checked(self, update: PendingUpdate, step: Original, /, *args: Any, **kwargs: Any) -> Any:
@@ -159,7 +200,9 @@ class OptimizerHooks:
     @transparent
     def _then_checked(self, update: PendingUpdate, closure: Original, /, *args: Any, **kwargs: Any) -> Any:
         result = closure(*args, **kwargs)
-        return self._checked(update, lambda: result)
+        self.check(update)
+        self.cancel_if_vetoed(update)
+        return result
 
     def _before_bypass(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """A step that came past the wrapper. A hook cannot cancel it, but torch's own sit out one with no gradients."""
@@ -189,22 +232,21 @@ class OptimizerHooks:
     def _scale(self, scaler: GradScaler, original: Original, outputs: Any) -> Any:
         scaled = original(outputs)
         if not self.framework_scales or self._engine.follower.tracer is not None:
-            self._note_scaled(scaler, outputs, scaled)
+            self._engine.attempt("the scaler's ledger", self._note_scaled, scaler, outputs, scaled)
         return scaled
 
-    @uncompiled
     def _note_scaled(self, scaler: GradScaler, losses: Any, scaled: Any) -> None:
         engine, roots = self._engine, [tensor for tensor in tensors_in(scaled) if tensor.requires_grad]
         for root in roots:
             engine.announce("on_scale", root)
         if self.framework_scales:
             return
-        ended = partial(engine.notify, Check.after_scaled_backward, scaler, engine.site(always=True))
+        ended = partial(engine.notify, Check.after_scaled_backward, scaler, Stack.here())
 
         # The user will call backward on these directly, so learn of it from inside the graph.
         def begins(_: Tensor) -> None:
             engine.notify(Check.before_scaled_backward)
-            engine.supervisor.attempt("the scaler's ledger", torch_private.after_backward, ended)
+            engine.attempt("the scaler's ledger", torch_private.after_backward, ended)
 
         for loss in tensors_in(losses):
             engine.note_loss(loss)
@@ -214,7 +256,7 @@ class OptimizerHooks:
     @transparent
     def _unscale(self, scaler: GradScaler, original: Original, optimizer: Optimizer) -> Any:
         engine = self._engine
-        engine.notify(Check.before_unscale, scaler, optimizer, engine.site(always=True))
+        engine.before_unscale(scaler, optimizer)
         result = original(optimizer)
         engine.after_unscale(scaler, optimizer)
         return result
@@ -245,8 +287,7 @@ class OptimizerHooks:
     @transparent
     def _update_scale(self, scaler: GradScaler, original: Original, *args: Any, **kwargs: Any) -> Any:
         engine = self._engine
-        site = engine.site(always=engine.update is None)
-        engine.notify(Check.before_scale_update, site)
+        site = engine.before_scale_update()
         result = original(*args, **kwargs)
         engine.after_scale_update(scaler, site)
         return result

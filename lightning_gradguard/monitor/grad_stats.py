@@ -72,17 +72,18 @@ def launch_stats(
         gradient_norms = norms[: len(gradients)]
         if still_scaled and factor is not None:
             gradient_norms = [norm / factor if factor else math.nan for norm in gradient_norms]
+        found_inf = None if record is None else any(scalars[after_rates + 1 :])
         return GradStats(
-            parameters=parameters,
-            norms=gradient_norms,
-            missing=missing,
-            is_empty=is_empty,
-            losses=scalars[:after_losses],
-            other_norms=norms[len(gradients) :],
-            learning_rates=rates + scalars[after_losses:after_rates],
-            scale=factor,
-            found_inf=None if record is None else any(scalars[after_rates + 1 :]),
-            norm=total_norm(gradient_norms),
+            parameters,
+            gradient_norms,
+            missing,
+            is_empty,
+            scalars[:after_losses],
+            norms[len(gradients) :],
+            rates + scalars[after_losses:after_rates],
+            factor,
+            found_inf,
+            total_norm(gradient_norms),
         )
 
     return read

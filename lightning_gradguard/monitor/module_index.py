@@ -20,7 +20,10 @@ def unwrapped(name: str) -> str:
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters: list[Tensor] = []
+    for group in optimizer.param_groups:
+        parameters += group["params"]
+    return parameters
 
 
 def raw_optimizer(optimizer: Optimizer) -> Optimizer:

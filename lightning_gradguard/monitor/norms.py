@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from lightning_gradguard.support.tensors import floats_of
 _HALVES = (torch.float16, torch.bfloat16)
 _FLOATS = (torch.float32, torch.float64, *_HALVES)
 _ORDINARY = (Tensor, torch.nn.Parameter)
+_KIND, _DEVICE = attrgetter("__class__", "dtype", "layout", "device"), attrgetter("device")
 _SHORT = 2**14  # elements
 
 
@@ -28,10 +30,10 @@ def read_norms(tensors: Sequence[Tensor], scalars: Sequence[Tensor] = ()) -> tup
 
 def launch_norms(tensors: Sequence[Tensor], scalars: Sequence[Tensor]) -> Callable[[], tuple[list[float], list[float]]]:
     """Queue the work of `read_norms` on the device. Only the function that is returned waits for it."""
-    if len(kinds := {(type(t), t.dtype, t.layout, t.device) for t in tensors}) == 1:
+    if len(kinds := set(map(_KIND, tensors))) == 1:
         cls, dtype, layout, device = kinds.pop()
         usual = cls is Tensor and layout is torch.strided and dtype in _FLOATS
-        if usual and all(scalar.device == device for scalar in scalars):
+        if usual and {device, *map(_DEVICE, scalars)} == {device}:
             pieces = torch_private.foreach_norm(tensors, torch.float32 if dtype in _HALVES else None)
             stacked = torch.stack([*pieces, *scalars])
             return lambda: _checked(tensors, stacked.tolist())
@@ -98,7 +100,7 @@ def _redo_overflows(tensors: Sequence[Tensor], norms: list[float]) -> None:
 
 def as_scalar(loss: Tensor) -> Tensor:
     """A loss as a detached, real, 0-d tensor that is finite only if the loss is."""
-    scalar = torch_private.local_shard(loss).detach()
+    scalar = (loss if type(loss) is Tensor else torch_private.local_shard(loss)).detach()
     if scalar.is_complex():
         scalar = scalar.abs()
     if scalar.dtype in _HALVES:

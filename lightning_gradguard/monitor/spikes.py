@@ -49,8 +49,8 @@ class Baseline:
         self._streak = 0
         if norm > 0:
             self._recent.append(norm)
-            if len(self._recent) > _LAG:
-                self._highest = max(self._highest, self._recent[-_LAG - 1])
+            if len(self._recent) > _LAG and self._recent[-_LAG - 1] > self._highest:
+                self._highest = self._recent[-_LAG - 1]
         return None
 
     def state_dict(self) -> dict[str, Any]:

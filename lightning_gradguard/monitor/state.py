@@ -102,19 +102,22 @@ class StateScanner:
                         yield "optimizer state", name, value, index, str(key)
 
 
-def could_overflow(optimizer: Optimizer, reading: GradStats) -> bool:
-    """Whether an update from these finite gradients might still leave the weights or its state non-finite."""
-    if not reading.parameters:
-        return False
-    if not type(optimizer).__module__.startswith("torch.optim.") and 0 in reading.norms:
-        return True  # optimizers that normalise their update divide by this
-    largest = reading.norm * max([1.0, *map(abs, reading.learning_rates)])
-    if largest > 1e17 or torch.float16 in [parameter.dtype for parameter in reading.parameters]:
+def is_fragile(optimizer: Optimizer) -> bool:
+    """Whether its settings let any update from finite gradients leave the weights or its state non-finite."""
+    epsilons = [group.get("eps") for group in optimizer.param_groups]
+    if any(isinstance(epsilon, int | float) and not epsilon >= 1e-37 for epsilon in epsilons):
         return True
+    return isinstance(optimizer, torch.optim.LBFGS) or any(p.dtype is torch.float16 for p in parameters_of(optimizer))
+
+
+def could_overflow(optimizer: Optimizer, stats: GradStats, fragile: bool) -> bool:
+    """Whether an update from these finite gradients might still leave the weights or its state non-finite."""
+    if fragile or not stats.parameters:
+        return bool(stats.parameters)
+    if 0 in stats.norms and not type(optimizer).__module__.startswith("torch.optim."):
+        return True  # optimizers that normalise their update divide by this
     for group in optimizer.param_groups:
-        epsilon, rate, decay = group.get("eps"), group.get("lr"), group.get("weight_decay")
-        if isinstance(epsilon, (int, float)) and not epsilon >= 1e-37:
+        rate, decay = group.get("lr"), group.get("weight_decay")
+        if isinstance(decay, (int, float)) and isinstance(rate, float) and not 0 <= rate * decay <= 2:
             return True
-        if isinstance(rate, float) and isinstance(decay, (int, float)) and not 0 <= rate * decay <= 2:
-            return True
-    return isinstance(optimizer, torch.optim.LBFGS)
+    return stats.norm * max([1.0, *map(abs, stats.learning_rates)]) > 1e17

@@ -63,7 +63,7 @@ def _same_values(first: dict[Any, Any], second: dict[Any, Any]) -> bool:
 
 def _mapping(base: Any) -> _Kind:
     def save(target: Any) -> dict[Any, Any]:
-        return target.copy() if type(target) is dict else dict(base.items(target))
+        return dict(base.items(target))
 
     def load(target: Any, saved: dict[Any, Any]) -> None:
         # Key by key where the order allows, since another thread may be reading a module's attributes.
@@ -134,6 +134,8 @@ _KINDS: dict[type, _Kind] = {
     ),
 }
 
+_PLAIN_DICT = _KINDS[dict]._replace(save=dict.copy)  # a module's attributes, copied on every step
+
 
 class Holder(NamedTuple):
     """A mutable object, with the means to save it."""
@@ -162,7 +164,7 @@ def holder_of(target: Any) -> Holder | None:
     kind = _kind_of(type(target))  # type: ignore[arg-type]
     if kind is None or (kind is _KINDS[np.ndarray] and not _is_writable_memory(target)):
         return None
-    return Holder(target, kind)
+    return Holder(target, _PLAIN_DICT if type(target) is dict else kind)
 
 
 def _is_writable_memory(array: Any) -> bool:

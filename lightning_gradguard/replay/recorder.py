@@ -22,6 +22,7 @@ from lightning_gradguard.support.devices import device_rng_state
 from lightning_gradguard.support.tensors import size_of, values_of
 
 _SMALL_BUFFER = 2**14  # elements
+_NO_COPIES = TensorCopies([])
 
 
 class Recorder:
@@ -39,10 +40,10 @@ class Recorder:
         self._holders_size = 0
         self._replaced_size = 0  # of the tensors that a step replaces, and that its snapshot then keeps alive
         self._writes_to_batch: bool | None = None  # not known before the first step
-        self._generator = holders_of([torch.default_generator])
         self._global_rng_state = ObjectSnapshot(())
         self._inspection: tuple[ObjectSnapshot, list[tuple[Tensor, int]]] | None = None
         self._spare: TensorCopies | None = None
+        self.is_comparing = True  # whether `end` has anything to look at
         self.copied_buffers: list[BufferSlot] = []
 
     def survey(self) -> Reachable:
@@ -66,17 +67,19 @@ class Recorder:
 
     def keep_state(self, step: Step) -> None:
         host, slots, spare, self._spare = self._host, self._slots, self._spare, None
-        parameters = () if host.automatic else host.module_index.parameters.values()
         step.context = Context(
-            ObjectSnapshot(self._generator),
+            torch.default_generator.get_state(),
             self._global_rng_state,
             device_rng_state(host.device),
-            [(parameter, parameter.requires_grad) for parameter in parameters],
+            () if host.automatic else [(p, p.requires_grad) for p in host.module_index.parameters.values()],
             host.automatic or torch.is_grad_enabled(),
         )
-        buffers = [registry.get(key) for _, registry, key in slots]
-        tensors = [buffer for index in self._copied_slots if (buffer := buffers[index]) is not None] + self._tensors
-        copies = TensorCopies(tensors, spare)
+        buffers: list[Tensor | None] = []
+        tensors = self._tensors
+        if slots:
+            buffers = [registry.get(key) for _, registry, key in slots]
+            tensors = [buffer for index in self._copied_slots if (buffer := buffers[index]) is not None] + tensors
+        copies = TensorCopies(tensors, spare) if tensors else _NO_COPIES
         if self._inspection is None:
             # A list that grows with the run is dropped when it gets long, and not at the next inspection.
             holders, size = list(self._holders), self._holders_size
@@ -92,12 +95,12 @@ class Recorder:
     def keep_arguments(self, step: Step, arguments: tuple[Any, ...]) -> None:
         # A large field is copied only while steps may be writing to their batch.
         largest = SMALL_FIELD if self._writes_to_batch is False else self._room
-        step.arguments = KeptArguments(arguments, ArrayCopier(largest, self._room))
+        step.arguments = KeptArguments(arguments, copier := ArrayCopier(largest, self._room))
+        self.is_comparing = self._inspection is not None or bool(copier.shared)
 
     def end(self, step: Step) -> None:
-        self._writes_to_batch = bool(self._writes_to_batch) or (
-            step.arguments is not None and step.arguments.were_altered
-        )
+        if not self._writes_to_batch:
+            self._writes_to_batch = step.arguments is not None and step.arguments.were_altered
         if self._inspection is not None:
             (before, versions), self._inspection = self._inspection, None
             differences = before.differences()

@@ -96,8 +96,9 @@ class Sandbox:
         return undo
 
     def _rewind(self, state: State, context: Context, spared: set[object], undo: UndoLog) -> None:
-        for objects in (context.global_rng_state, state.objects, context.rng_state):
-            objects.restore(spared)
+        context.global_rng_state.restore(spared)
+        state.objects.restore(spared)
+        torch.default_generator.set_state(context.rng_state)
         set_device_rng_state(self._host.device, context.device_rng_state)
         _set_buffers(state, state.buffers)
         for tensor, copy in state.copies.pairs():

@@ -34,7 +34,11 @@ class ArrayCopier:
         self.size = 0  # of the copies and of what is shared
 
     def __call__(self, array: Any) -> Any:
-        if type(array) not in _PLAIN and isinstance(array, Tensor):
+        if type(array) is Tensor and not array.requires_grad and array.layout is torch.strided and not array.is_nested:
+            if (size := array.nbytes) <= self._largest and size <= self._room:
+                self.size, self._room = self.size + size, self._room - size
+                return array.clone()
+        elif type(array) not in _PLAIN and isinstance(array, Tensor):
             with torch_private.without_function_modes():  # a subclass's `__torch_function__` is the user's code
                 twin = self._copy(array, size_of(array), values_of(array) is array and not vars(array))
                 return twin if twin is array else twin.as_subclass(type(array))
@@ -58,20 +62,20 @@ class KeptArguments:
     """The arguments of a step, as they were before it."""
 
     def __init__(self, arguments: tuple[Any, ...], copier: ArrayCopier) -> None:
-        self._frozen = Frozen(list(arguments), copier)
-        self._shared, self.size, self.is_complete = copier.shared, copier.size, self._frozen.is_complete
+        self._batch, self._others = Frozen(arguments[0] if arguments else None, copier), arguments[1:]
+        self._shared, self.size, self.is_complete = copier.shared, copier.size, self._batch.is_complete
 
     @property
     def were_altered(self) -> bool:
-        return any(torch_private.version(tensor) != version for tensor, version in self._shared)
+        return bool(self._shared) and any(torch_private.version(tensor) != version for tensor, version in self._shared)
 
     def view(self) -> tuple[Any, ...]:
         """To look at, and not to write to."""
-        return tuple(self._frozen.thaw())
+        return self._batch.thaw(), *self._others
 
     def copy(self, room: int) -> tuple[Any, ...]:
         """For a replay, whose undo log looks after the tensors that are not copied."""
-        return tuple(self._frozen.thaw(ArrayCopier(SMALL_FIELD, room)))
+        return self._batch.thaw(ArrayCopier(SMALL_FIELD, room)), *self._others
 
 
 class TensorCopies:
@@ -123,11 +127,11 @@ class State:
                     overwrite(buffer, copies[id(buffer)])
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Context:
     """The small things that a step depends on, which are never given up for room."""
 
-    rng_state: ObjectSnapshot
+    rng_state: Tensor
     global_rng_state: ObjectSnapshot  # from the last inspection: still right for a stream that nothing has used since
     device_rng_state: Tensor | None
     trainable: Sequence[tuple[Tensor, bool]]

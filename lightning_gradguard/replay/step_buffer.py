@@ -38,15 +38,17 @@ class StepBuffer:
 
     def feeding(self, index: int) -> list[Step]:
         """The steps whose gradients an optimizer is about to apply."""
+        if len(self.steps) == 1:
+            return self.steps[:]
         since = self._since.get(index)
         return self.steps[self.steps.index(since) + 1 :] or self.steps[-1:] if since in self.steps else self.steps[:]
 
     def begin(self) -> Step:
         """Add an empty step, after making room for one as large as the last."""
         expected = 0
-        if (latest := self.latest) is not None:
-            expected = self._sizes[latest] = self._size_of(latest)
-        if self._stepped and not self._others_are_waiting():
+        if self.steps:
+            expected = self._sizes[self.steps[-1]] = self._size_of(self.steps[-1])
+        if self._stepped and (self._host.automatic or not self._others_are_waiting()):
             self._retire(len(self.steps))
         elif not self._host.automatic:
             self._retire(len(self.steps) + 1 - (_MOST_WAITING_STEPS if self._stepped else _MOST_MANUAL_STEPS))
@@ -60,7 +62,7 @@ class StepBuffer:
 
     def note_step(self, index: int) -> None:
         self._stepped.add(index)
-        if self.steps:
+        if self.steps and not self._host.automatic:
             self._since[index] = self.steps[-1]
 
     def restore_buffers(self, steps: list[Step] | None = None) -> None:
@@ -101,7 +103,7 @@ class StepBuffer:
 
     def _release(self, step: Step, replacement: State | None) -> None:
         state, step.state = step.state, replacement
-        if state is not None and not any(other.state is state for other in self.steps):
+        if state is not None and not (self.steps and self.steps[0].state is state):
             self.recorder.recycle(state)
 
     def _drop_previous(self) -> None:
@@ -111,7 +113,7 @@ class StepBuffer:
             self.previous.arguments, self.previous = None, None
 
     def _others_are_waiting(self) -> bool:
-        return not self._host.automatic and any(
+        return any(
             index not in self._stepped and any(parameter.grad is not None for parameter in parameters_of(optimizer))
             for index, optimizer in enumerate(self._host.optimizers)
         )

@@ -8,13 +8,16 @@ from __future__ import annotations
 import functools
 import weakref
 from collections import deque
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from lightning_gradguard.support.nested import (
     ARRAYS,
     ATOMS,
     DEEPEST,
+    LONG,
     Layout,
     holds_only_atoms,
     layout_of,
@@ -24,6 +27,7 @@ from lightning_gradguard.support.nested import (
 
 Convert = Callable[[Any], Any]
 
+_TENSOR = {Tensor}
 _MOST_ITEMS = 4096  # looked at in one batch
 _LONGEST_COPIED = 4096  # plain values in one container
 
@@ -42,6 +46,17 @@ class _Node:
         self.maxlen: int | None = None
 
 
+class _Flat(NamedTuple):
+    """A plain list or tuple of tensors."""
+
+    cls: type
+    tensors: list[Any]
+
+
+def _are_distinct_tensors(items: Sequence[object]) -> bool:
+    return set(map(type, items)) == _TENSOR and len(set(map(id, items))) == len(items)
+
+
 class _WeakLink:
     """A weak reference from one part of the batch to another, such as a graph's store has to its graph."""
 
@@ -55,9 +70,13 @@ class Frozen:
     __slots__ = ("_convert", "_found", "_memo", "_room", "_root", "is_complete")
 
     def __init__(self, value: object, convert: Convert) -> None:
+        self.is_complete = True
+        if (type(value) is list or type(value) is tuple) and 0 < len(value) <= LONG and _are_distinct_tensors(value):
+            self._root: Any = _Flat(type(value), list(map(convert, value)))  # the commonest batch needs no walk
+            return
         self._convert: Convert | None = convert
         self._memo: dict[int, tuple[Any, bool]] = {}
-        self._room, self._found, self.is_complete = _MOST_ITEMS, 0, True
+        self._room, self._found = _MOST_ITEMS, 0
         self._root = self._freeze(value, DEEPEST)
         self._memo, self._convert = {}, None
 
@@ -117,6 +136,8 @@ class Frozen:
 
 
 def _thaw(node: Any, convert: Convert, twins: dict[int, Any]) -> Any:
+    if type(node) is _Flat:
+        return node.cls(map(convert, node.tensors))
     if type(node) is _WeakLink:
         return weakref.ref(_thaw(node.node, convert, twins))
     if type(node) is not _Node and not issubclass(type(node), ARRAYS):

@@ -18,7 +18,6 @@ import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.autograd.graph import Node
-from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -33,24 +32,9 @@ _VERSION = "_version"
 _UNUSED_TAG = 2**30
 
 
-def uncompiled(function: _F) -> _F:
-    """Keep Dynamo out of a function and all that it calls, for a fraction of what `compiler.disable` costs a call."""
-    disabled, set_eval_frame = torch.compiler.disable(function), find("torch._C._dynamo.eval_frame:set_eval_frame")
-    if set_eval_frame is None:
-        return cast(_F, disabled)
-
-    @functools.wraps(function)
-    @transparent
-    def eager(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            return disabled(*args, **kwargs)
-        callback = set_eval_frame(None)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            set_eval_frame(callback)
-
-    return cast(_F, eager)
+def frame_evaluation_switch() -> Callable[[object], object] | None:
+    """Sets Dynamo's callback for this thread, and returns the one before. None turns it off."""
+    return cast(Callable[[object], object] | None, find("torch._C._dynamo.eval_frame:set_eval_frame"))
 
 
 def transparent(function: _F) -> _F:

@@ -29,6 +29,7 @@ _CONTEXT_LINES = 1
 _LONGEST_EXPRESSION = 6  # lines
 # Lightning's loops call the step and every hook, so what lies beyond them is only `trainer.fit` and its callers.
 _LOOPS = tuple(os.path.join(package, "loops", "") for package in (f"lightning{os.sep}pytorch", "pytorch_lightning"))
+_OWN = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _PLUMBING = ("overrides.py", "_ops.py", "_compile.py", "eval_frame.py", "_tensor.py", "_jit_internal.py")
 # Neither is keyed by code objects, whose hash is computed afresh each time.
 _boundaries: set[int] = set()
@@ -79,6 +80,16 @@ class Stack:
             frames.append(tuple.__new__(Frame, (code, frame.f_lasti)))  # skips the Python frame of `Frame(...)`
             frame = frame.f_back
         return cls(tuple(frames), tuple(running))
+
+    @classmethod
+    def caller(cls) -> Stack:
+        """Only the innermost frame that is neither the guard's nor Dynamo's."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and (
+            frame.f_code.co_filename.startswith(_OWN) or "_dynamo" in frame.f_code.co_filename
+        ):
+            frame = frame.f_back
+        return cls(() if frame is None else (Frame(frame.f_code, frame.f_lasti),))
 
     @classmethod
     def of_error(cls, error: BaseException) -> Stack:

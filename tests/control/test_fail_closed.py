@@ -19,7 +19,7 @@ from tests.harness import Model, batches, fit, fp16, mse, normed, reports
 PARTS = [
     "core.control:assess",
     "core.control:decide",
-    "core.control:UpdateControl._agree_on",
+    "core.dispatch:Checks.measure",
     "core.control:UpdateControl._record",
     "core.control:UpdateControl._respond",
     "core.control:UpdateControl._described",

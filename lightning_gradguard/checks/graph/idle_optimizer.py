@@ -53,7 +53,7 @@ class IdleOptimizerCheck(Check):
         self._idle: dict[int, _Idleness] = {}
         self._have_trained: set[int] = set()
 
-    def begin_step(self, step: Step, inspecting: bool) -> None:
+    def begin_step(self, step: Step) -> None:
         for index, idle in self._idle.items():
             is_due = idle.steps == LASTING - 1 or (idle.steps == 1 and index not in self._have_trained)
             if is_due and (tracer := self._follower.request(through_backward=True)) is not None:
@@ -73,19 +73,20 @@ class IdleOptimizerCheck(Check):
         if stats is None or not update.steps or host.sharded or (host.automatic and not update.steps[-1].losses):
             return
         if not stats.is_empty:
-            self._have_trained.add(update.index)
-            self._idle.pop(update.index, None)
+            if self._idle or update.index not in self._have_trained:
+                self._have_trained.add(update.index)
+                self._idle.pop(update.index, None)
         elif not _is_placeholder(update.optimizer, len(self._index.parameters)):
             if (idle := self._idle.get(update.index)) is None:
                 idle = self._idle[update.index] = _Idleness(update, self._norms(update.optimizer))
-            idle.update, idle.steps = update, idle.steps + 1
+            idle.update, idle.steps, self.due = update, idle.steps + 1, True
             own = set(map(id, parameters_of(update.optimizer)))
             idle.has_evidence |= not self._index.names_of(parameters_of(update.optimizer)) or any(
                 id(p) in own and was and not p.requires_grad for p, was in update.steps[-1].trainable
             )
 
     def end_batch(self) -> Findings:
-        findings: list[Finding] = []
+        findings, self.due = list[Finding](), bool(self._idle)
         for idle in self._idle.values():
             if idle.observer is not None and self._follower.has_followed:
                 idle.handling = idle.observer.handling

@@ -72,7 +72,7 @@ class MissingGradCheck(Check):
         absent = self._records[index].absent.values() if index in self._records else ()
         return any(absence.due == math.inf or absence.seen == "in a warm-up" for absence in absent)
 
-    def begin_step(self, step: Step, inspecting: bool) -> None:
+    def begin_step(self, step: Step) -> None:
         self._cuts = None
         if self._suspects and (tracer := self._follower.request()) is not None:
             fields = [array for _, array in arrays_in(self._follower.batch) if isinstance(array, Tensor)]
@@ -88,12 +88,13 @@ class MissingGradCheck(Check):
         # FSDP1 has None where a rank owns nothing.
         if (record.absent or stats.missing) and not (host.sharded and host.unreplayable is not None):
             record.absent = {id(p): record.absent.get(id(p)) or _Absence(p, record.steps) for p in stats.missing}
-            record.update, self._stepped[update.index] = update, record
+            record.update, self._stepped[update.index], self.due = update, record, True
         record.steps += 1
 
     def end_batch(self) -> Findings:
         stepped, self._stepped, cuts, self._cuts = self._stepped, {}, self._cuts, None
         if not stepped:
+            self.due = bool(self._suspects)
             return None
         findings: list[Finding] = []
         for record in stepped.values():

@@ -26,14 +26,15 @@ class SavedTensorCheck(Check):
     """Explains the two errors. With `audit`, it also replays inspected steps for the writes that torch cannot see."""
 
     name = "the check of saved tensors"
+    due = False
 
     def __init__(self, policy: Policy, replayer: Replayer) -> None:
         self._policy, self._replayer = policy, replayer
         self._audits = policy.wants("inplace_conflict") and policy.options("inplace_conflict").audit
         self._audited: Step | None = None
 
-    def begin_step(self, step: Step, inspecting: bool) -> None:
-        self._audited = step if self._audits and inspecting else None
+    def begin_step(self, step: Step) -> None:
+        self._audited = step if self._audits else None
 
     def end_batch(self) -> Findings:
         replayer, step, self._audited = self._replayer, self._audited, None

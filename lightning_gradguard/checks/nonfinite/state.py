@@ -15,12 +15,13 @@ from lightning_gradguard.core.check import Alarm, Check, Findings
 from lightning_gradguard.core.symptoms import Symptoms
 from lightning_gradguard.core.update import PendingUpdate
 from lightning_gradguard.finding import POISONED, Finding
-from lightning_gradguard.monitor.state import Poison, StateScanner, could_overflow
+from lightning_gradguard.monitor.state import Poison, StateScanner, could_overflow, is_fragile
 from lightning_gradguard.options import Policy
 from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.step import Step
 
 KIND = "nonfinite_state"
+_NO_BUFFERS: tuple[list[tuple[str, Tensor]], slice] = [], slice(0)
 
 
 class StateCheck(Check):
@@ -37,15 +38,16 @@ class StateCheck(Check):
         self._harmful: set[str] = set()  # reported, and still in the model
         self._let_through = False  # a harmful update has been applied, and whatever is poisoned since is its doing
         self._clean_step: int | None = None
-        self._is_scanned = self._inspecting = False
+        self._is_scanned = False
         self._last_update: PendingUpdate | None = None
-        self._read: tuple[list[tuple[str, Tensor]], slice] = [], slice(0)
+        self._read = _NO_BUFFERS  # those that are read with the pending update, and their place among its norms
         self._buffers: list[Poison] = []  # that have turned non-finite in the pending update's steps
         self._uncopied: list[Poison] = []  # running statistics that the last scan found, and no snapshot has
+        self._fragile: dict[int, bool] = {}  # by optimizer
         self.has_bad_buffers = False  # on any rank
 
-    def begin_step(self, step: Step, inspecting: bool) -> Findings:
-        self._is_scanned, self._inspecting = False, inspecting
+    def begin_step(self, step: Step) -> Findings:
+        self._is_scanned = False
         return self._begin(step) if self._clean_step is None and self._wanted else None
 
     def _begin(self, step: Step) -> Iterator[Finding]:
@@ -61,19 +63,20 @@ class StateCheck(Check):
             yield dataclasses.replace(state_findings.from_the_start(doubtful), severity="warning")
 
     def before_read(self, update: PendingUpdate) -> None:
-        buffers = [
-            (name, buffer)
-            for name, slots, key in self._kept.recorder.copied_buffers
-            if (buffer := slots.get(key)) is not None and buffer.is_floating_point()
-        ]
-        self._is_scanned = False
-        self._read = buffers, update.include(self._scanner.to_read(buffers))
+        self._is_scanned, self._read = False, _NO_BUFFERS
+        if copied := self._kept.recorder.copied_buffers:
+            buffers = [
+                (n, b) for n, slots, key in copied if (b := slots.get(key)) is not None and b.is_floating_point()
+            ]
+            self._read = buffers, update.include(self._scanner.to_read(buffers))
 
     def measure(self, update: PendingUpdate) -> Sequence[float]:
         (buffers, place), self._buffers, self._uncopied = self._read, [], []
         if buffers and update.stats is not None:
             self._buffers = self._scanner.among_buffers(buffers, update.stats.other_norms[place])
-        checksum = sum([1 + zlib.crc32(f"{p.name} {p.values.word}".encode()) for p in self._buffers])
+        checksum = 0
+        for poison in self._buffers:
+            checksum += 1 + zlib.crc32(f"{poison.name} {poison.values.word}".encode())
         return checksum, bool(self._at_start and self.new_poison())
 
     def judge(self, update: PendingUpdate, total: Symptoms, sums: Sequence[float]) -> Alarm | None:
@@ -116,8 +119,10 @@ class StateCheck(Check):
             return None
         # With no statistics it has gone ahead unchecked.
         self._last_update = update if update.stats is not None else None
-        risky = update.stats is None or could_overflow(update.optimizer, update.stats)
-        if (risky or self._inspecting) and not self._harmful:
+        if self.inspecting or update.index not in self._fragile:
+            self._fragile[update.index] = is_fragile(update.optimizer)
+        risky = update.stats is None or could_overflow(update.optimizer, update.stats, self._fragile[update.index])
+        if (risky or self.inspecting) and not self._harmful:
             return self.scan(just_updated=True, by_update=risky)
         return None
 

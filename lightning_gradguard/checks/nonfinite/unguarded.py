@@ -35,9 +35,10 @@ class UnguardedUpdateCheck(Check):
         self._has_updated = False
         self._step: Step | None = None
 
-    def begin_step(self, step: Step, inspecting: bool) -> None:
+    def begin_step(self, step: Step) -> None:
         self._step = step
-        if inspecting:
+        if self.inspecting:
+            self.due = True
             self._looks, self._parameters = max(self._looks, _LATER_LOOKS), None
 
     def after_update(self, update: PendingUpdate) -> None:
@@ -49,6 +50,7 @@ class UnguardedUpdateCheck(Check):
 
     def end_batch(self) -> Findings:
         step, self._step = self._step, None
+        self.due = bool(self._looks)
         if not self._looks or step is None or (self._adapter.automatic and not self._has_updated):
             return None
         self._looks -= 1

@@ -58,8 +58,8 @@ class ValueCheck(Check):
         self._spoilage: Spoilage | None = None
         self._harms: dict[Step, Harm] = {}  # seen in live steps
 
-    def begin_step(self, step: Step, inspecting: bool) -> None:
-        self._spoilage = None
+    def begin_step(self, step: Step) -> None:
+        self._spoilage, self.due = None, bool(self._steps_to_trace or self._harms)
         if self._harms:
             self._harms = {kept: self._harms[kept] for kept in self._replayer.kept.steps if kept in self._harms}
         if self._steps_to_trace:
@@ -82,7 +82,7 @@ class ValueCheck(Check):
                 self._steps_to_trace = 0
 
     def judge(self, update: PendingUpdate, total: Symptoms, sums: Sequence[float]) -> Alarm | None:
-        if not total.in_values:
+        if not (total.gradients or total.masked or total.loss):
             return None
         if update.edited_late and not (total.gradients or total.loss or total.overflow or self._state.has_bad_buffers):
             # The program expects this, so the run has not failed and is not replayed.
@@ -102,7 +102,7 @@ class ValueCheck(Check):
         if finding and finding.certainty == "unlocated" and finding.kind in VALUE_KINDS and finding.severity != "info":
             self._unlocated += 1
             if self._unlocated == (2 if self._replayer.never is None else 1) and not self._host.sharded:
-                self._steps_to_trace = _TRACED_STEPS
+                self._steps_to_trace, self.due = _TRACED_STEPS, True
 
     def _explain(self, update: PendingUpdate, total: Symptoms) -> Finding | None:
         """An error only if going on would harm the run."""

@@ -37,7 +37,7 @@ class SpikeCheck(Check):
 
     def judge(self, update: PendingUpdate, total: Symptoms, sums: Sequence[float]) -> Alarm | None:
         # A line search tries wild points on purpose.
-        if not total.members or any(total.signature) or update.rollback is not None:
+        if not total.members or not total.is_finite or update.rollback is not None:
             return None
         spike = self._baselines[update.index].observe(total.norm, round(total.members), self._factor)
         if spike is None:

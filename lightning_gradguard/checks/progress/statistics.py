@@ -22,7 +22,7 @@ class StatisticsCheck(Check):
         self._statistics = Statistics(adapter.module_index, depth)
         self._modules: list[str] = []
 
-    def begin_step(self, step: Step, inspecting: bool) -> None:
+    def begin_step(self, step: Step) -> None:
         is_due = self._depth and self._adapter.logs_this_batch()
         self._modules = list(self._statistics.module_squares(None)) if is_due else []
         self.width = len(self._modules)

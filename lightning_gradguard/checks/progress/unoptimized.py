@@ -15,7 +15,6 @@ from lightning_gradguard.finding import Finding
 from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.monitor.norms import read_norms
 from lightning_gradguard.options import Policy
-from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support import words
 
 KIND = "unoptimized_parameters"
@@ -31,20 +30,15 @@ class UnoptimizedParamCheck(Check):
         self._norms: dict[str, float] = {}
         self._judged: set[str] = set()
         self._countdown = 0
-        self._inspecting = False
 
-    def begin_step(self, step: Step, inspecting: bool) -> None:
-        self._inspecting = inspecting
-
-    def review(self, update: PendingUpdate) -> Findings:
+    def after_update(self, update: PendingUpdate) -> Findings:
         if self._countdown:
             self._countdown -= 1
+            self.due = bool(self._countdown)
             return None if self._countdown else self.end_fit()
-        if self._inspecting:
-            fresh = {name: p for name, p in self._outside().items() if p.grad is not None and name not in self._judged}
-            if fresh:
-                self._norms = dict(zip(fresh, read_norms(list(fresh.values()))[0], strict=True))
-                self._countdown = LASTING
+        fresh = {name: p for name, p in self._outside().items() if p.grad is not None and name not in self._judged}
+        self._norms = dict(zip(fresh, read_norms(list(fresh.values()))[0], strict=True))
+        self._countdown, self.due = LASTING * bool(fresh), bool(fresh)
         return None
 
     def end_fit(self) -> Iterator[Finding]:

@@ -31,6 +31,7 @@ class CollapseCheck(Check):
         self._overflows: defaultdict[int, Overflows] = defaultdict(Overflows)
 
     def judge(self, update: PendingUpdate, total: Symptoms, sums: Sequence[float]) -> Alarm | None:
+        self.due = update.scaler is not None or bool(self._overflows)
         if update.scaler is None or update.stats is None or (scale := update.stats.scale) is None or not total.members:
             return None
         sinking = self._overflows[update.index].note_step(scale, overflowed=bool(total.overflow))

@@ -50,13 +50,13 @@ class GradScalerCheck(Check):
         self._stamps = adapter.edits_scaled_gradients
         self._last: tuple[Account[Stack], Stack] | None = None  # whom the scaler was last asked about, and where
         self._updating: Stack | None = None
-        self._stepped_since_update = self._inspecting = False
+        self._stepped_since_update = self.due = False
         self._zeroes_in_place: set[int] = set()
         self._norms: dict[int, str] = {}
 
-    def begin_step(self, step: Step, inspecting: bool) -> None:
-        self._inspecting = inspecting
-        if inspecting or not self._ledger.accounts:
+    def begin_step(self, step: Step) -> None:
+        self.due = self.due or self._adapter.scaler is not None
+        if self.inspecting or not self._ledger.accounts:
             self._ledger.open_accounts(self._adapter.optimizers)
         self._edits.begin_step()
 
@@ -70,10 +70,11 @@ class GradScalerCheck(Check):
                     account.edited = False
 
     def after_scaled_backward(self, scaler: GradScaler, site: Stack) -> None:
+        self.due = True
         if self._stamps:
             self._ledger.after_backward(scaler, site)
             # A write through `.data` moves no version, so an inspected step compares the values too.
-            inspected = self._ledger.accounts if self._inspecting else []
+            inspected = self._ledger.accounts if self.inspecting else []
             self._norms = {id(account): repr(_read(account)) for account in inspected}
 
     def before_unscale(self, scaler: GradScaler, handle: Optimizer, site: Stack) -> None:
@@ -146,7 +147,7 @@ class GradScalerCheck(Check):
         elif stale and scale and math.isfinite(stats.norm):
             assert stale[0].scale is not None and stale[0].updated_at is not None
             return misuse.scale_changed(stale[0].site, stale[0].scale, stale[0].updated_at, update.site)
-        elif self._inspecting and (halves := _half_parameters(update.optimizer)):
+        elif self.inspecting and (halves := _half_parameters(update.optimizer)):
             return misuse.half_weights(self._adapter.module_index.names_of(halves), "info")
         return None
 

@@ -48,7 +48,7 @@ class LightningAdapter:
         self.precision = str(trainer.precision_plugin.precision)
         model = trainer.strategy.model
         self.ddp = model if isinstance(model, DistributedDataParallel) else None
-        self._plugin = trainer.precision_plugin
+        self._strategy, self._plugin = trainer.strategy, trainer.precision_plugin
         self.user_steps = not self.automatic or self._has_hooks("optimizer_step")
         self.edits_scaled_gradients = self.user_steps or self._has_hooks("on_after_backward", "backward")
         self.edits_before_step = self._has_hooks("on_before_optimizer_step", "configure_gradient_clipping")
@@ -61,7 +61,7 @@ class LightningAdapter:
 
     @property
     def optimizers(self) -> list[Optimizer]:
-        optimizers: list[Optimizer] = self._trainer.strategy.optimizers
+        optimizers: list[Optimizer] = self._strategy.optimizers
         return optimizers
 
     def moment(self) -> Moment:

@@ -6,9 +6,11 @@ user's own repairs, and never see an exception inside a spawned worker.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_gradguard.core.check import Check
@@ -18,9 +20,17 @@ from lightning_gradguard.frontends.lightning import lightning_private
 from lightning_gradguard.frontends.optimizer_hooks import OptimizerHooks, Original
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.support.torch_private import transparent
+from lightning_gradguard.trace.stack import boundary
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
+
+
+@transparent
+def _step_with(
+    step: Original, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any], closure: Original
+) -> Any:
+    return step(optimizer, *args, closure=closure, **kwargs)
 
 
 class LightningHooks:
@@ -28,7 +38,8 @@ class LightningHooks:
 
     def __init__(self, trainer: Trainer, engine: Engine) -> None:
         self._trainer, self._engine, self._adapter = trainer, engine, engine.adapter
-        self._patches = Patches()
+        self._patches, self._while_following = Patches(), Patches()
+        self._scaler: GradScaler | None = None
         self._optimizers = OptimizerHooks(engine, self._note_error)
         self._in_step = False
         self._update: PendingUpdate | None = None  # the one that the precision plugin is taking
@@ -39,7 +50,6 @@ class LightningHooks:
     def install(self) -> None:
         strategy, plugin = self._trainer.strategy, self._trainer.precision_plugin
         self._patches.wrap(strategy, "training_step", self._training_step)
-        self._patches.wrap(strategy, "backward", self._followed_backward)
         self._patches.wrap(plugin, "pre_backward", self._pre_backward)
         self._patches.wrap(plugin, "backward", self._backward)
         if self._sees_closure:
@@ -47,36 +57,39 @@ class LightningHooks:
             self._patches.wrap(plugin, lightning_private.BEFORE_STEP, self._before_step)
         if self._adapter.edits_before_step:
             self._patches.wrap(plugin, "clip_gradients", self._clip_gradients)
-        self._arm(False)
+        self._patches.active = False
 
     def remove(self) -> None:
         self._optimizers.remove()
+        self._while_following.undo()
         self._patches.undo()
 
     def begin_batch(self) -> None:
-        self._engine.supervisor.attempt("wrapping the optimizers", self._wrap_optimizers)
-        self._arm(True)
-
-    def end_batch(self) -> None:
-        self._arm(False)
-        self._engine.end_batch()
-
-    def _wrap_optimizers(self) -> None:
+        """The wrappers act only between our own batch hooks: the tuner runs batches with the callbacks taken away."""
         if self._wraps_optimizers:
             self._optimizers.wrap_optimizers()
-        if (scaler := self._adapter.scaler) is not None:
-            self._optimizers.adopt_scaler(scaler)
+        if (scaler := self._adapter.scaler) is not self._scaler:
+            self._scaler = scaler
+            if scaler is not None:
+                self._optimizers.adopt_scaler(scaler)
+        self._patches.active = True
+        if self._optimizers.wraps_any:
+            self._optimizers.arm(True)
 
-    def _arm(self, armed: bool) -> None:
-        """Only between our own batch hooks: the tuner runs batches with the callbacks taken away."""
-        self._patches.active = armed
-        self._optimizers.arm(armed)
+    def end_batch(self) -> None:
+        self._patches.active = False
+        if self._optimizers.wraps_any:
+            self._optimizers.arm(False)
+        if self._engine.follower.through_backward:
+            self._while_following.undo()
+        self._engine.end_batch()
 
     def _note_error(self, error: Exception) -> None:
         # Inside a manual step the user's code may yet catch it.
         if not self._in_step:
             self._engine.on_error(error)
 
+    @boundary
     def _training_step(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         engine = self._engine
         engine.begin_step(args)
@@ -85,6 +98,8 @@ class LightningHooks:
             if engine.follower.tracer is None:
                 output = original(*args, **kwargs)
             else:
+                if engine.follower.through_backward:
+                    self._while_following.wrap(self._trainer.strategy, "backward", self._followed_backward)
                 with engine.follower.following():
                     output = original(*args, **kwargs)
         except Exception as error:
@@ -92,13 +107,12 @@ class LightningHooks:
             raise
         finally:
             self._in_step = False
-        engine.end_step(output)
+        if engine.observes_end_of_step:
+            engine.end_step(output)
         return output
 
     @transparent
     def _followed_backward(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        if not self._engine.follower.through_backward:
-            return original(*args, **kwargs)
         with self._engine.follower.following():
             return original(*args, **kwargs)
 
@@ -113,7 +127,7 @@ class LightningHooks:
 
     @transparent
     def _backward(self, original: Original, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
-        engine, scaler = self._engine, self._adapter.scaler
+        engine, scaler = self._engine, self._scaler
         if scaler is not None:
             engine.notify(Check.before_scaled_backward)
         try:
@@ -121,16 +135,14 @@ class LightningHooks:
         except Exception as error:
             self._note_error(error)
             raise
-        if scaler is not None:
-            engine.notify(Check.after_scaled_backward, scaler, engine.site())
-        engine.notify(Check.after_backward, loss)
+        engine.after_backward(loss, scaler)
         if self._adapter.user_steps and engine.update is None:
-            engine.supervisor.attempt("wrapping the optimizers", self._optimizers.wrap_optimizers)
+            self._optimizers.wrap_optimizers()
         return result
 
     @transparent
     def _optimizer_step(self, original: Original, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        update = self._engine.begin_update(optimizer, self._adapter.scaler)
+        update = self._engine.begin_update(optimizer, self._scaler)
         if update is None:
             return original(optimizer, *args, **kwargs)
         self._update = update
@@ -138,8 +150,9 @@ class LightningHooks:
             if not self._adapter.user_steps or "closure" not in kwargs:
                 return self._optimizers.perform(update, original, optimizer, *args, **kwargs)
             closure = kwargs.pop("closure")
-            step = transparent(lambda closure: original(optimizer, *args, closure=closure, **kwargs))
-            return self._optimizers.perform_with(update, closure, step)
+            return self._optimizers.perform_with(
+                update, closure, partial(_step_with, original, optimizer, args, kwargs)
+            )
         finally:
             self._update = None
 
@@ -150,7 +163,8 @@ class LightningHooks:
         self._engine.measure(update, before_hooks=True)
         result = original(*args, **kwargs)
         self._engine.decide(update, after_hooks=True)
-        self._optimizers.cancel_if_vetoed(update)
+        if update.vetoed:
+            self._optimizers.cancel_if_vetoed(update)
         return result
 
     @transparent
