@@ -1,4 +1,7 @@
-"""The guard's extra peak memory on a healthy run: tensors by the allocator's records, Python objects by tracemalloc."""
+"""The guard's extra peak memory: tensors by the allocator's records, Python objects by tracemalloc.
+
+First on the healthy workloads; then against its two budgets, at ten times the usual accumulation, batch and state.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import gc
 import tracemalloc
 
 from benchmarks import results
+from benchmarks.harness.budgets import LOADS, measure_budgets
 from benchmarks.harness.contenders import BASELINE, GUARD
 from benchmarks.harness.fit import Fit
 from benchmarks.harness.machine import Machine, new_parser, opened
@@ -60,13 +64,49 @@ def tabulate(workloads: dict[str, Record]) -> str:
     return results.table([*header, "Extra Python objects, MiB"], rows)
 
 
+def holds(result: Record) -> bool:
+    return all(result[f"{path}_bytes"] <= result[f"{path}_budget"] for path in ("healthy", "diagnosis"))
+
+
+def tabulate_budgets(loads: dict[str, Record]) -> str:
+    header = [
+        "Load",
+        "Accumulation",
+        "Batch, MiB",
+        "State, MiB",
+        "Healthy, MiB",
+        "Diagnosis, MiB",
+        "Found",
+        "In budget",
+    ]
+    rows = [
+        [
+            name,
+            *(result[key] for key in ("accumulation", "batch", "state")),
+            *(
+                f"{result[f'{path}_bytes'] / 2**20:.1f} of {result[f'{path}_budget'] / 2**20:.0f}"
+                for path in ("healthy", "diagnosis")
+            ),
+            ", ".join(result["found"]),
+            "yes" if holds(result) else "no",
+        ]
+        for name, result in loads.items()
+    ]
+    return results.table(header, rows)
+
+
 def main() -> None:
     parser = new_parser(__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--loads", nargs="*", choices=LOADS, default=list(LOADS))
     args = parser.parse_args()
     with opened(args) as machine:
         workloads = {name: measure(WORKLOADS[name], machine) for name in args.workloads}
-    results.save("memory", args, {"workloads": workloads}, tabulate(workloads))
+        loads = {name: measure_budgets(LOADS[name], machine) for name in args.loads}
+    tables = f"{tabulate(workloads)}\n{tabulate_budgets(loads)}"
+    results.save("memory", args, {"workloads": workloads, "budgets": loads}, tables)
+    if not all(map(holds, loads.values())):
+        raise SystemExit("a budget was exceeded")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from benchmarks.harness.fit import Boundary, Fit
 from benchmarks.harness.machine import Machine
 from benchmarks.harness.workloads import Workload
 
-HEALTHY_STEPS = 5  # the guard's closely watched first steps, and ordinary ones
+HEALTHY_STEPS = 5  # the guard's inspected first steps, and ordinary ones
 
 _BOUNDARY, _ALLOCATION = "step boundary", "[memory]"
 

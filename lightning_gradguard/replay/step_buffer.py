@@ -22,6 +22,7 @@ class StepBuffer:
         self._host = host
         self.budget = budget_for(host.device)
         self.recorder = Recorder(host, self.budget.healthy)
+        self._room = self.budget.healthy * 15 // 16  # the rest is for what is not measured, such as random states
         self.steps: list[Step] = []
         self.previous: Step | None = None
         self._stepped: set[int] = set()  # the optimizers that stepped during the latest step
@@ -54,7 +55,7 @@ class StepBuffer:
             self._retire(len(self.steps) + 1 - (_MOST_WAITING_STEPS if self._stepped else _MOST_MANUAL_STEPS))
         elif len(self.steps) >= _MOST_STEPS:
             self._sizes.pop(self.steps.pop(1), None)  # the first has the buffers that a skip goes back to
-        if (excess := sum(self._sizes.values()) + expected - self.budget.healthy) > 0:
+        if (excess := sum(self._sizes.values()) + expected - self._room) > 0:
             self._evict(excess)
         self._stepped = set()
         self.steps.append(Step(self._host.moment()))

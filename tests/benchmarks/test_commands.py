@@ -79,7 +79,9 @@ def test_overhead_on_two_ranks_under_torchrun(device):
 
 
 def test_memory():
-    result = run_benchmark("memory", "--size toy --workloads mlp")["workloads"]["mlp"]
+    measured = run_benchmark("memory", "--size toy --workloads mlp --loads usual")
+    result, usual = measured["workloads"]["mlp"], measured["budgets"]["usual"]
+    assert 4 * 2**22 < usual["healthy_bytes"] < usual["healthy_budget"] and usual["found"] == ["nonfinite_input"]
     assert result["peak_tensor_bytes"]["gradguard"] >= result["peak_tensor_bytes"]["unguarded"] > result["batch_bytes"]
     assert min(result["peak_python_bytes"].values()) > 0
 
