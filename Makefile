@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH := torch==2.13.0
-OLDEST := torch==2.6.0 lightning==2.4.0 pytorch-lightning==2.4.0 torchmetrics==1.4.0 safetensors==0.7.0 fsspec==2023.10.0
+OLDEST := torch==2.6.0 lightning==2.4.0 pytorch-lightning==2.4.0 torchmetrics==1.4.0 fsspec==2023.10.0
 BIN := $(VENV)/bin
 
 .PHONY: demo test test-quick lint test-cuda test-oldest test-newest

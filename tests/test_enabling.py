@@ -26,6 +26,10 @@ from tests.harness import QUIET, Model, batches, fit, is_finite, loader, mse, re
         ({"reportdir": "x"}, TypeError, "Did you mean 'report_dir'. Choose from: action, report_dir, ignore"),
         ({"ignore": ["nan"]}, ValueError, "Choose from: nonfinite_input"),
         ({"ignore": "graph_cut:"}, ValueError, "no glob"),
+        ({"ignore": {"graph_cut": False}}, ValueError, "a glob for 'graph_cut', or nothing"),
+        ({"ignore": {"graph_cut": {"net": 1}}}, ValueError, "a glob for 'graph_cut', or nothing"),
+        ({"audit": True, "replay": False}, ValueError, "cannot go with replay=False"),
+        ({"replay": "never"}, ValueError, "replay must be true or false"),
         ({"ignore": [3]}, ValueError, "not 3"),
         ({"audit": "maybe"}, ValueError, "audit must be true or false"),
         ({"spike_factor": "1,5"}, ValueError, "spike_factor must be a number above 1"),
@@ -88,6 +92,11 @@ def test_yaml_as_people_type_it(load, arguments, reported):
     outcome = fit(Model(), batches(4, spoil=3), load(arguments))
     assert ("nonfinite_input" in [finding.kind for finding in outcome.alarms]) == reported
     assert is_finite(outcome.model) == reported
+
+
+@pytest.mark.parametrize("ignore", [[{"nonfinite_input": None}], {"nonfinite_input": True}])
+def test_kind_with_no_glob_is_ignored_whole(ignore):
+    assert "nonfinite_input" not in [f.kind for f in fit(Model(), batches(4, spoil=3), GradGuard(ignore=ignore)).alarms]
 
 
 def test_one_line_of_yaml_is_enough():

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from torch import Tensor, nn
 
 from lightning_gradguard.core.adapter import Adapter
+from lightning_gradguard.replay.reachable import reachable
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.trace.tracer import FunctionCall, Tracer
 
@@ -33,10 +34,9 @@ class Follower:
         """A mode forces a second compilation, and changes attention's output by ending its fast path."""
         modules = [module for _, module in self._adapter.module_index.modules]
         fast = any(isinstance(module, _FAST_PATHS) and not module.training for module in modules)
-        compiled = (
-            self._adapter.compiled or torch_private.anything_compiled() or any(map(torch_private.is_compiled, modules))
-        )
-        return not (fast or compiled)
+        if fast or self._adapter.compiled or torch_private.anything_compiled():
+            return False
+        return not reachable(self._adapter.stateful(), self._adapter.module_index.ownership).has_compiled
 
     def request(self, *, ops: bool = False, through_backward: bool = False) -> Tracer | None:
         """Follow this batch op by op, or else call by call. None if that could change it."""

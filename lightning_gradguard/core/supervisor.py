@@ -11,7 +11,7 @@ import torch
 
 from lightning_gradguard.finding import Finding, GradGuardError
 from lightning_gradguard.kinds import INTERNAL
-from lightning_gradguard.support import devices, words
+from lightning_gradguard.support import devices, signals, words
 from lightning_gradguard.support.private import MissingName
 
 _P = ParamSpec("_P")
@@ -48,7 +48,8 @@ class Supervisor:
 
     def note(self, part: str, error: Exception) -> None:
         """Raises the error again if it is not the guard's own failure."""
-        if isinstance(error, GradGuardError) or devices.has_failed(self._device):  # CUDA's errors surface late
+        # CUDA raises a kernel's error from whichever call comes next.
+        if isinstance(error, GradGuardError) or devices.has_failed(self._device) or signals.came_from_handler(error):
             raise error
         self.failures += 1
         subject = error.name if isinstance(error, MissingName) else part

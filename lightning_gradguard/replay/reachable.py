@@ -31,7 +31,7 @@ from lightning_gradguard.replay.object_snapshot import (
 )
 from lightning_gradguard.support import nested
 from lightning_gradguard.support.ownership import Ownership
-from lightning_gradguard.support.torch_private import module_registries
+from lightning_gradguard.support.torch_private import is_compiled, module_registries
 from lightning_gradguard.trace.source import codes_in
 
 LOCK = type(threading.Lock())
@@ -73,6 +73,7 @@ class Reachable:
     locks: dict[str, Any] = field(default_factory=dict)
     streams: list[str] = field(default_factory=list)  # iterators, queues and files, which cannot be put back
     too_large: list[str] = field(default_factory=list)
+    has_compiled: bool = False  # a function or module that is compiled, or will be when it first runs
 
 
 def reachable(roots: Mapping[str, object], ownership: Ownership, limits: Limits = ROUTINE) -> Reachable:
@@ -106,6 +107,7 @@ class _Survey:
         elif cls is LOCK:
             found.locks[path] = value
         elif cls is FunctionType:
+            found.has_compiled |= is_compiled(value)
             self._function(value)
         elif (layout := nested.layout_of(cls)) is None and not issubclass(cls, nn.Module | Dataset):
             found.streams += [] if value is sys.stdout or value is sys.stderr else [path]
@@ -141,6 +143,7 @@ class _Survey:
 
     def _object(self, path: str, owner: object, layout: nested.Layout | None, depth: int) -> None:
         namespace, is_module = nested.namespace_of(owner), issubclass(type(owner), nn.Module)
+        self._found.has_compiled |= is_module and is_compiled(owner)
         self._hold(path, namespace)
         for name, value in list(dict.items(namespace)):
             if is_module and name in module_registries():

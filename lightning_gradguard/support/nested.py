@@ -22,7 +22,6 @@ from torch.utils.data import Dataset
 
 from lightning_gradguard.support.tensors import is_nonfinite
 
-Array = Tensor | np.ndarray[Any, Any]
 
 ATOMS: frozenset[type] = frozenset({str, bytes, int, float, bool, complex, type(None)})
 ARRAYS = (Tensor, np.ndarray)

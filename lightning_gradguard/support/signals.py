@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 _waiting: dict[int, FrameType | None] | None = None  # only the main thread uses it
@@ -14,6 +15,18 @@ _waiting: dict[int, FrameType | None] | None = None  # only the main thread uses
 def is_interrupted() -> bool:
     """Whether a Ctrl-C is waiting."""
     return _waiting is not None and signal.SIGINT in _waiting
+
+
+def came_from_handler(error: BaseException) -> bool:
+    """Whether one of the program's signal handlers raised this, which can happen anywhere."""
+    handlers = [handler for number in signal.valid_signals() if callable(handler := signal.getsignal(number))]
+    functions = [getattr(handler, "func", handler) for handler in handlers]
+    codes = [getattr(each, "__code__", None) for function in functions for each in (function, type(function).__call__)]
+    return any(frame.f_code in (*codes, _deliver.__code__) for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def _deliver(handler: Callable[[int, FrameType | None], object], number: int, frame: FrameType | None) -> None:
+    handler(number, frame)
 
 
 @contextlib.contextmanager
@@ -34,4 +47,4 @@ def held() -> Iterator[None]:
             signal.signal(number, handler)
         _waiting = None
         for received, frame in waiting.items():
-            handlers[received](received, frame)
+            _deliver(handlers[received], received, frame)

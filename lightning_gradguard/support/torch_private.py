@@ -69,6 +69,18 @@ def dispatch_mode_class() -> Any:
     return require("torch.utils._python_dispatch:TorchDispatchMode")
 
 
+def route_higher_order_ops(mode_class: Any) -> None:
+    """Older releases refuse a higher-order op under any mode that has no rule of its own for it."""
+    if not hasattr(dispatch_mode_class(), "supports_higher_order_operators"):
+        for op in (find("torch._ops:_higher_order_ops") or {}).values():
+            if mode_class not in op.python_key_table:
+                op.py_impl(mode_class)(functools.partial(_dispatch_whole, op))
+
+
+def _dispatch_whole(op: object, mode: Any, *args: object, **kwargs: object) -> object:
+    return mode.__torch_dispatch__(op, (), args, kwargs)
+
+
 def without_function_modes() -> contextlib.AbstractContextManager[object]:
     return cast(contextlib.AbstractContextManager[object], require("torch._C:DisableTorchFunction")())
 

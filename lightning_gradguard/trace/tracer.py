@@ -199,6 +199,7 @@ class Tracer:
                 # Node numbers are per thread, and CUDA would run backward on threads of its own.
                 modes.enter_context(torch.autograd.set_multithreading_enabled(False))
                 ctc.accept_cpu_lengths(modes.enter_context(Patches()))
+                torch_private.route_higher_order_ops(_op_mode_class())
                 modes.enter_context(_op_mode_class()(self))
             if functions:
                 modes.enter_context(Patches()).set_for_thread(torch, "from_numpy", self._following(torch.from_numpy))
@@ -318,6 +319,11 @@ def _op_mode_class() -> Any:
         def ignore_compile_internals(cls) -> bool:
             """Let code that is compiled under this mode compile as it would without it."""
             return True
+
+        @classmethod
+        def is_infra_mode(cls) -> bool:
+            """Releases without the method above give up compiling, on every thread, while any other mode is on."""
+            return not hasattr(torch_private.dispatch_mode_class(), "ignore_compile_internals")
 
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             with torch_private.without_function_modes():

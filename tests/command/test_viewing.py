@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -66,8 +67,15 @@ def test_a_folder_with_no_findings_is_no_error_but_a_missing_one_is(gradguard):
         ("[1]", "not a finding"),
         ('{"schema": 99}', "upgrade"),
         (to_json(dataclasses.replace(FINDING, evidence=3)), "wrong type"),
+        (
+            to_json(dataclasses.replace(FINDING, origin=Span("a", 1, end_line=10**9, source=("x",), source_start=1))),
+            "outside",
+        ),
+        (json.dumps(json.loads(to_json(FINDING)) | {"global_step": float("inf")}), "`global_step`"),
+        ("[" * 200_000, "not JSON"),
+        (" " * (2**24 + 1), "larger than 16 MiB"),
     ],
-    ids=["truncated", "foreign", "newer", "malformed"],
+    ids=["truncated", "foreign", "newer", "malformed", "endless", "infinite", "deep", "oversize"],
 )
 def test_one_bad_file_is_named_and_the_rest_are_shown(gradguard, content, message):
     stored()
@@ -76,6 +84,22 @@ def test_one_bad_file_is_named_and_the_rest_are_shown(gradguard, content, messag
     assert result.code == 2
     assert message in result.err
     assert "the loss is cut" in result.out
+
+
+def test_damaged_evidence_costs_only_its_own_section_of_the_report(gradguard):
+    stored(), stored(global_step=1, summary="damaged", evidence={"path": [None]})
+    result = gradguard("report", "logs")
+    assert result.code == 2 and len(result.err.splitlines()) == 1 and "step1-" in result.err
+    assert "the loss is cut" in Page("logs/report.html").text
+
+
+def test_text_that_the_terminal_cannot_encode_is_escaped():
+    stored(summary="\u5bfe\u6570")
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    done = subprocess.run(
+        [sys.executable, "-m", "lightning_gradguard", "show", "logs"], capture_output=True, env=environment
+    )
+    assert done.returncode == 0 and rb"\u5bfe\u6570" in done.stdout
 
 
 def test_help_gives_the_exit_codes_and_a_bad_call_exits_2(gradguard):

@@ -112,6 +112,11 @@ def test_past_the_budget_the_run_stops_and_says_why(budget, spoil, stops_at, rea
     assert finding.batch_idx == stops_at and reason in finding.notes[-1] and is_finite(outcome.model)
 
 
+def test_small_share_is_taken_over_a_longer_window():
+    outcome = fit(Model(), batches(330, spoil=[10, 220, 320]), GradGuard("skip", max_skip_share=0.005))
+    assert outcome.error.finding.batch_idx == 320 and "allows in 200" in outcome.error.finding.notes[-1]
+
+
 def test_two_causes_are_each_diagnosed_once_and_counted(capsys):
     def step(model, batch):
         return mse(model, batch) / float(model.index % 10 != 7)

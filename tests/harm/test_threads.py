@@ -136,6 +136,22 @@ def test_signal_handler_waits_for_the_real_trainer_and_clean_buffers():
     assert torch.load("preempted.ckpt")["state_dict"]["net.weight"].cpu().equal(model.net.weight.cpu())
 
 
+@pytest.mark.parametrize("in_replay", [True, False])
+def test_exception_of_a_signal_handler_stays_the_programs(in_replay, monkeypatch):
+    def give_up(*_):
+        raise TimeoutError("out of time")
+
+    if not in_replay:
+        monkeypatch.setattr("lightning_gradguard.engine.as_scalar", lambda loss: signal.raise_signal(signal.SIGUSR1))
+    previous = signal.signal(signal.SIGUSR1, give_up)
+    try:
+        outcome = fit(during_replays(lambda model: signal.raise_signal(signal.SIGUSR1)), guard=GradGuard("skip"))
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert isinstance(outcome.error, TimeoutError) and is_finite(outcome.model)
+    assert "internal_error" not in [finding.kind for finding in outcome.alarms]
+
+
 class Memory:
     def __init__(self):
         self.items, self.count = collections.deque(), 0
