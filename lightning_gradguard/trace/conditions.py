@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+import sys
 from collections.abc import Collection, Iterator
 from typing import Literal
 
@@ -25,6 +26,8 @@ def variability(stack: Stack, ownership: Ownership, assigned: Collection[str]) -
     ``assigned`` holds the attributes that the program sets while it trains.
     """
     result: Variability = "fixed"
+    files = {getattr(sys.modules.get("__main__"), "__file__", None) or "", *(f.code.co_filename for f in stack.frames)}
+    assigned = {*assigned, *(name for file in files if ownership.owns_file(file) for name in _set_from_outside(file))}
     for frame in stack.frames:
         if not ownership.owns_file(frame.code.co_filename):
             continue
@@ -60,6 +63,15 @@ def feeds(source: Frame, entry: Frame) -> bool:
     return any(map(uses, at_entry))
 
 
+def _set_from_outside(file: str) -> Iterator[str]:
+    """The attributes that a file sets on something other than `self`, as a lambda callback or a script does."""
+    for node in nodes_in(text_of(file)):
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            yield from [node.attr] * (getattr(node.value, "id", None) != "self")
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", None) == "setattr":
+            yield from (str(name.value) for name in node.args[1:2] if isinstance(name, ast.Constant))
+
+
 def _function_of(frame: Frame) -> ast.AST | None:
     """The innermost function around a frame's position; None without the source that ran."""
     if was_edited(frame.code, *frame.position[:2]):
@@ -79,6 +91,11 @@ def _conditions(function: ast.AST, position: Position) -> Iterator[ast.expr]:
             only_calls = all(isinstance(part, ast.Expr | ast.Raise | ast.Pass) for part in (*node.body, *node.orelse))
             if _contains(node, position) or not only_calls or "backward" in ast.unparse(node):
                 yield node.test
+        elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load):  # a choice among values
+            yield from (part for part in ast.walk(node.slice) if isinstance(part, ast.Compare | ast.BoolOp))
+            yield from (
+                part for part in ast.walk(node.slice) if isinstance(part, ast.Attribute) and part.attr != "shape"
+            )
         elif isinstance(node, ast.IfExp):
             yield node.test
         elif isinstance(node, ast.Match):

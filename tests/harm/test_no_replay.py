@@ -58,14 +58,25 @@ def in_turns(model, batch):
     return mse(model, batch) + (z.detach() if model.global_step % 30 >= 5 else z).mean()
 
 
+def by_index(model, batch):
+    z = model.branch(batch[0])
+    return mse(model, batch) + [z.detach(), z][model.global_step >= 20].mean()
+
+
+def by_outside_flag(model, batch):
+    z = model.branch(batch[0])
+    return mse(model, batch) + (z.detach() if model.held else z).mean()
+
+
 class Thawing(Model):
     def on_train_batch_start(self, batch, batch_idx):
         self.frozen = batch_idx < 20
 
 
-@pytest.mark.parametrize("step", [by_clock, by_flag, by_argument, in_turns, mse])
+@pytest.mark.parametrize("step", [by_clock, by_flag, by_argument, by_index, by_outside_flag, in_turns, mse])
 def test_warm_up_or_unused_layer_is_neither_replayed_nor_reported(step):
-    assert_untouched(lambda: Thawing(counted(step), branch=nn.Linear(4, 1)), batches(32))
+    release = LambdaCallback(on_train_batch_start=lambda _, model, batch, index: setattr(model, "held", index < 20))
+    assert_untouched(lambda: Thawing(counted(step), branch=nn.Linear(4, 1)), batches(32), callbacks=[release])
     assert calls() == 2 * 32
 
 
