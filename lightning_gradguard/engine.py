@@ -5,12 +5,11 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
-from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from lightning_gradguard.checks import make_checks
@@ -18,6 +17,7 @@ from lightning_gradguard.core.adapter import Adapter
 from lightning_gradguard.core.check import Check
 from lightning_gradguard.core.control import UpdateControl
 from lightning_gradguard.core.dispatch import Checks
+from lightning_gradguard.core.events import event
 from lightning_gradguard.core.follower import Follower
 from lightning_gradguard.core.responder import Responder
 from lightning_gradguard.core.rollback import Rollback
@@ -35,44 +35,12 @@ from lightning_gradguard.report.publisher import Publisher, say
 from lightning_gradguard.support import devices, signals, torch_private
 from lightning_gradguard.trace.stack import Stack
 
-_P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 _FIRST_INSPECTED = 3  # steps
 _INSPECT_AGAIN = 100, 1000  # at this step, and at every multiple of that
 _NOWHERE = Stack()
 _SNAPSHOT, _READING, _FOLLOWING = "its snapshot", "reading the gradients", "following a live step"
-
-
-def event(method: Callable[Concatenate[Engine, _P], _R]) -> Callable[Concatenate[Engine, _P], _R]:
-    """The guard's own work is neither compiled with the user's step nor followed with it."""
-    switch = torch_private.frame_evaluation_switch()
-
-    def unobserved(engine: Engine, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
-        tracer = engine.follower.tracer
-        if tracer is None or tracer.paused:
-            return method(engine, *args, **kwargs)
-        tracer.paused = True
-        try:
-            return method(engine, *args, **kwargs)
-        finally:
-            tracer.paused = False
-
-    disabled = torch.compiler.disable(unobserved)
-
-    @functools.wraps(method)
-    @torch_private.transparent
-    def quickly(engine: Engine, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
-        """For a fraction of what `compiler.disable` costs a call."""
-        if switch is None or is_dynamo_compiling() or engine.follower.tracer is not None:
-            return cast(_R, disabled(engine, *args, **kwargs))
-        callback = switch(None)
-        try:
-            return method(engine, *args, **kwargs)
-        finally:
-            switch(callback)
-
-    return quickly
 
 
 class Engine:

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_gradguard import GradGuard
-from lightning_gradguard.trace.tracer import Tracer, signature_of
+from lightning_gradguard.trace.observer import signature_of
+from lightning_gradguard.trace.tracer import Tracer
 from tests.distributed.launch import launch
 from tests.harness import DEVICE, Model, adam, assert_untouched, batches, fit, is_finite, mse, state_of, twice
 

@@ -15,7 +15,7 @@ from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.stage import stop
 from lightning_gradguard.report.text import printable
 from lightning_gradguard.support.tensors import Summary, floats_of, is_nonfinite
-from lightning_gradguard.trace.tracer import Observer, OpCall
+from lightning_gradguard.trace.observer import Observer, OpCall
 
 _PATIENCE = 7 * 86400.0  # seconds; the sandbox's clock runs on while the prompt is open
 

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from lightning_gradguard.core.adapter import Adapter
 from lightning_gradguard.replay.reachable import reachable
 from lightning_gradguard.support import torch_private
-from lightning_gradguard.trace.tracer import FunctionCall, Tracer
+from lightning_gradguard.trace.observer import FunctionCall
+from lightning_gradguard.trace.tracer import Tracer
 
 _FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.tensors import tensors_in
-from lightning_gradguard.trace.tracer import OpCall, run_op
+from lightning_gradguard.trace.observer import OpCall
+from lightning_gradguard.trace.tracer import run_op
 
 # Given this rank's tensor, every rank's in order; None when the peers' cannot be had.
 Gather = Callable[[Tensor], list[Tensor] | None]

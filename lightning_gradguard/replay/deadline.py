@@ -12,7 +12,7 @@ from functools import partial
 
 from lightning_gradguard.support import signals
 from lightning_gradguard.support.patches import Patches
-from lightning_gradguard.trace.tracer import Observer, OpCall
+from lightning_gradguard.trace.observer import Observer, OpCall
 
 _POLL = 0.05  # seconds between looks at the clock, and between attempts to break into a step
 

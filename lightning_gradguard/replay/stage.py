@@ -22,10 +22,11 @@ from lightning_gradguard.support import quiet, torch_private
 from lightning_gradguard.support.frozen import map_arrays
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.support.tensors import floats_of, tensors_in
+from lightning_gradguard.trace.observer import FunctionCall, Observer
 from lightning_gradguard.trace.places import Places
 from lightning_gradguard.trace.rows import Rows
 from lightning_gradguard.trace.stack import boundary
-from lightning_gradguard.trace.tracer import Aborted, FunctionCall, GraphTooLarge, Observer, Tracer
+from lightning_gradguard.trace.tracer import Aborted, GraphTooLarge, Tracer
 
 
 class Enough(BaseException):

@@ -40,7 +40,8 @@ class ArrayCopier:
                 return array.clone()
         elif type(array) not in _PLAIN and isinstance(array, Tensor):
             with torch_private.without_function_modes():  # a subclass's `__torch_function__` is the user's code
-                twin = self._copy(array, size_of(array), values_of(array) is array and not vars(array))
+                faithful = values_of(array) is array and not vars(array) and not hasattr(array, "__del__")
+                twin = self._copy(array, size_of(array), faithful)
                 return twin if twin is array else twin.as_subclass(type(array))
         if isinstance(array, np.ndarray):
             return self._copy(array, array.nbytes, type(array) is np.ndarray)

@@ -12,8 +12,9 @@ from torch import Tensor
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.ownership import in_package
 from lightning_gradguard.support.tensors import IdentityMap, overwrite, storage_of, tensors_in, values_of
+from lightning_gradguard.trace.observer import FunctionCall, Observer, OpCall
 from lightning_gradguard.trace.stack import Stack
-from lightning_gradguard.trace.tracer import FunctionCall, Observer, OpCall, Tracer
+from lightning_gradguard.trace.tracer import Tracer
 
 
 class ReplayFailed(Exception):

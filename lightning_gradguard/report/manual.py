@@ -1,4 +1,4 @@
-"""The page on each kind of fault. They ship in the package, and docs/kinds links to them."""
+"""The page on each kind of fault. They ship in the package, for `gradguard explain`."""
 
 from importlib import resources
 

@@ -35,10 +35,10 @@ _LONGEST_COPIED = 4096  # plain values in one container
 class _Node:
     """The parts of one object."""
 
-    __slots__ = ("cls", "has_arrays", "items", "keys", "layout", "maxlen", "namespace", "slots")
+    __slots__ = ("cls", "is_copied", "items", "keys", "layout", "maxlen", "namespace", "slots")
 
     def __init__(self, cls: type, layout: Layout) -> None:
-        self.cls, self.layout, self.has_arrays = cls, layout, False
+        self.cls, self.layout, self.is_copied = cls, layout, False
         self.keys: list[Any] = []
         self.items: list[Any] = []
         self.slots: list[tuple[Any, Any]] = []
@@ -104,10 +104,12 @@ class Frozen:
         node, found = _Node(cls, layout), self._found
         self._memo[id(value)] = node, False
         filled = self._fill(node, value, depth)
-        node.has_arrays = self._found > found
-        # Steps pop from their batch's lists and dicts. Other objects with no arrays are shared, such as a vocabulary.
-        result = node if filled and (node.has_arrays or cls is dict or cls is list) else value
-        self._memo[id(value)] = result, node.has_arrays
+        self._found += layout.finalizes
+        node.is_copied = self._found > found
+        # Steps pop from their batch's lists and dicts. Other objects with no arrays in them are shared,
+        # such as a vocabulary, unless holding one would delay its finalizer.
+        result = node if filled and (node.is_copied or cls is dict or cls is list) else value
+        self._memo[id(value)] = result, node.is_copied
         return result
 
     def _fill(self, node: _Node, value: Any, depth: int) -> bool:

@@ -22,7 +22,6 @@ from torch.utils.data import Dataset
 
 from lightning_gradguard.support.tensors import is_nonfinite
 
-
 ATOMS: frozenset[type] = frozenset({str, bytes, int, float, bool, complex, type(None)})
 ARRAYS = (Tensor, np.ndarray)
 DEEPEST = 12
@@ -41,6 +40,7 @@ class Layout(NamedTuple):
     container: Any  # the built-in container that it derives from, or None
     slots: tuple[MemberDescriptorType, ...]
     has_dict: bool
+    finalizes: bool
     allocator: Any  # the built-in type that can make a blank instance; None if an extension holds part of its state
 
 
@@ -54,6 +54,7 @@ def _layout_of(cls: type) -> Layout | None:
         container=next((base for base in _CONTAINERS if issubclass(cls, base)), None),
         slots=tuple(slot for base in owners for slot in vars(base).values() if type(slot) is MemberDescriptorType),
         has_dict=bool(cls.__dictoffset__),
+        finalizes=hasattr(cls, "__del__"),
         allocator=native if native in _REBUILT else None,
     )
 

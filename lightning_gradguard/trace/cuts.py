@@ -22,8 +22,9 @@ from lightning_gradguard.support.ownership import Ownership
 from lightning_gradguard.support.tensors import IdentityMap, storage_of, tensors_in, values_of
 from lightning_gradguard.trace.conditions import feeds
 from lightning_gradguard.trace.graph import leaves_of
+from lightning_gradguard.trace.observer import FunctionCall, Observer, OpCall
 from lightning_gradguard.trace.stack import Frame, Stack
-from lightning_gradguard.trace.tracer import FunctionCall, Observer, OpCall, Tracer
+from lightning_gradguard.trace.tracer import Tracer
 
 ESCAPES = ("item", "__float__", "__int__", "tolist", "numpy", "__array__")
 CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")

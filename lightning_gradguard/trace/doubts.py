@@ -8,9 +8,9 @@ from types import CodeType
 from torch import Tensor
 
 from lightning_gradguard.support.tensors import IdentityMap, can_be_nonfinite, is_nonfinite, storage_of
+from lightning_gradguard.trace.observer import Observer, OpCall
 from lightning_gradguard.trace.provenance import Cause, Provenance
 from lightning_gradguard.trace.stack import Frame, Stack
-from lightning_gradguard.trace.tracer import Observer, OpCall
 
 _TESTS_FOR_SHAPE = ("size", "shape", "dimension", "dtype", "device", "scalar type", "memory")
 _READS = ("_local_scalar_dense", "is_nonzero", "equal", "allclose")

@@ -14,8 +14,8 @@ from lightning_gradguard.monitor.grad_stats import Stamp, stamp_of
 from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.support.tensors import storage_of, tensors_in
 from lightning_gradguard.trace.graph import nodes_of
+from lightning_gradguard.trace.observer import FunctionCall, Observer
 from lightning_gradguard.trace.stack import Stack
-from lightning_gradguard.trace.tracer import FunctionCall, Observer
 
 _SCALED = "lightning_gradguard.scaled"  # in the metadata of the node that multiplies a loss by the scale
 _CLIP_LIMITS = {

@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_gradguard.support import torch_private
+from lightning_gradguard.trace.observer import Observer
 from lightning_gradguard.trace.stack import Stack
-from lightning_gradguard.trace.tracer import MOST_NODES, GraphTooLarge, Observer
+from lightning_gradguard.trace.tracer import MOST_NODES, GraphTooLarge
 
 FREED_MESSAGE = "through the graph a second time"
 

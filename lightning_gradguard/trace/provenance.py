@@ -15,11 +15,11 @@ from torch import Tensor
 from lightning_gradguard.support.tensors import Summary, all_finite, floats_of, tensors_in, values_of
 from lightning_gradguard.trace import uninitialised
 from lightning_gradguard.trace.hazards import Hazard, hazard_of
+from lightning_gradguard.trace.observer import Observer, Op, OpCall
 from lightning_gradguard.trace.places import Place, Places
 from lightning_gradguard.trace.reach import Reach
 from lightning_gradguard.trace.rows import Rows
 from lightning_gradguard.trace.taints import Taint, Taints, covers_storage
-from lightning_gradguard.trace.tracer import Observer, Op, OpCall
 
 _MOST_CAUSES = 2**15 - 1  # labels are int16
 _MOST_RIVALS = 4  # causes that one op is asked to tell apart

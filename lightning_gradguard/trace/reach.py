@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lightning_gradguard.support.tensors import floats_of, values_of
-from lightning_gradguard.trace.tracer import OpCall
+from lightning_gradguard.trace.observer import OpCall
 
 # Tagged as pointwise, but each output element reads only one of the inputs.
 _SELECTING = ("where", "masked_fill", "masked_fill_")

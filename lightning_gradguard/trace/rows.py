@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_gradguard.support.nested import arrays_in, batch_size
 from lightning_gradguard.support.tensors import IdentityMap, storage_of
-from lightning_gradguard.trace.tracer import Observer, OpCall
+from lightning_gradguard.trace.observer import Observer, OpCall
 
 # Ops whose result keeps the leading dimension of this argument, unless they are told to work along it.
 _ROW_ARGUMENT = {

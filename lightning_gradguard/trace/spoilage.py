@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_gradguard.monitor.module_index import parameters_of
+from lightning_gradguard.trace.observer import Observer
 from lightning_gradguard.trace.provenance import Cause, Provenance
-from lightning_gradguard.trace.tracer import Observer, Tracer
+from lightning_gradguard.trace.tracer import Tracer
 
 Reached = Literal["the loss", "a gradient", "a gradient after backward", "a check that raised"]
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_gradguard.support.tensors import IdentityMap, storage_of
-from lightning_gradguard.trace.tracer import Op
+from lightning_gradguard.trace.observer import Op
 
 
 @dataclass

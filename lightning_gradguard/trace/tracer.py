@@ -5,13 +5,11 @@ from __future__ import annotations
 import bisect
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from lightning_gradguard.support import torch_private
@@ -19,13 +17,11 @@ from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.support.tensors import is_plain, tensors_in
 from lightning_gradguard.trace import ctc
 from lightning_gradguard.trace.functions import forget_known_functions
+from lightning_gradguard.trace.observer import FunctionCall, Observer, Op, OpCall, signature_of
 from lightning_gradguard.trace.stack import SharedFrames, Stack
 
-# Batch norm updates its statistics without its schema saying so.
-_STATISTICS = ("running_mean", "running_var")
 # Torch frees the nodes that Python has touched recursively, which overflows an 8 MB stack at a depth of about 50,000.
 MOST_NODES = 30_000
-_MOMENTA = {"momentum", "exponential_average_factor"}  # the second is cuDNN's and MIOpen's name for it
 
 
 class GraphTooLarge(Exception):
@@ -37,137 +33,6 @@ class GraphTooLarge(Exception):
 
 class Aborted(BaseException):
     """Ends a step that must not go on unobserved. Not an `Exception`, which the step might catch."""
-
-
-@dataclass(frozen=True)
-class Signature:
-    """What an op's schema says about it."""
-
-    namespace: str
-    name: str
-    arguments: tuple[str, ...]
-    writes: tuple[str, ...]
-    updates_statistics: bool
-    is_view: bool
-    pointwise: bool
-    random: bool
-
-
-@functools.cache
-def signature_of(function: Any) -> Signature:
-    schema = torch_private.op_schema(function)
-    if schema is None:  # a higher-order op, such as `cond`: what runs inside it is not followed
-        return Signature("higher_order", function.__name__, (), (), False, False, False, random=True)
-    namespace, _, name = schema.name.partition("::")
-    arguments = tuple(argument.name for argument in schema.arguments)
-    writes = tuple(a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write)
-    aliases = any(result.alias_info is not None for result in schema.returns)
-    return Signature(
-        namespace=namespace,
-        name=name,
-        arguments=arguments,
-        writes=writes,
-        updates_statistics="running_mean" in arguments and not _MOMENTA.isdisjoint(arguments),
-        is_view=(aliases and not writes and name != "lift_fresh") or name == "_unsafe_view",
-        pointwise=torch.Tag.pointwise in function.tags or name == "rsub",
-        random=torch.Tag.nondeterministic_seeded in function.tags,
-    )
-
-
-@dataclass(eq=False)
-class Op:
-    """One op that ran. It holds no tensor."""
-
-    index: int
-    name: str
-    stack: Stack
-    # For an op that computes a derivative: its node's name, and the forward op that made that node.
-    node: str | None = None
-    forward: Op | None = None
-    custom_node: bool = False
-
-    @property
-    def source(self) -> tuple[Op, Stack]:
-        """The forward op that answers for this one, and the call to blame."""
-        if self.forward is None:
-            return self, self.stack
-        if self.custom_node and (applied := self.forward.stack.function_call()) is not None:
-            return self.forward, applied
-        return self.forward.source
-
-
-@dataclass
-class OpCall:
-    """An op with its tensors, for as long as it runs."""
-
-    op: Op
-    function: Any
-    signature: Signature
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    inputs: list[Tensor] = field(init=False)
-    written: list[Tensor] = field(init=False)
-    statistics: list[Tensor] = field(init=False)
-    result: Any = None
-
-    def __post_init__(self) -> None:
-        self.inputs = list(tensors_in((self.args, self.kwargs)))
-        self.written = list(tensors_in([self.argument(name) for name in self.signature.writes]))
-        updates = self.signature.updates_statistics and self.argument("training") is not False
-        self.statistics = list(tensors_in([self.argument(name) for name in _STATISTICS])) if updates else []
-
-    def argument(self, name: str) -> Any:
-        if name not in self.signature.arguments:
-            return None
-        position = self.signature.arguments.index(name)
-        return self.args[position] if position < len(self.args) else self.kwargs.get(name)
-
-    @property
-    def outputs(self) -> list[Tensor]:
-        """Results and overwritten arguments, each once."""
-        return list({id(t): t for t in (*tensors_in(self.result), *self.written, *self.statistics)}.values())
-
-
-@dataclass
-class FunctionCall:
-    """A call of torch's Python API. An observer may replace ``args`` before it runs."""
-
-    name: str  # for a property, `grad` reads it and `grad=` sets it
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    result: Any = None
-
-
-class Observer:
-    """Told of what happens in a step. Its own tensor ops are not traced."""
-
-    def before_op(self, call: OpCall) -> None: ...
-
-    def after_op(self, call: OpCall) -> None: ...
-
-    def op_failed(self, call: OpCall, error: Exception) -> None: ...
-
-    def before_function(self, call: FunctionCall) -> None: ...
-
-    def after_function(self, call: FunctionCall) -> None: ...
-
-    def on_loss(self, loss: Tensor) -> None:
-        """A loss is handed to Lightning or a scaler, before any scaling."""
-
-    def on_scale(self, scaled: Tensor) -> None:
-        """A scaler has multiplied a loss by its scale."""
-
-    def before_backward(self, roots: Sequence[Tensor], *, accumulates: bool, retains: bool) -> None:
-        """The engine is entered: by `backward`, or by `grad`, which accumulates nothing."""
-
-    def after_backward(self) -> None: ...
-
-    def on_parameter(self, source: Tensor, parameter: Tensor) -> None:
-        """`nn.Parameter(source)`, which neither mode sees."""
-
-    def on_unscale(self, optimizer: Optimizer) -> None: ...
-
-    def on_optimizer_step(self, optimizer: Optimizer) -> None: ...
 
 
 class Tracer:

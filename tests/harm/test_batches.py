@@ -139,8 +139,9 @@ def test_healthy_steps_call_nothing_of_the_batch():
     assert_untouched(build, lambda: [Spy(x=x) for x, _ in batches(12)])
 
 
+@pytest.mark.parametrize("holds_tensor", [True, False])
 @pytest.mark.parametrize("spoil", [None, 3])
-def test_batch_is_finalized_once_and_on_time(spoil):
+def test_batch_is_finalized_once_and_on_time(spoil, holds_tensor):
     alive, most = set(), []
 
     class Pooled(Slotted):
@@ -151,11 +152,12 @@ def test_batch_is_finalized_once_and_on_time(spoil):
 
     class Pool(list):
         def __getitem__(self, index):
-            batch = Pooled(super().__getitem__(index)[0])
+            x = super().__getitem__(index)[0]
+            lease = Pooled(x if holds_tensor else None)
             alive.add(index)
             most.append(len(alive))
-            batch.number = index
-            return batch
+            lease.number = index
+            return Pair((x, Slotted(lease)))
 
     def most_alive(guard):
         most.clear()

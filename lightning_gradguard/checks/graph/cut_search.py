@@ -18,8 +18,8 @@ from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support.tensors import floats_of
 from lightning_gradguard.trace.cuts import Cut, Cuts, Escape, Flow, Loss, Nudge
+from lightning_gradguard.trace.observer import Observer
 from lightning_gradguard.trace.stack import Locator
-from lightning_gradguard.trace.tracer import Observer
 
 _MOST_EXPERIMENTS = 8
 _MUCH_LATER = 1_000_000  # steps; warm-ups are shorter
@@ -129,7 +129,7 @@ class _Experiments:
         if not any(escape is allowed for allowed in self._allowed):
             return False
         position = next(index for index, each in enumerate(self._cuts.losses) if each is loss)
-        baseline, nudged = float(loss.value.double().sum()), self._run_with(escape)
+        baseline, nudged = float(loss.value.cpu().double().sum()), self._run_with(escape)
         if len(nudged) <= position or not abs(nudged[position] - baseline) > 0:
             return False
         control = self._run_with(None)  # kernels and outside state can move a loss by themselves
@@ -138,7 +138,7 @@ class _Experiments:
     def _run_with(self, escape: Escape | None) -> list[float]:
         if id(escape) not in self._losses:
             losses = follow(self._replayer, self._step, (), escape).losses
-            self._losses[id(escape)] = [float(loss.value.double().sum()) for loss in losses]
+            self._losses[id(escape)] = [float(loss.value.cpu().double().sum()) for loss in losses]
         return self._losses[id(escape)]
 
 

@@ -19,8 +19,8 @@ from lightning_gradguard.support import words
 from lightning_gradguard.support.frozen import map_arrays
 from lightning_gradguard.support.nested import batch_size, has_plain_rows, nonfinite_fields, sample_of
 from lightning_gradguard.support.tensors import floats_of, is_nonfinite, values_of
+from lightning_gradguard.trace.observer import Observer
 from lightning_gradguard.trace.rows import rows_where
-from lightning_gradguard.trace.tracer import Observer
 
 Change = Callable[[Any], Any]
 
