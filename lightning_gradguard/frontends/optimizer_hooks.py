@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from lightning_gradguard.core.check import Check
 from lightning_gradguard.core.update import PendingUpdate
 from lightning_gradguard.engine import Engine
+from lightning_gradguard.finding import GradGuardError
 from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.patches import Patches, do_nothing
@@ -29,7 +30,10 @@ _LEARNING_STEPS = 3  # of each optimizer, in which to see whether it moves the w
 
 
 class Veto(BaseException):
-    """Raised from an optimizer's closure, and caught around its `step`. No `except Exception` between may stop it."""
+    """Raised from an optimizer's closure, and caught around its `step`. No `except Exception` between may stop it.
+
+    If the run is to stop, its cause is the `GradGuardError`.
+    """
 
 
 class _RecordingClosure:
@@ -115,17 +119,20 @@ class OptimizerHooks:
         """Run the call that an update belongs to. None if it ends in a `Veto`."""
         if update is None:
             return step(*args, **kwargs)
-        completed, result = False, None
+        completed, result, stop = False, None, None
         try:
             result = step(*args, **kwargs)
             completed = True
-        except Veto:
-            completed = True
+        except Veto as veto:
+            stop = veto.__cause__
+            completed = stop is None
         except Exception as error:
             self._note_error(error)
             raise
         finally:
             self._engine.end_update(update, completed=completed)
+        if stop is not None:
+            raise stop
         return result
 
     @transparent
@@ -159,7 +166,14 @@ class OptimizerHooks:
     @transparent
     def check(self, update: PendingUpdate) -> None:
         self._engine.measure(update)
-        self._engine.decide(update)
+        self.decide(update)
+
+    @transparent
+    def decide(self, update: PendingUpdate, *, after_hooks: bool = False) -> None:
+        try:
+            self._engine.decide(update, after_hooks=after_hooks)
+        except GradGuardError as error:
+            raise Veto from error
 
     @staticmethod
     @transparent
@@ -213,7 +227,8 @@ class OptimizerHooks:
         sits_out = type(optimizer).__module__.startswith("torch.optim.")
         if (update := self._engine.begin_update(optimizer, None, can_veto=sits_out)) is not None:
             try:
-                self.check(update)
+                self._engine.measure(update)
+                self._engine.decide(update)
             except BaseException:
                 self._engine.end_update(update, completed=False)
                 raise

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_gradguard.support.nested import arrays_in, batch_size
-from lightning_gradguard.support.tensors import IdentityMap, storage_of
+from lightning_gradguard.support.tensors import IdentityMap, storage_of, values_of
 from lightning_gradguard.trace.observer import Observer, OpCall
 
 # Ops whose result keeps the leading dimension of this argument, unless they are told to work along it.
@@ -35,7 +35,7 @@ class Rows(Observer):
         self.size = batch_size(batch)
         self._row_length: IdentityMap[tuple[int, int]] = IdentityMap()  # elements in a row, and where row 0 starts
         for _, field in arrays_in(batch):
-            if isinstance(field, Tensor) and storage_of(field) is not None and field.shape[:1] == (self.size,):
+            if isinstance(field, Tensor) and values_of(field) is field and field.shape[:1] == (self.size,):
                 self._mark(field)
 
     def of(self, tensor: Tensor, mask: Tensor) -> tuple[int, ...]:

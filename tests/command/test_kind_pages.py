@@ -10,7 +10,7 @@ import torch
 from lightning_gradguard.kinds import KINDS
 from lightning_gradguard.report import files, manual
 
-DOCS = Path(__file__).parents[2] / "docs" / "kinds"
+PAGES = Path(__file__).parents[2] / "lightning_gradguard/report/kinds"
 FAULTS = [kind for kind in KINDS if kind != "internal_error"]
 
 
@@ -50,8 +50,8 @@ def test_fixed_example_trains_with_no_alarm(kind, program, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_explain_prints_the_page_in_docs(kind, gradguard):
-    assert gradguard("explain", kind) == (0, (DOCS / f"{kind}.md").read_text(), "")
+def test_explain_prints_the_page(kind, gradguard):
+    assert gradguard("explain", kind) == (0, (PAGES / f"{kind}.md").read_text(), "")
 
 
 def test_explain_lists_the_kinds_and_corrects_a_typo(gradguard):

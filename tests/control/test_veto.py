@@ -1,5 +1,6 @@
 """A skip means that `step` does not run, whatever the optimizer is and however it is reached."""
 
+import contextlib
 import copy
 import types
 from functools import partial
@@ -298,3 +299,27 @@ def test_warn_reports_again_once_the_program_has_restored_its_weights():
     good = copy.deepcopy(model.state_dict())
     alarms = fit(model, batches(12, spoil=4), GradGuard("warn")).alarms
     assert [(f.kind, f.batch_idx) for f in alarms] == [("nonfinite_input", 4), ("nonfinite_backward", 9)]
+
+
+def test_program_that_goes_over_to_updates_by_hand_is_reported_in_its_own_batch():
+    def take(model):
+        if model.index < 8:
+            return model.optimizers().step()
+        for parameter in model.parameters():
+            parameter.data -= 0.01 * parameter.grad
+        return None
+
+    outcome = fit(Model(partial(manual_step, take=take), manual=True), batches(60, spoil=50))
+    assert outcome.only("nonfinite_state").batch_idx == outcome.model.index == 50
+
+
+@pytest.mark.parametrize("action", ["raise", "skip"])
+def test_optimizer_that_swallows_its_closures_errors_is_stopped_all_the_same(action):
+    class Tolerant(torch.optim.SGD):
+        def step(self, closure):
+            with contextlib.suppress(Exception):
+                closure()
+            super().step()
+
+    outcome = fit(Model(optimizers=lambda m: Tolerant(m.parameters())), batches(spoil=3), GradGuard(action))
+    assert is_finite(outcome.model) and isinstance(outcome.error, GradGuardError) == (action == "raise")

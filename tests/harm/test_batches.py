@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import gc
+import threading
 import time
 import weakref
 from pathlib import Path
@@ -111,6 +112,17 @@ def test_rows_are_never_cut_from_the_parts_of_a_sparse_matrix():
     data = [{"rows": m.indptr, "columns": m.indices, "values": m.data} for m in matrices]
     data = [{name: torch.from_numpy(part) for name, part in batch.items()} for batch in data]
     assert fit(reading(read), data).only("nonfinite_input").samples == () and not Path("corrupt").exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*(nested|quantize)")
+def test_odd_company_in_a_batch_leaves_the_diagnosis_whole():
+    cycle, deep = [], 0
+    cycle.append(cycle)
+    for _ in range(5000):
+        deep = [deep]
+    tensors = [torch.empty(2, device="meta"), torch.eye(3).to_sparse(), torch.nested.nested_tensor([torch.ones(2)])]
+    data = [{"x": x, "odd": (cycle, deep, iter([1]), threading.Lock(), *tensors)} for x, _ in batches(spoil=3)]
+    assert fit(reading(lambda batch: batch["x"]), data).only("nonfinite_input").evidence["field"] == "batch['x']"
 
 
 def test_experiment_that_fails_keeps_the_line():

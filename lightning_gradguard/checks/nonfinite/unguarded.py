@@ -33,6 +33,7 @@ class UnguardedUpdateCheck(Check):
         self._norms: list[float] | None = None
         self._looks: float = _FIRST_LOOKS
         self._has_updated = False
+        self._gap = self._longest_gap = 0  # batches between two updates
         self._step: Step | None = None
 
     def begin_step(self, step: Step) -> None:
@@ -42,7 +43,7 @@ class UnguardedUpdateCheck(Check):
             self._looks, self._parameters = max(self._looks, _LATER_LOOKS), None
 
     def after_update(self, update: PendingUpdate) -> None:
-        self._has_updated = True
+        self._has_updated, self._longest_gap, self._gap = True, max(self._longest_gap, self._gap), 0
         if id(update.optimizer) not in self._guarded and update.stats is not None and update.stats.parameters:
             self._guarded[id(update.optimizer)] = list(update.borrowed)
             self._parameters = self._norms = None
@@ -50,7 +51,11 @@ class UnguardedUpdateCheck(Check):
 
     def end_batch(self) -> Findings:
         step, self._step = self._step, None
-        self.due = bool(self._looks)
+        self.due, self._gap = bool(self._looks) or not self._adapter.automatic, self._gap + 1
+        if self._gap == 2 * self._longest_gap + 2 and self._guarded and not self._adapter.automatic:
+            # The program has stopped calling its optimizers, and may have gone over to other means.
+            self._guarded, self._parameters, self._norms = {}, None, None
+            self._looks = max(self._looks, _LATER_LOOKS)
         if not self._looks or step is None or (self._adapter.automatic and not self._has_updated):
             return None
         self._looks -= 1

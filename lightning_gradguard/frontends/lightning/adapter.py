@@ -6,7 +6,7 @@ import contextlib
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -15,13 +15,16 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_gradguard.frontends.lightning import lightning_private
-from lightning_gradguard.frontends.lightning.packages import package_of
+from lightning_gradguard.frontends.lightning.packages import callbacks_of, package_of
 from lightning_gradguard.monitor.module_index import ModuleIndex
 from lightning_gradguard.replay.replayable import Actions, Moment
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.ownership import in_package, is_a
 from lightning_gradguard.support.patches import Patches, do_nothing
 from lightning_gradguard.trace.stack import boundary
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
 
 _FRAMEWORK = ("lightning", "pytorch_lightning", "lightning_gradguard")
 
@@ -35,7 +38,7 @@ def _implements(owner: object, name: str) -> bool:
 class LightningAdapter:
     """The `Adapter` of a Trainer's fit."""
 
-    def __init__(self, trainer: Any, module: Any, unreplayable: str | None) -> None:
+    def __init__(self, trainer: Trainer, module: LightningModule, unreplayable: str | None) -> None:
         self._trainer, self._module = trainer, module
         self.module_index = ModuleIndex(module)
         self.device: torch.device = trainer.strategy.root_device
@@ -76,7 +79,7 @@ class LightningAdapter:
         return {
             "": self._module,
             **{type(callback).__name__ + f"#{index}": callback for index, callback in enumerate(self._own_callbacks())},
-            "datamodule": self._trainer.datamodule,
+            "datamodule": getattr(self._trainer, "datamodule", None),
             "schedulers": schedulers,
         }
 
@@ -84,7 +87,7 @@ class LightningAdapter:
         return set(vars(package_of(self._module).LightningModule()))
 
     def _has_hooks(self, *names: str) -> bool:
-        owners = [self._module, *self._trainer.callbacks]
+        owners = [self._module, *callbacks_of(self._trainer)]
         return any(hasattr(owner, name) and _implements(owner, name) for owner in owners for name in names)
 
     def hold_schedulers(self, patches: Patches) -> None:
@@ -104,7 +107,7 @@ class LightningAdapter:
     def isolate(self, patches: Patches, actions: Actions, moment: Moment, *, hooks: bool) -> None:
         trainer = self._trainer
         loggers = [module for _, module in self.module_index.modules if is_a(module, "LightningModule")]
-        for owner in (*loggers, *trainer.callbacks):
+        for owner in (*loggers, *callbacks_of(trainer)):
             patches.set(owner, "log", do_nothing)
             patches.set(owner, "log_dict", do_nothing)
         patches.on_undo(partial(setattr, trainer, "loggers", trainer.loggers))
@@ -175,5 +178,7 @@ class LightningAdapter:
     def _own_callbacks(self) -> list[Any]:
         owns = self.module_index.ownership.owns_type
         return [
-            c for c in self._trainer.callbacks if owns(type(c)) and not is_a(c, "Checkpoint", "ProgressBar", "Guard")
+            c
+            for c in callbacks_of(self._trainer)
+            if owns(type(c)) and not is_a(c, "Checkpoint", "ProgressBar", "Guard")
         ]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import fsspec
 
@@ -18,13 +18,16 @@ from lightning_gradguard.report.publisher import say
 from lightning_gradguard.report.text import printable
 from lightning_gradguard.support.patches import Patches
 
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
 _CHECKPOINT_OCCASION = 2**16  # no optimizer step has this number
 
 
 class CheckpointShield:
     """It stays until the strategy is torn down, because `save_on_exception` saves after our `on_exception`."""
 
-    def __init__(self, trainer: Any, engine: Engine) -> None:
+    def __init__(self, trainer: Trainer, engine: Engine) -> None:
         self._trainer, self._engine = trainer, engine
         self._patches = Patches()
         self._poisoned_paths: set[str] = set()
@@ -80,7 +83,7 @@ class CheckpointShield:
             if self._engine.responder.clean_checkpoint == os.fspath(filepath):
                 self._engine.responder.clean_checkpoint = None
 
-    def _link(self, original: Callable[..., None], trainer: Any, *args: Any) -> None:
+    def _link(self, original: Callable[..., None], trainer: Trainer, *args: Any) -> None:
         if self._last_was_poisoned:
             trainer.strategy.barrier()  # as the original does: ranks may differ on this
         else:

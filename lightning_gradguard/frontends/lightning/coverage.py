@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import inspect
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from lightning_gradguard.support.ownership import is_a
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,7 @@ class Coverage:
     unreplayable: str | None = None
 
 
-def coverage_of(trainer: Any, module: Any) -> Coverage:
+def coverage_of(trainer: Trainer, module: LightningModule) -> Coverage:
     strategy = trainer.strategy
     if is_a(strategy, "DeepSpeedStrategy"):
         return Coverage("DeepSpeed keeps gradients and steps inside its own engine, so no check runs", active=False)

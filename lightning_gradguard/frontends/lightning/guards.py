@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from lightning_gradguard import options
 from lightning_gradguard.core.check import Check
@@ -13,13 +13,16 @@ from lightning_gradguard.core.supervisor import internal_error
 from lightning_gradguard.finding import Finding
 from lightning_gradguard.frontends.lightning import lightning_private
 from lightning_gradguard.frontends.lightning.coverage import coverage_of
-from lightning_gradguard.frontends.lightning.packages import Callback
+from lightning_gradguard.frontends.lightning.packages import Callback, callbacks_of
 from lightning_gradguard.frontends.lightning.session import Session
 from lightning_gradguard.kinds import INTERNAL, kinds_in
 from lightning_gradguard.report import files
 from lightning_gradguard.report.publisher import say
 from lightning_gradguard.report.text import render
 from lightning_gradguard.support.ownership import is_a
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
 
 # At the top level of a checkpoint, and not under "callbacks": one record serves any mix of guards, and Lightning
 # asks for no missing callback when the run is resumed without them.
@@ -57,7 +60,7 @@ class Guard(Callback):
             report_dir: Where findings are written. By default, ``gradguard/`` in the Trainer's log directory.
             ignore: Kinds to leave alone, or ``"kind:glob"`` over parameter and module names.
             save_repro: Also store the failing batches and the state before them, for ``gradguard replay``.
-            audit: Replay the first steps, to find overwritten tensors that torch cannot see.
+            audit: Replay some healthy steps, to find overwritten tensors that torch cannot see.
             spike_factor: A gradient norm this many times its recent median is a spike.
             time_limit: Seconds that one diagnosis may take.
             skip_spikes: With ``action="skip"``, also drop the updates of gradient spikes.
@@ -103,12 +106,12 @@ class Guard(Callback):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_session": None}
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit" and trainer.global_step == 0:
             self._saved = None  # another Trainer's counters; a checkpoint's arrive after this
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        present = dict.fromkeys(callback for callback in trainer.callbacks if isinstance(callback, Guard))
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        present = dict.fromkeys(callback for callback in callbacks_of(trainer) if isinstance(callback, Guard))
         guards = sorted(present, key=lambda guard: (not guard._kinds, isinstance(guard, EnvironmentGuard)))
         if self is not guards[0] or self._session is not None:
             return
@@ -133,11 +136,13 @@ class Guard(Callback):
         else:
             self._session = session
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._session is not None:
             self._session.begin_batch(batch_idx)
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
         if self._session is not None:
             self._session.hooks.end_batch()
         if self._logs and lightning_private.logs_this_batch(trainer):
@@ -147,27 +152,27 @@ class Guard(Callback):
                     {f"gradguard/{k}": v for k, v in values.items()}, lightning_private.logged_step(trainer)
                 )
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._session is not None:
             self._session.engine.notify(Check.end_fit)
             self._close()
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._session is not None and isinstance(exception, Exception):
             self._session.engine.on_error(exception, in_step=False)
         elif is_a(exception, "ProcessRaisedException"):  # only the text of a spawned worker's error comes back
             self.findings += [found for found in files.named_in(str(exception)) if found.kind in self._kinds]
         self._close()
 
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close()
 
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         state = self._saved if self._session is None else self._session.state_dict()
         if state is not None and (self._session is not None or CHECKPOINT_KEY not in checkpoint):
             checkpoint[CHECKPOINT_KEY] = state
 
-    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._saved = checkpoint.get(CHECKPOINT_KEY)
 
     def _close(self) -> None:

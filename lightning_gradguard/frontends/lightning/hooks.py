@@ -162,7 +162,7 @@ class LightningHooks:
             return original(*args, **kwargs)
         self._engine.measure(update, before_hooks=True)
         result = original(*args, **kwargs)
-        self._engine.decide(update, after_hooks=True)
+        self._optimizers.decide(update, after_hooks=True)
         if update.vetoed:
             self._optimizers.cancel_if_vetoed(update)
         return result

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from lightning_gradguard.replay.replayable import Moment
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.support.private import MissingName, attribute
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 # The precision plugin's method that runs `on_before_optimizer_step` and then clips.
 BEFORE_STEP = "_after_closure"
@@ -34,16 +37,17 @@ def count_manual_step(trainer: object) -> None:
     attribute(trainer, _MANUAL_STEPS).completed += 1
 
 
-def logs_this_batch(trainer: Any) -> bool:
+def logs_this_batch(trainer: Trainer) -> bool:
     """Whether Lightning will write its own metrics at the end of the running batch."""
     try:
         due = attribute(trainer, "_logger_connector.should_update_logs")
         return bool(due) and not attribute(trainer, "fit_loop._should_accumulate")()
     except MissingName:
-        return bool(trainer.log_every_n_steps) and trainer.global_step % trainer.log_every_n_steps == 0
+        interval = getattr(trainer, "log_every_n_steps", 0)
+        return bool(interval) and trainer.global_step % interval == 0
 
 
-def logged_step(trainer: Any) -> int:
+def logged_step(trainer: Trainer) -> int:
     try:
         return int(attribute(trainer, "fit_loop.epoch_loop._batches_that_stepped"))
     except MissingName:

@@ -20,6 +20,11 @@ def package_of(instance: object, submodule: str = "") -> Any:
     return importlib.import_module(f"{name}.{submodule}".rstrip("."))
 
 
+def callbacks_of(trainer: object) -> list[Callback]:
+    """Lightning sets this attribute from outside the Trainer's class, where type checkers do not see it."""
+    return list(vars(trainer)["callbacks"])
+
+
 class _NoPackageYet:
     """Python lets a class change its bases only if it does not derive from `object` directly."""
 

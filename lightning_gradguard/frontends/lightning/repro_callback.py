@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning_gradguard.finding import Finding
 from lightning_gradguard.frontends.lightning import lightning_private
 from lightning_gradguard.frontends.lightning.guards import GradGuard
+from lightning_gradguard.frontends.lightning.packages import callbacks_of
 from lightning_gradguard.frontends.lightning.repro_trainer import PRECISIONS
 from lightning_gradguard.replay.replayable import Moment
 from lightning_gradguard.replay.replayer import Replayer
@@ -19,6 +20,9 @@ from lightning_gradguard.repro.restore import CannotReplay, Restorer
 from lightning_gradguard.support.frozen import map_arrays
 from lightning_gradguard.support.ownership import is_a
 from lightning_gradguard.support.patches import Patches, do_nothing
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
 
 # Passes over the stored steps. Some faults need a graph left over from the step before, or a run of overflows.
 _LEAST_PASSES = {"graph_freed": 2, "inplace_conflict": 2, "scaler_misuse": 2, "scale_collapse": 32}
@@ -61,7 +65,7 @@ class ReproCallback(GradGuard):
             return batch
         return map_arrays(batch, lambda array: array.to(now) if array.dtype is then else array)
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         if self._session is None:
             raise CannotReplay("the guard could not start on this model")
@@ -78,14 +82,14 @@ class ReproCallback(GradGuard):
         self._restorer.restore(host)  # for the hooks that open an epoch
         self._scale = 0.0 if host.scaler is None else host.scaler.get_scale()
 
-    def _isolate(self, trainer: Any, module: Any) -> None:
+    def _isolate(self, trainer: Trainer, module: LightningModule) -> None:
         patches = self._patches
         patches.set(trainer, "save_checkpoint", do_nothing)
         for hook in _TRANSFER_HOOKS:  # the batches were stored after these had run
             patches.set(module, hook, lambda position, *args, **kwargs: position)
         for config in trainer.lr_scheduler_configs:
             config.frequency = sys.maxsize  # never due, so the stored learning rate stands
-        owners = [*module.modules(), *trainer.callbacks]
+        owners = [*module.modules(), *callbacks_of(trainer)]
         for owner in (owner for owner in owners if is_a(owner, "LightningModule", "Callback") and owner is not self):
             for name in ("log", "log_dict", *_CLOSING_HOOKS):
                 patches.set(owner, name, do_nothing)
@@ -97,7 +101,7 @@ class ReproCallback(GradGuard):
             return hook(*args, **kwargs)
         return hook(*args[:-2], self._batch(), self._step["batch_idx"], **kwargs)
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._position = batch_idx
         lightning_private.set_clock(trainer, self._patches, self._moment())
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
@@ -113,7 +117,9 @@ class ReproCallback(GradGuard):
         # Lightning passes `batch_idx` only to a step that asks for it.
         return original(*(self._batch(), step["batch_idx"])[: len(positions)])
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
         updated = not pl_module.automatic_optimization or trainer.global_step > self._step["global_step"]
         passes, partial = divmod(self.steps_run, len(self._steps))
@@ -131,7 +137,7 @@ class ReproCallback(GradGuard):
         before, self._scale = self._scale, 0.0 if scaler is None else scaler.get_scale()
         return self._scale >= before
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         trainer.should_stop = True
 
     def _publish(self, original: Callable[..., None], finding: Finding, **options: Any) -> None:
