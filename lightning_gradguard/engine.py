@@ -161,9 +161,8 @@ class Engine:
     @event
     def after_backward(self, loss: Tensor, scaler: GradScaler | None) -> None:
         if scaler is not None:
-            self.checks.notify(
-                Check.after_scaled_backward, scaler, Stack.here() if self.adapter.user_steps else _NOWHERE
-            )
+            site = Stack.here() if self.adapter.user_steps else _NOWHERE
+            self.checks.notify(Check.after_scaled_backward, scaler, site)
         self.checks.notify(Check.after_backward, loss)
 
     @event

@@ -6,6 +6,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -93,6 +94,10 @@ class OptimizerHooks:
 
     def _wrap_optimizers(self) -> None:
         optimizers = self._engine.adapter.optimizers
+        if list(self._patches) == optimizers and all(
+            map(Patches.wraps, self._patches.values(), optimizers, repeat("step"))
+        ):
+            return
         for optimizer, patches in list(self._patches.items()):
             if optimizer not in optimizers or not patches.wraps(optimizer, "step"):
                 self._patches.pop(optimizer).undo()

@@ -90,7 +90,8 @@ def launch_stats(
 
 
 def _learning_rates(optimizer: Optimizer) -> tuple[list[float], list[Tensor]]:
-    rates, tensors = list[float](), list[Tensor]()
+    rates: list[float] = []
+    tensors: list[Tensor] = []
     for group in optimizer.param_groups:
         if isinstance(rate := group.get("lr"), (float, int)):
             rates.append(rate)

@@ -11,7 +11,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_gradguard.monitor.grad_stats import Stamp
-from lightning_gradguard.monitor.module_index import parameters_of, raw_optimizer
+from lightning_gradguard.monitor.module_index import raw_optimizer
 from lightning_gradguard.support.torch_private import ids_and_versions
 
 Site = TypeVar("Site")  # where a call was made
@@ -61,7 +61,7 @@ class Account(Generic[Site]):
         return ids_and_versions(self._present()) != self.stamp or any(ref() is None for ref in self._gradients)
 
     def _present(self) -> list[Tensor | None]:
-        return [parameter.grad for parameter in parameters_of(self.optimizer)]
+        return [parameter.grad for group in self.optimizer.param_groups for parameter in group["params"]]
 
     def reconcile(self) -> None:
         """Account for whatever happened to the gradients out of the scaler's sight."""

@@ -49,7 +49,8 @@ def launch_norms(tensors: Sequence[Tensor], scalars: Sequence[Tensor]) -> Callab
 
 def join_vectors(tensors: list[Tensor]) -> list[Tensor]:
     """The same values in fewer tensors, if several are short vectors: a norm costs more by tensor than by value."""
-    vectors, others = list[Tensor](), list[Tensor]()
+    vectors: list[Tensor] = []
+    others: list[Tensor] = []
     for tensor in tensors:
         is_short = type(tensor) is Tensor and tensor.ndim == 1 and tensor.numel() <= _SHORT
         (vectors if is_short else others).append(tensor)

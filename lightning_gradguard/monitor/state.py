@@ -120,4 +120,4 @@ def could_overflow(optimizer: Optimizer, stats: GradStats, fragile: bool) -> boo
         rate, decay = group.get("lr"), group.get("weight_decay")
         if isinstance(decay, (int, float)) and isinstance(rate, float) and not 0 <= rate * decay <= 2:
             return True
-    return stats.norm * max([1.0, *map(abs, stats.learning_rates)]) > 1e17
+    return stats.norm * max(1.0, sum(map(abs, stats.learning_rates))) > 1e17

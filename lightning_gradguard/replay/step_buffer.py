@@ -114,7 +114,7 @@ class StepBuffer:
             self.previous.arguments, self.previous = None, None
 
     def _others_are_waiting(self) -> bool:
-        return any(
+        return len(self._stepped) < len(self._host.optimizers) and any(
             index not in self._stepped and any(parameter.grad is not None for parameter in parameters_of(optimizer))
             for index, optimizer in enumerate(self._host.optimizers)
         )
@@ -123,5 +123,7 @@ class StepBuffer:
         for _ in range(count):
             self._drop_previous()
             self.previous = self.steps.pop(0)
-        if self._since:
+        if self._since and not self.steps:
+            self._since = {}
+        elif self._since:
             self._since = {index: step for index, step in self._since.items() if step in self.steps}

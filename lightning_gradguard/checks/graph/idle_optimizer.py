@@ -86,7 +86,8 @@ class IdleOptimizerCheck(Check):
             )
 
     def end_batch(self) -> Findings:
-        findings, self.due = list[Finding](), bool(self._idle)
+        findings: list[Finding] = []
+        self.due = bool(self._idle)
         for idle in self._idle.values():
             if idle.observer is not None and self._follower.has_followed:
                 idle.handling = idle.observer.handling

@@ -68,8 +68,7 @@ class LightningAdapter:
         return optimizers
 
     def moment(self) -> Moment:
-        trainer = self._trainer
-        return Moment(trainer.current_epoch, self.batch_idx, trainer.global_step)
+        return Moment(self._trainer.current_epoch, self.batch_idx, self._trainer.global_step)
 
     def logs_this_batch(self) -> bool:
         return lightning_private.logs_this_batch(self._trainer)
