@@ -189,7 +189,7 @@ class OptimizerHooks:
 
     @transparent
     def _optimizer_step(self, optimizer: Optimizer, original: Original, *args: Any, **kwargs: Any) -> Any:
-        if (update := self._engine.begin_update(optimizer, None)) is None:
+        if self._engine.update is not None or (update := self._engine.begin_update(optimizer, None)) is None:
             return original(*args, **kwargs)
         name = "closure" if "closure" in kwargs else None
         closure = kwargs[name] if name else args[0] if args else None
@@ -225,7 +225,7 @@ class OptimizerHooks:
 
     def _before_bypass(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """A step that came past the wrapper. A hook cannot cancel it, but torch's own sit out one with no gradients."""
-        if torch.compiler.is_dynamo_compiling() or not self._active or self._engine.update is not None:
+        if torch.compiler.is_dynamo_compiling() or self._engine.update is not None or not self._active:
             return
         if any(map(callable, (*args[1:], *kwargs.values()))):
             return  # its gradients are yet to be computed
@@ -285,6 +285,8 @@ class OptimizerHooks:
     def _scaler_step(
         self, scaler: GradScaler, original: Original, optimizer: Optimizer, *args: Any, **kwargs: Any
     ) -> Any:
+        if self._engine.update is not None:
+            return self._step_unless_vetoed(False, original, optimizer, *args, **kwargs)
         update = self._engine.begin_update(optimizer, scaler)
         return self.perform(update, self._step_unless_vetoed, update is not None, original, optimizer, *args, **kwargs)
 

@@ -136,7 +136,7 @@ class LightningHooks:
             self._note_error(error)
             raise
         engine.after_backward(loss, scaler)
-        if self._adapter.user_steps and engine.update is None:
+        if self._adapter.user_steps and scaler is None and engine.update is None:  # a scaler's wrapper sees its steps
             self._optimizers.wrap_optimizers()
         return result
 
