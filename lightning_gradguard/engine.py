@@ -23,7 +23,7 @@ from lightning_gradguard.core.responder import Responder
 from lightning_gradguard.core.rollback import Rollback
 from lightning_gradguard.core.update import PendingUpdate
 from lightning_gradguard.distributed.communicator import Communicator
-from lightning_gradguard.finding import GradGuardError
+from lightning_gradguard.finding import Finding, GradGuardError
 from lightning_gradguard.monitor.history import History
 from lightning_gradguard.monitor.module_index import raw_optimizer
 from lightning_gradguard.monitor.norms import as_scalar
@@ -47,7 +47,7 @@ class Engine:
     """What a front end calls. It builds the parts of one fit, and knows no kind of fault."""
 
     def __init__(self, adapter: Adapter, policy: Policy, peers: Communicator, publisher: Publisher) -> None:
-        self.adapter, self.peers = adapter, peers
+        self.adapter, self.peers, self._publisher = adapter, peers, publisher
         self.responder = Responder(policy, peers, publisher, History(adapter.module_index), adapter.device, self._now)
         self.supervisor = supervisor = self.responder.supervisor
         self.replayer = Replayer(adapter, policy, peers.gather_for, functools.partial(supervisor.note, "a diagnosis"))
@@ -97,6 +97,7 @@ class Engine:
         if inspecting:
             self._attempt(_SNAPSHOT, self._inspect)
         recorder.keep_state(step)
+        step.draws = self._attempt("noting the batch's indices", self.adapter.draws) or ()
         if self.adapter.unreplayable is None:
             recorder.keep_arguments(step, arguments)
 
@@ -269,21 +270,42 @@ class Engine:
         self.checks.notify(Check.after_update, update)
 
     @event
-    def on_error(self, error: Exception, *, in_step: bool = True) -> None:
-        """An error outside a step has nothing to replay, though a peer may know why."""
+    def on_error(self, error: Exception, *, in_step: bool = True, can_resume: Callable[[], bool] | None = None) -> bool:
+        """Explain an error. One outside a step has nothing to replay, though a peer may know why.
+
+        True if the step is to be skipped instead, which needs a front end that ``can_resume`` after it.
+        """
         if error is self._last_error or isinstance(error, GradGuardError | StopIteration):
-            return
-        self._last_error = error
-        if not devices.has_failed(self.adapter.device):
-            answers = self.checks.ask(Check.explain_error, error, in_step)
+            return False
+        self._last_error, step = error, self._kept.latest
+        if devices.is_kernel_failure(error) or devices.has_failed(self.adapter.device):
+            answers = self.checks.ask(Check.explain_device_error, error)
         else:
-            answers = iter(())
+            answers = self.checks.ask(Check.explain_error, error, in_step)
+
+        def goes_on(finding: Finding) -> bool:
+            is_skippable = step is not None and step.failure is not None and self.control.may_skip_failed(finding)
+            return is_skippable and can_resume is not None and can_resume()
+
         with signals.held():
             try:
-                self.responder.annotate(error, lambda: next(answers, None))
+                if self.responder.annotate(error, lambda: next(answers, None), goes_on):
+                    self._last_error = None  # its traceback holds the step's tensors
+                    return True
             except Exception as failure:
                 if not devices.has_failed(self.adapter.device):
                     self.supervisor.note("the explanation of errors", failure)
+        return False
+
+    @event
+    def skip_failed_step(self) -> None:
+        """After `on_error` has said so, where the program steps its optimizers itself."""
+        step = self._kept.steps[-1]
+        for parameter, was_trainable in step.trainable:  # it may have toggled an optimizer
+            parameter.requires_grad = was_trainable
+        for optimizer in self.adapter.optimizers if step.losses or step.unread_losses else ():
+            optimizer.zero_grad()
+        self.control.skip_failed(step)
 
     @event
     def end_batch(self) -> None:
@@ -325,5 +347,5 @@ class Engine:
         self.follower.end_batch()
         self._kept.clear()
         if self.control.skips.total and self.peers.rank == 0:
-            say(self.control.skips.summary())
+            say(self.control.skips.summary(self._publisher.skip_list))
         self.peers.close()

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from lightning_gradguard.kinds import VALUE_KINDS, Severity
 
@@ -31,6 +32,17 @@ class Span:
     end_column: int | None = None
     source: tuple[str, ...] = ()
     source_start: int | None = None
+    cell: str | None = None  # such as `In[3]`, if the file is a notebook's cell
+
+
+class Record(TypedDict):
+    """One blamed row, and the way back to it: ``dataset[index]``, where ``dataset`` is reached from the Trainer."""
+
+    row: int | None
+    index: int | None
+    dataset: str | None
+    fields: dict[str, str | int]
+    position: str | None
 
 
 @dataclass(frozen=True)
@@ -61,6 +73,12 @@ class Finding:
     replacement: str | None = None
     weights: str = ""
     schema: int = SCHEMA
+    records: tuple[Record, ...] = ()
+
+    def __str__(self) -> str:
+        """The message, as the run printed it."""
+        # By name, since the renderer itself imports this module.
+        return str(importlib.import_module("lightning_gradguard.report.text").render(self)).rstrip()
 
 
 class GradGuardError(RuntimeError):

@@ -25,6 +25,7 @@ KINDS = {
     "nonfinite_backward": Kind("nonfinite", "error", "yes"),
     "nonfinite_state": Kind("nonfinite", "error", "in buffers"),
     "gradient_spike": Kind("nonfinite", "warning", "on request"),
+    "invalid_input": Kind("nonfinite", "error", "no"),
     "inplace_conflict": Kind("autograd", "error", "no"),
     "graph_cut": Kind("autograd", "error", "no"),
     "graph_freed": Kind("autograd", "error", "no"),

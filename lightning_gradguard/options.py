@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase
 from lightning_gradguard.finding import Finding
 from lightning_gradguard.kinds import INTERNAL, KINDS
 
-ACTIONS = ("raise", "skip", "warn")
+ACTIONS = ("raise", "skip", "stop", "warn")
 _FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -70,7 +70,7 @@ class Policy:
         return bool(finding.parameters) and all(self.ignores_name(kind, name) for name in finding.parameters)
 
 
-def _not_one_of(what: str, value: object, valid: Collection[str]) -> str:
+def not_one_of(what: str, value: object, valid: Collection[str]) -> str:
     close = difflib.get_close_matches(str(value), valid, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
     return f"{value!r} is not {what}.{hint} Choose from: {', '.join(valid)}."
@@ -78,14 +78,14 @@ def _not_one_of(what: str, value: object, valid: Collection[str]) -> str:
 
 def reject_unknown(owner: str, unknown: Mapping[str, object], valid: Collection[str]) -> None:
     for name in unknown:
-        raise TypeError(_not_one_of(f"an option of {owner}", name, valid))
+        raise TypeError(not_one_of(f"an option of {owner}", name, valid))
 
 
 def parse_action(value: object) -> str:
     action = value.strip().lower() if isinstance(value, str) else value
     if not isinstance(action, str) or action not in ACTIONS:
         yaml = " YAML reads a bare on, off, yes or no as a boolean." if isinstance(value, bool) else ""
-        raise ValueError(_not_one_of("a valid action", value, ACTIONS) + yaml)
+        raise ValueError(not_one_of("a valid action", value, ACTIONS) + yaml)
     return action
 
 
@@ -124,7 +124,14 @@ def parse_directory(name: str, value: object) -> str | None:
         raise ValueError(f"{name} must be a folder's path or None, not {value!r}.")
     path = os.path.expanduser(value)
     if "://" in path:
-        raise ValueError(f"{name} must be a local folder, not the URL {path!r}.")
+        import fsspec
+
+        try:
+            fsspec.get_filesystem_class(path.partition("://")[0].rpartition("::")[2])
+        except (ImportError, ValueError) as error:
+            raise ValueError(
+                f"{name} must be a local folder or a URL that fsspec can open: {path!r}: {error}"
+            ) from None
     return str(path)
 
 
@@ -161,7 +168,7 @@ def _parse_rule(text: str) -> tuple[str, str | None]:
     written, colon, glob = (part.strip() for part in text.partition(":"))
     kind = written.lower().replace("-", "_")
     if kind not in KINDS:
-        raise ValueError(_not_one_of("a kind that ignore knows", written, KINDS))
+        raise ValueError(not_one_of("a kind that ignore knows", written, KINDS))
     if colon and not glob:
         raise ValueError(
             f"the ignore entry {text.strip()!r} has no glob after its colon; write {kind!r} for all names."

@@ -7,11 +7,12 @@ import json
 import math
 from typing import Any
 
-from lightning_gradguard.finding import SCHEMA, Finding, Span
+from lightning_gradguard.finding import SCHEMA, Finding, Record, Span
 
 _LARGEST_NUMBER = 2**63
 _LARGEST_POSITION = 10**6  # of a column
 _TYPES = {"str": str, "Severity": str, "Certainty": str, "int": int, "Span": Span, "dict[str, Any]": dict}
+_RECORD = {"row": int | None, "index": int | None, "dataset": str | None, "fields": dict, "position": str | None}
 
 
 class UnreadableFile(ValueError):
@@ -71,9 +72,15 @@ def _build(cls: Any, fields: dict[str, Any]) -> Any:
     return cls(**values)
 
 
+def is_record(value: object) -> bool:
+    return isinstance(value, dict) and all(isinstance(value.get(key, ...), kind) for key, kind in _RECORD.items())
+
+
 def _has_type(value: object, annotation: str) -> bool:
     if annotation.endswith(" | None"):
         return value is None or _has_type(value, annotation.removesuffix(" | None"))
+    if annotation == Record.__name__:
+        return is_record(value)
     if annotation.startswith("tuple["):
         item_type = annotation.removeprefix("tuple[").removesuffix(", ...]")
         return isinstance(value, tuple) and all(_has_type(item, item_type) for item in value)

@@ -1,6 +1,7 @@
 """Small real Trainers around a step function, and checks on what the guard says about them."""
 
 import csv
+import json
 import linecache
 import os
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import lightning as L
 import torch
 from hypothesis import HealthCheck, Phase, settings
 from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -140,14 +142,16 @@ def has_related(finding):
     return any("# related" in line_of(span) for span in finding.related)
 
 
-def fit(model, data=None, guard=None, callbacks=(), ckpt_path=None, **options):
+def fit(model, data=None, guard=None, callbacks=(), ckpt_path=None, validation=None, **options):
     """Train for one epoch. ``guard=False`` means none. The Trainer's exception is returned, not raised."""
     guard = GradGuard() if guard is None else guard
     options = {"accelerator": DEVICE, "devices": 1, "max_epochs": 1, **QUIET, **options}
     trainer = L.Trainer(callbacks=[*callbacks, *([guard] if guard else [])], **options)
     error = None
     try:
-        trainer.fit(model, loader(batches() if data is None else data), ckpt_path=ckpt_path)
+        is_ready = isinstance(data, DataLoader | CombinedLoader)
+        data = data if is_ready else loader(batches() if data is None else data)
+        trainer.fit(model, data, validation, ckpt_path=ckpt_path)
     except Exception as raised:
         error = raised
     return Outcome(model, trainer, guard, error)
@@ -193,6 +197,12 @@ def assert_untouched(build, data=None, guard=None, **options):
     assert state_of(guarded) == state_of(plain)
     assert guarded.random_state == plain.random_state
     return guarded
+
+
+def skipped(folder="."):
+    """The lines of the list of skipped batches."""
+    (path,) = Path(folder).rglob("skipped.jsonl")
+    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def reports(folder="."):

@@ -36,7 +36,7 @@ from tests.harness import QUIET, Model, batches, fit, is_finite, loader, mse, re
         ({"time_limit": "nan"}, ValueError, "time_limit"),
         ({"max_consecutive_skips": 2.5}, ValueError, "whole number"),
         ({"max_skip_share": 25}, ValueError, "at most 1"),
-        ({"report_dir": "s3://bucket"}, ValueError, "local folder"),
+        ({"report_dir": "s4://bucket"}, ValueError, "local folder or a URL"),
     ],
 )
 def test_wrong_option_fails_at_construction(options, error, message):

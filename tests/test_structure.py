@@ -22,6 +22,7 @@ from tests.harness import Model, fit
 
 PACKAGE = Path(lightning_gradguard.__file__).parent
 LAYERS = ["kinds", "finding", "serialization", "options", "support", "monitor", "trace", "replay", "distributed"]
+LAYERS += ["records"]
 LAYERS += [
     "report",
     "repro",

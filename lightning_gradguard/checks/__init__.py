@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NoReturn
 
+from lightning_gradguard.checks.data.invalid_input import InvalidInputCheck
 from lightning_gradguard.checks.graph.idle_optimizer import IdleOptimizerCheck
+from lightning_gradguard.checks.graph.leaf_writes import LeafWriteCheck
 from lightning_gradguard.checks.graph.loud_cut import LoudCutCheck
 from lightning_gradguard.checks.graph.missing_grads import MissingGradCheck
 from lightning_gradguard.checks.graph.saved_tensors import SavedTensorCheck
+from lightning_gradguard.checks.nonfinite.metrics import MetricRollback
+from lightning_gradguard.checks.nonfinite.raised import RaisedByValueCheck
 from lightning_gradguard.checks.nonfinite.state import StateCheck
 from lightning_gradguard.checks.nonfinite.unguarded import UnguardedUpdateCheck
 from lightning_gradguard.checks.nonfinite.values import ValueCheck
@@ -40,19 +44,25 @@ def make_checks(
     """Where several could explain an alarm or an error, the first does."""
     state, cuts = StateCheck(policy, replayer), MissingGradCheck(policy, replayer, follower)
     values = ValueCheck(policy, peers, replayer, follower, state, stop)
+    wants_values = policy.wants(*VALUE_KINDS, "nonfinite_state")
     depths = [guard.log_depth for guard in policy.guards if guard.log_statistics]
     checks: list[tuple[Check, bool]] = [
         (SavedTensorCheck(policy, replayer), policy.wants("inplace_conflict", "graph_freed")),
+        (LeafWriteCheck(replayer), policy.wants("inplace_conflict")),
+        (RaisedByValueCheck(policy, replayer, state, lost_graph=True), wants_values),
         (LoudCutCheck(replayer), policy.wants("graph_cut")),
         (GradScalerCheck(adapter, policy, replayer, follower), True),  # it knows whose scale the gradients carry
-        (state, policy.wants(*VALUE_KINDS, "nonfinite_state")),
+        (state, wants_values),
         (CollapseCheck(policy, values), True),  # it counts the scaler's skips
-        (values, policy.wants(*VALUE_KINDS, "nonfinite_state")),
+        (values, wants_values),
+        (RaisedByValueCheck(policy, replayer, state, lost_graph=False), wants_values),
+        (InvalidInputCheck(replayer), policy.wants("invalid_input")),
+        (MetricRollback(adapter, replayer.kept), any(guard.action == "skip" for guard in policy.guards)),
         (UnguardedUpdateCheck(adapter, state), policy.wants("nonfinite_state")),
-        (SpikeCheck(policy, adapter.module_index), policy.wants("gradient_spike")),
+        (SpikeCheck(policy, replayer), policy.wants("gradient_spike")),
         (cuts, policy.wants("graph_cut")),
         (IdleOptimizerCheck(replayer, follower, cuts), policy.wants("optimizer_without_gradients")),
-        (UnoptimizedParamCheck(adapter, policy), policy.wants("unoptimized_parameters")),
+        (UnoptimizedParamCheck(adapter, policy, replayer.locator), policy.wants("unoptimized_parameters")),
         (DDPUnusedParamCheck(policy, peers, replayer), adapter.ddp is not None and policy.wants("unused_parameters")),
         (CommHookCheck(adapter), adapter.ddp is not None),
     ]

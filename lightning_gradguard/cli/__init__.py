@@ -77,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
         "show",
         viewing.show,
         "print a finding, or list a run's findings",
-        "Print one finding in full. For a folder that holds several, list them.",
+        "Print one finding in full, or list a folder's. Skipped batches are summed up by record.",
     )
     show.add_argument("path", metavar="PATH", type=Path, help=_PATH)
     show.add_argument("--json", action="store_true", help="print an object for a finding, a list for a folder above")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lightning_gradguard.finding import Finding
-from lightning_gradguard.report import files, text
+from lightning_gradguard.report import files, skipped, text
 from lightning_gradguard.repro import files as repro_files
 from lightning_gradguard.serialization import UnreadableFile
 from lightning_gradguard.support import words
@@ -61,6 +61,21 @@ def find_findings(path: Path) -> tuple[list[Stored], bool]:
     return sorted(found, key=lambda stored: (stored.path.parent.parent, stored.finding.global_step or 0)), complete
 
 
+def find_skipped(path: Path) -> tuple[dict[Path, list[skipped.Entry]], bool]:
+    """The skipped batches at or under a path, by folder, and whether every line could be read."""
+    found: dict[Path, list[skipped.Entry]] = {}
+    complete = True
+    for file in [path] if path.is_file() else _under(path, skipped.PATTERN):
+        with reading(file), file.open("rb") as lines:
+            for number, line in enumerate(lines, 1):
+                try:
+                    found.setdefault(file.parent, []).extend([skipped.parse(line)] if line.strip() else [])
+                except UnreadableFile as error:
+                    complete = False
+                    complain(f"cannot read line {number} of {file}: {error}")
+    return found, complete
+
+
 def find_repro(path: Path) -> Path:
     manifests = _under(path.parent if path.is_file() else path, repro_files.MANIFEST)
     if not manifests:
@@ -75,6 +90,8 @@ def find_repro(path: Path) -> Path:
 
 
 def _under(folder: Path, name: str) -> list[Path]:
+    if not folder.is_dir() and folder.parts and folder.parts[0].endswith(":"):
+        raise BadCall("this command reads local folders; copy the remote one here first")
     if not folder.is_dir():
         raise BadCall(f"{folder} does not exist")
     # A hidden folder is one that a run was still writing.

@@ -8,9 +8,9 @@ import json
 import shlex
 import sys
 
-from lightning_gradguard.cli.lookup import BadCall, Stored, complain, find_findings, names_one_finding
+from lightning_gradguard.cli.lookup import BadCall, Stored, complain, find_findings, find_skipped, names_one_finding
 from lightning_gradguard.kinds import KINDS
-from lightning_gradguard.report import manual, text
+from lightning_gradguard.report import manual, skipped, text
 from lightning_gradguard.repro import files as repro_files
 from lightning_gradguard.serialization import UnreadableFile, to_json
 from lightning_gradguard.support import words
@@ -19,6 +19,8 @@ REPORT_NAME = "report.html"
 
 
 def show(arguments: argparse.Namespace) -> int:
+    if arguments.path.is_file() and arguments.path.match(skipped.PATTERN):
+        return _show_skipped(arguments)
     found, complete = find_findings(arguments.path)
     single = names_one_finding(arguments.path)
     if arguments.json:
@@ -35,6 +37,16 @@ def show(arguments: argparse.Namespace) -> int:
             print(text.headline(finding))
             print(text.printable(f"  {place}{text.when(finding)}"), text.printable(f"  {path.parent}"), sep="\n")
         print(text.printable(f"{words.counted(len(found), 'finding')} under {arguments.path}"))
+    return max(0 if single or arguments.json else _show_skipped(arguments), 0 if complete else 2)
+
+
+def _show_skipped(arguments: argparse.Namespace) -> int:
+    lists, complete = find_skipped(arguments.path)
+    for folder, entries in lists.items():
+        lines = (
+            [json.dumps(entries, indent=2)] if arguments.json else map(text.printable, skipped.summary(entries, folder))
+        )
+        print(*([] if arguments.path.is_file() else [""]), *lines, sep="\n")
     return 0 if complete else 2
 
 

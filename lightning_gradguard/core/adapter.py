@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from torchmetrics import Metric
+
+from lightning_gradguard.monitor.draws import Draw
 from lightning_gradguard.replay.replayable import Replayable
 from lightning_gradguard.support.patches import Patches
 
@@ -15,6 +19,18 @@ class Adapter(Replayable, Protocol):
     user_steps: bool  # the user's own code calls the optimizers
     edits_scaled_gradients: bool  # it can get between backward and the scaler
     edits_before_step: bool  # it runs between the first read of the gradients and the update
+
+    def draws(self) -> Sequence[Draw]:
+        """What each loader drew for the running batch."""
+
+    def logged_metrics(self) -> list[Metric]:
+        """Those in which the framework gathers what the program logs."""
+
+    def before_batch_is_logged(self, action: Callable[[], object]) -> None:
+        """Run this once, after the last hook of the running batch."""
+
+    def end_fit(self) -> None:
+        """After the running batch, as early stopping does."""
 
     def logs_this_batch(self) -> bool:
         """Whether metrics will be written at the end of the running batch."""

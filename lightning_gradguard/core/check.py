@@ -30,6 +30,9 @@ class Alarm:
     signature: Hashable = None  # alarms that share one are not explained every time
     fingerprint: Callable[[], float] | None = None  # tells causes apart further, by a look into the batch
     mark: Event = "fault"
+    # For the list of skipped batches: a finding for each of this rank's that is to blame. It is given the job's
+    # finding, and whether that is about this very update.
+    itemize: Callable[[Finding, bool], list[Finding]] | None = None
 
 
 class Check:
@@ -80,6 +83,9 @@ class Check:
     ) -> Iterable[str] | None:
         """An alarm has been decided. With ``undo``, take back what its steps did. Returns what to say of the state."""
 
+    def after_skip(self, steps: Sequence[Step]) -> None:
+        """These steps have been given up, and the run goes on."""
+
     def after_update(self, update: PendingUpdate) -> Findings:
         """The step has been taken, vetoed, or skipped by the scaler."""
 
@@ -93,6 +99,9 @@ class Check:
 
     def explain_error(self, error: Exception, in_step: bool) -> Finding | None:
         """The program has raised, in a step or else in a hook or the loop."""
+
+    def explain_device_error(self, error: Exception) -> Finding | None:
+        """A kernel has failed, so nothing on the device can be read or run any more."""
 
     def state_is_sound(self) -> bool | None:
         """What a scan of the weights as they are now has shown; None if there has been none."""

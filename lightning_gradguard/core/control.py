@@ -49,6 +49,7 @@ class UpdateControl:
         self.skipped: list[Step] | None = None  # the steps that the running batch has given up
         self.is_muted = False  # under "warn", all that follows a harmful update has that one cause
         self._until_batch_end = Patches()
+        responder.end_fit = self._end_fit
 
     def decide(self, update: PendingUpdate, occasion: int) -> None:
         replicas = int(not self._adapter.sharded)
@@ -69,6 +70,23 @@ class UpdateControl:
             finding = total.finding("the guard itself failed before it could say more")
             if total.harmful and not update.vetoed and self._policy.protects_from(finding):
                 raise GradGuardError(f"{finding.summary} [{finding.kind}]", finding) from error
+
+    def may_skip_failed(self, finding: Finding) -> bool:
+        """Whether the budget allows for a step that has raised."""
+        options = self._policy.options(finding.kind)
+        return options.action == "stop" or self.skips.refusal(options) is None
+
+    def skip_failed(self, step: Step) -> None:
+        """Give up a step that has raised, in a single process, where no update will come that could be vetoed."""
+        finding, step.failure, step.losses, step.unread_losses = step.failure, None, [], []
+        assert finding is not None
+        stops = self._policy.options(finding.kind).action == "stop"
+        self._responder.conclude(self._responder.in_context(finding), final=stops)
+        if stops:
+            self._end_fit()
+        else:
+            self._note_skip(finding, [step], by_scaler_too=False)
+            self._responder.list_skipped(finding)
 
     def end_batch(self) -> None:
         self.skipped = None
@@ -146,15 +164,36 @@ class UpdateControl:
         if fresh:
             self._responder.conclude(finding, final=verdict.action == "stop")
         self._let_ranks_settle(fresh)
-        if verdict.action == "stop":
+        if verdict.action == "stop" and not verdict.is_clean:
             raise self._responder.error_for(finding)
-        if verdict.action == "skip":
-            self.skips.note_skip(finding, by_scaler_too=update.overflowed)
+        if verdict.action == "stop":
             update.vetoed, self.skipped = True, update.steps
-            if options.hold_scheduler:
-                self._attempt("holding the schedulers", self._adapter.hold_schedulers, self._until_batch_end)
+            self._end_fit()
+        elif verdict.action == "skip":
+            update.vetoed = True
+            self._note_skip(finding, update.steps, by_scaler_too=update.overflowed)
+            self._list_skipped(update, alarm, finding, fresh, occasion)
         self.is_muted = verdict.action == "apply" and total.harmful
         return True
+
+    def _end_fit(self) -> None:
+        self.skipped = self.skipped or []  # what is left of the batch goes with it
+        self._adapter.end_fit()
+
+    def _note_skip(self, finding: Finding, steps: list[Step], *, by_scaler_too: bool) -> None:
+        self.skipped = steps
+        self.skips.note_skip(finding, by_scaler_too=by_scaler_too)
+        self._checks.notify(Check.after_skip, steps)
+        if self._policy.options(finding.kind).hold_scheduler:
+            self._attempt("holding the schedulers", self._adapter.hold_schedulers, self._until_batch_end)
+
+    def _list_skipped(self, update: PendingUpdate, alarm: Alarm, finding: Finding, fresh: bool, occasion: int) -> None:
+        """Each rank lists its own bad batches. If none has any to show, the first lists the update."""
+        own = alarm.itemize and self._attempt("listing a skipped batch", alarm.itemize, finding, fresh)
+        if not self._sum([len(own or ())], occasion)[0] and update.steps and self._peers.rank == 0:
+            own = [update.steps[-1].moment.stamp(dataclasses.replace(finding, records=()))]
+        for each in own or ():
+            self._responder.list_skipped(each)
 
     def _verdict(self, update: PendingUpdate, total: Symptoms, alarm: Alarm, finding: Finding) -> Verdict:
         options = self._policy.options(finding.kind)

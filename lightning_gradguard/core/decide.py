@@ -14,6 +14,7 @@ class Verdict(NamedTuple):
 
     action: Literal["apply", "skip", "stop"]
     refusal: str | None = None
+    is_clean: bool = False  # the fit ends with no exception
 
 
 class Situation(NamedTuple):
@@ -35,4 +36,6 @@ def decide(finding: Finding, options: Options | None, situation: Situation) -> V
         return Verdict("skip") if situation.over_budget is None else Verdict("stop", situation.over_budget)
     if not situation.harmful and finding.severity != "error":
         return Verdict("apply")
+    if options.action == "stop":
+        return Verdict("stop", is_clean=situation.can_skip)
     return Verdict("stop", "this update cannot be skipped safely" if options.action == "skip" and curable else None)

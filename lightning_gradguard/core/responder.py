@@ -37,13 +37,17 @@ class Responder:
         self.supervisor = Supervisor(device, self.report)
         self.clean_checkpoint: str | None = None  # the last one whose weights were scanned and sound
         self.may_raise = True
+        self.end_fit: Callable[[], None] = lambda: None  # cleanly, and with no further update
 
     def report(self, finding: Finding) -> None:
         """A finding that this rank made by itself, and that no skip can cure."""
         if self._policy.ignores(finding):
             return
         if finding.severity == "error" and self.may_raise and self._policy.protects_from(finding):
-            self.stop(finding)
+            # One rank cannot end a fit cleanly, since its peers would wait for it.
+            if self._policy.options(finding.kind).action != "stop" or self._peers.world_size > 1:
+                self.stop(finding)
+            self.end_fit()
         if self._publisher.is_new(finding):
             finding = self.in_context(finding)
             first = self._peers.claim(finding)  # others may see it too, and one report is enough
@@ -65,18 +69,28 @@ class Responder:
         self._peers.release(abort=True)
         raise self.error_for(finding)
 
-    def annotate(self, error: Exception, explain: Callable[[], Finding | None]) -> None:
-        """Add the job's explanation to the user's own exception, as a note."""
+    def list_skipped(self, finding: Finding) -> None:
+        located = dataclasses.replace(finding, rank=self._peers.rank)
+        self.supervisor.attempt("listing a skipped batch", self._publisher.list_skipped, located)
+
+    def annotate(
+        self, error: Exception, explain: Callable[[], Finding | None], goes_on: Callable[[Finding], bool]
+    ) -> bool:
+        """Add the job's explanation to the user's own exception, as a note; unless the run ``goes_on`` without it."""
         peers = self._peers
         peers.begin_failure()
         own = explain()
         own = None if own is None or self._policy.ignores(own) else self.in_context(own)
+        if own is not None and goes_on(own):
+            peers.cancel_failure()
+            return True
         if (finding := peers.end_failure(own)) is not None:
             # A launcher may kill this process before it prints its traceback, and prettified ones often drop notes.
             at_risk = peers.world_size > 1 or sys.excepthook is not sys.__excepthook__
             self._publish(finding, show=at_risk and finding.rank == peers.rank, final=True)
             self.supervisor.attempt("writing its report", self._publisher.annotate, error, finding)
         peers.release(abort=own is not None)
+        return False
 
     def error_for(self, finding: Finding) -> GradGuardError:
         error = self.supervisor.attempt("writing its report", self._publisher.error_for, finding)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+import shlex
 from collections import Counter, deque
 from collections.abc import Sequence
 from typing import Any
 
 from lightning_gradguard.finding import Finding
 from lightning_gradguard.options import Options
-from lightning_gradguard.report.text import printable, short_path
+from lightning_gradguard.report.text import cause, printable
 from lightning_gradguard.support import words
 
 _LEAST_WINDOW, _LONGEST_WINDOW = 100, 10_000  # steps over which a share is taken
@@ -56,13 +57,12 @@ class Skips:
         self._in_a_row += 1
         self._recent.append(True)
         self.by_scaler_too += by_scaler_too
-        origin = finding.origin
-        place = f" at {short_path(origin.file)}:{origin.line}" if origin is not None and origin.file else ""
-        cause = finding.kind + (place or (f" in {finding.evidence['field']}" if "field" in finding.evidence else ""))
-        self.by_cause[cause if cause in self.by_cause or len(self.by_cause) < _MOST_CAUSES else "other causes"] += 1
+        name = cause(finding)
+        self.by_cause[name if name in self.by_cause or len(self.by_cause) < _MOST_CAUSES else "other causes"] += 1
 
-    def summary(self) -> str:
-        lines = [f"  {count:>6}  {printable(cause)}" for cause, count in self.by_cause.most_common()]
+    def summary(self, folder: str | None) -> str:
+        lines = [f"  {count:>6}  {printable(name)}" for name, count in self.by_cause.most_common()]
+        lines += [] if folder is None else [f"  by record: gradguard show {printable(shlex.quote(folder))}"]
         return "\n".join([f"gradguard: skipped {words.counted(self.total, 'optimizer step')}", *lines]) + "\n"
 
     def state_dict(self) -> dict[str, Any]:

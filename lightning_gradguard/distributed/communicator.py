@@ -60,6 +60,9 @@ class Communicator:
     def begin_failure(self) -> None:
         """This rank has met an exception, and is looking into it."""
 
+    def cancel_failure(self) -> None:
+        """This rank goes on after all."""
+
     def end_failure(self, finding: Finding | None) -> Finding | None:
         """Offer an explanation of why this rank stops; return the job's, which is the first one offered."""
         return finding

@@ -200,6 +200,10 @@ class GlooCommunicator(Communicator):
         with contextlib.suppress(RuntimeError):
             self._store.add("looking", 1)
 
+    def cancel_failure(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._store.add("looking", -1)
+
     def end_failure(self, finding: Finding | None) -> Finding | None:
         try:
             if finding is not None and finding.certainty != "unlocated":

@@ -34,9 +34,11 @@ class Collectives:
 
     def __init__(self, gather: Gather | None) -> None:
         self._gather = gather
+        self.calls = 0
         self.guessed = False  # some peer's part was stood in for by our own
 
     def execute(self, call: OpCall) -> Any:
+        self.calls += "c10d" in call.signature.namespace
         if call.signature.namespace == "c10d":
             return self._in_place(call)
         if call.signature.namespace == "_c10d_functional" and "group_name" in call.signature.arguments:

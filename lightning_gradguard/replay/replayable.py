@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from lightning_gradguard.finding import Finding
 from lightning_gradguard.monitor.module_index import ModuleIndex
 from lightning_gradguard.support.patches import Patches
+from lightning_gradguard.trace.replacements import Replacements
 
 
 class Moment(NamedTuple):
@@ -52,6 +53,7 @@ class Replayable(Protocol):
     precision: str
     has_gradient_hooks: bool  # the user's code runs between backward and the update
     ddp: DistributedDataParallel | None
+    replacements: Replacements
 
     @property
     def scaler(self) -> GradScaler | None:

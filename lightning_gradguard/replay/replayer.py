@@ -7,9 +7,12 @@ from collections import Counter
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
+from lightning_gradguard.monitor.draws import Draw
+from lightning_gradguard.monitor.layout import BatchLayout
 from lightning_gradguard.options import Policy
 from lightning_gradguard.replay.collectives import Gather
 from lightning_gradguard.replay.deadline import Deadline
+from lightning_gradguard.replay.reload import Reloaded, reload
 from lightning_gradguard.replay.replayable import Moment, Replayable
 from lightning_gradguard.replay.sandbox import Sandbox
 from lightning_gradguard.replay.step import Step
@@ -35,13 +38,14 @@ class Replayer:
         on_failure: Callable[[Exception], None],
     ) -> None:
         self.host, self.module_index = host, host.module_index
-        self.locator = Locator(host.module_index)
+        self.locator = Locator(host.module_index, host.replacements.removal_of)
         self.kept = StepBuffer(host)
         self.sandbox = Sandbox(host, self.kept.budget, gather_for)
         self.open = self.sandbox.open
         self.failure: str | None = None  # why the last search was cut short
         self._policy, self._on_failure = policy, on_failure
         self._failures: Counter[str] = Counter()
+        self._reloaded: tuple[Step | None, dict[str, Reloaded | None]] = None, {}
 
     @property
     def never(self) -> str | None:
@@ -65,6 +69,22 @@ class Replayer:
         """Where nothing has failed, a replay is not worth using up an iterator or a queue."""
         return self.why_not(step) is None and not self.kept.recorder.survey().streams
 
+    def layout_of(self, step: Step, *, reloading: bool = True) -> BatchLayout:
+        """With ``reloading``, a collate function is tried out, to see which dimension counts the records."""
+        tests = [self.reloaded(step, draw) for draw in step.draws if reloading]
+        return BatchLayout(step.batch, step.draws, {path: d for test in tests if test for path, d in test.dims.items()})
+
+    def reloaded(self, step: Step, draw: Draw) -> Reloaded | None:
+        """A failed step's records, loaded again. None where that is needless, forbidden or impossible."""
+        if draw.is_stacked or not draw.is_batched or not self._policy.replays:
+            return None
+        if self._reloaded[0] is not step:
+            self._reloaded = step, {}
+        if draw.path not in (known := self._reloaded[1]):
+            seconds = min(guard.time_limit for guard in self._policy.guards) / 4
+            known[draw.path] = reload(draw, self.module_index.ownership, seconds)
+        return known[draw.path]
+
     def assignments(self) -> Assignments:
         """What the user's modules and callbacks write to while they train."""
         owners = [*(module for _, module in self.module_index.modules), *self.host.stateful().values()]
@@ -86,6 +106,8 @@ class Replayer:
             self.failure = f"the diagnosis did not finish: {words.first_line(error)}"
             self._on_failure(error)
             return None
+        finally:
+            self._reloaded = None, {}
         del self._failures[kind]
         return result
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_gradguard.monitor.layout import BatchLayout
 from lightning_gradguard.replay.budget import Budget
 from lightning_gradguard.replay.collectives import Collectives, Gather
 from lightning_gradguard.replay.deadline import Deadline, Expired
@@ -92,8 +93,9 @@ class Stage:
     def places(self) -> Places:
         return Places(self._host.module_index, self.arguments[0], self.attributes.tensors.values())
 
-    def rows(self) -> Rows:
-        rows = Rows(self.arguments[0])
+    def rows(self, layout: BatchLayout | None = None) -> Rows:
+        """With no layout, it knows only which fields a value comes from."""
+        rows = Rows(self.arguments[0], layout or BatchLayout(None))
         self.observe(rows)
         return rows
 

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_gradguard.finding import Finding
+from lightning_gradguard.monitor.draws import Draw
 from lightning_gradguard.monitor.module_index import BufferSlot
 from lightning_gradguard.replay.object_snapshot import ObjectSnapshot
 from lightning_gradguard.replay.replayable import Moment
@@ -147,6 +149,8 @@ class Step:
     arguments: KeptArguments | None = None
     state: State | None = None
     context: Context | None = None
+    draws: Sequence[Draw] = ()
+    failure: Finding | None = None  # why it raised, if it was skipped for that
     evicted: bool = False  # its batch was given up to stay within the budget
     unread_losses: list[Tensor] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 from lightning_gradguard.finding import Finding
@@ -39,6 +40,11 @@ def named_in(message: str) -> list[Finding]:
     return findings
 
 
+def folder_names(finding: Finding) -> Iterator[str]:
+    name = f"step{finding.global_step}-rank{finding.rank}-{finding.kind}"
+    return itertools.chain([name], (f"{name}-{attempt}" for attempt in itertools.count(2)))
+
+
 def save(finding: Finding, report_dir: Path) -> Path:
     """Write a finding's folder. Ranks that share a disk end up with one copy, and no other finding is overwritten."""
     text = to_json(finding)
@@ -47,9 +53,8 @@ def save(finding: Finding, report_dir: Path) -> Path:
         staging.mkdir(parents=True)
         write_durably(staging / "part", text.encode())
         os.replace(staging / "part", staging / FILE_NAME)
-        for attempt in itertools.count(1):
-            name = f"step{finding.global_step}-rank{finding.rank}-{finding.kind}"
-            folder = report_dir / (name if attempt == 1 else f"{name}-{attempt}")
+        for name in folder_names(finding):
+            folder = report_dir / name
             try:
                 staging.rename(folder)
             except OSError:

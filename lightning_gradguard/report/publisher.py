@@ -11,7 +11,7 @@ from pathlib import Path
 
 from lightning_gradguard.finding import Finding, GradGuardError, cause_key
 from lightning_gradguard.options import Policy
-from lightning_gradguard.report import files, text
+from lightning_gradguard.report import files, remote, skipped, text
 
 _MOST_FINDINGS = 100
 _MOST_REPEATS = 3
@@ -27,16 +27,18 @@ def say(message: str) -> None:
 class Publisher:
     """Writes and prints findings, up to a limit for the run. ``record`` is given each one."""
 
-    def __init__(self, policy: Policy, default_dir: Path, record: Callable[[Finding], None]) -> None:
+    def __init__(self, policy: Policy, default_dir: str, record: Callable[[Finding], None]) -> None:
         self._policy, self._default_dir, self._record = policy, default_dir, record
-        self._paths: dict[tuple[object, ...], Path | None] = {}
+        self._paths: dict[tuple[object, ...], str | Path | None] = {}
         self._final: Counter[tuple[object, ...]] = Counter()
+        self.skip_list: str | None = None  # its folder, once this rank has added to it
+        self.after_show: Callable[[Finding, str | Path | None], None] = lambda finding, path: None
         self.after_save: Callable[[Finding, Path], None] = lambda finding, folder: None
 
     def is_new(self, finding: Finding) -> bool:
         return cause_key(finding) not in self._paths
 
-    def path_of(self, finding: Finding) -> Path | None:
+    def path_of(self, finding: Finding) -> str | Path | None:
         return self._paths.get(cause_key(finding))
 
     def publish(self, finding: Finding, *, show: bool, save: bool, final: bool) -> None:
@@ -53,13 +55,36 @@ class Publisher:
         self._paths[key] = None
         try:
             if save:
-                folder = Path(self._policy.options(finding.kind).report_dir or self._default_dir)
-                self._paths[key] = files.save(finding, folder.absolute())
+                folder = self._folder_for(finding)
+                self._paths[key] = (
+                    files.save(finding, folder) if isinstance(folder, Path) else remote.save(finding, folder)
+                )
         finally:
             if show and finding.severity != "info":
                 say("\n" + text.render(finding, self._paths[key], colour=text.wants_colour(sys.stderr)) + "\n")
-        if (path := self._paths[key]) is not None:
+        if finding.severity != "info":
+            self.after_show(finding, self._paths[key])
+        if isinstance(path := self._paths[key], Path):
             self.after_save(finding, path.parent)
+        elif path is not None:
+            with remote.uploading(path.rpartition("/")[0]) as local:
+                self.after_save(finding, local)
+
+    def list_skipped(self, finding: Finding) -> None:
+        """Ranks that share a disk share the list, since each line is one write."""
+        folder, line = self._folder_for(finding), skipped.line_for(finding)
+        if isinstance(folder, Path):
+            folder.mkdir(parents=True, exist_ok=True)
+            with (folder / skipped.FILE_NAME).open("ab", buffering=0) as file:
+                file.write(line)
+        else:
+            name = skipped.PATTERN.replace("*", f"-rank{finding.rank}" if finding.rank else "")
+            remote.append(f"{folder.rstrip('/')}/{name}", line)
+        self.skip_list = text.short_path(folder)
+
+    def _folder_for(self, finding: Finding) -> str | Path:
+        folder = self._policy.options(finding.kind).report_dir or self._default_dir
+        return folder if "://" in folder else Path(folder).absolute()
 
     def error_for(self, finding: Finding) -> GradGuardError:
         origin, path = finding.origin, self.path_of(finding)
@@ -69,10 +94,11 @@ class Publisher:
         lines.append(f"  in {text.when(finding)}")
         if path is not None:
             lines.append(f"  report: {text.printable(text.short_path(path))}")
-        error = GradGuardError("\n".join(lines), finding)
+        lines += [f"  record: {text.printable(line)}" for line in text.records(finding)]
+        error = GradGuardError("\n".join([*lines, f"  help: {text.printable(finding.help)}"]), finding)
         if multiprocessing.parent_process() is not None:  # only a spawned worker's traceback reaches its parent
             self.annotate(error, finding)
         return error
 
     def annotate(self, error: BaseException, finding: Finding) -> None:
-        error.add_note("\n" + text.render(finding, self.path_of(finding)).rstrip())
+        error.add_note("\n" + text.render(finding, self.path_of(finding), ends_with_help=True).rstrip())

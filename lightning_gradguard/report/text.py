@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import os
 import textwrap
@@ -10,12 +11,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
-from lightning_gradguard.finding import Finding, Span
+from lightning_gradguard.finding import Finding, Record, Span
 from lightning_gradguard.support import words
 
 _THEME = {"error": "1;31", "warning": "1;33", "info": "1;36", "frame": "1;34", "help": "1;32", "headline": "1"}
 _WIDTH = 110
 _TAB = "    "
+_MOST_RECORDS = 4
 
 
 def wants_colour(stream: TextIO) -> bool:
@@ -39,16 +41,18 @@ def headline(finding: Finding) -> str:
 
 
 def location(span: Span) -> str:
+    if span.cell is not None:
+        return f"Cell {span.cell}, line {span.line}"
     return ":".join(str(part) for part in (short_path(span.file or "?"), span.line, span.column) if part is not None)
 
 
 def facts(finding: Finding) -> Iterator[tuple[str, str]]:
     for name, value in finding.evidence.items():
         text = value.get("text") if isinstance(value, dict) else value
-        if isinstance(text, str) and name not in ("check", "reason", "field"):
+        if isinstance(text, str) and name not in ("check", "reason", "field", "rows_are"):
             yield name, text
     origin = finding.origin
-    if finding.samples and (origin is None or words.rows(finding.samples) not in origin.label):
+    if finding.samples and not finding.records and (origin is None or words.rows(finding.samples) not in origin.label):
         yield "batch", words.rows(finding.samples)
     if origin is not None and origin.module is not None:
         yield "module", origin.module + (f" ({origin.module_type})" if origin.module_type else "")
@@ -62,6 +66,35 @@ def facts(finding: Finding) -> Iterator[tuple[str, str]]:
     yield from (("note", note) for note in finding.notes)
     if finding.weights:
         yield "state", finding.weights
+    yield from (("record", line) for line in records(finding))
+
+
+def records(finding: Finding) -> list[str]:
+    """A line for each of the first few, and one for the rest."""
+    unit = "graph" if finding.evidence.get("rows_are") == "graphs" else "row"
+    shown = finding.records if len(finding.records) <= _MOST_RECORDS else finding.records[: _MOST_RECORDS - 1]
+    lines = []
+    for record in shown:
+        place = [f"{unit} {record['row']} of the batch"] * (record["row"] is not None)
+        lines.append(", ".join(filter(None, [name_of(record), *place, record["position"]])))
+    rest = finding.records[len(shown) :]
+    if rest and len({record["dataset"] for record in rest}) == 1 and rest[0]["dataset"] is not None:
+        return [*lines, f"and {len(rest)} more, at {words.listing([record['index'] for record in rest], most=12)}"]
+    return [*lines, f"and {len(rest)} more, which the report lists"] if rest else lines
+
+
+def name_of(record: Record) -> str:
+    """The expression that gives the record, and the values that identify it."""
+    way = [f"`{record['dataset']}[{record['index']}]`"] * (record["index"] is not None)
+    return ", ".join([*way, *(f"`{name}={value!r}`" for name, value in record["fields"].items())])
+
+
+def cause(finding: Finding) -> str:
+    """The kind, with its line or its field."""
+    origin = finding.origin
+    if origin is not None and origin.file:
+        return f"{finding.kind} at {location(dataclasses.replace(origin, column=None))}"
+    return finding.kind + (f" in {finding.evidence['field']}" if "field" in finding.evidence else "")
 
 
 def when(finding: Finding) -> str:
@@ -70,8 +103,11 @@ def when(finding: Finding) -> str:
     return text + (f", rank {finding.rank} of {finding.world_size} on {finding.host}" if finding.world_size > 1 else "")
 
 
-def render(finding: Finding, path: Path | None = None, *, colour: bool = False) -> str:
-    return _Renderer(finding, colour).render(path)
+def render(
+    finding: Finding, path: str | Path | None = None, *, colour: bool = False, ends_with_help: bool = False
+) -> str:
+    """``ends_with_help`` is for an exception's text, of which a notebook or a job's mail may show only the end."""
+    return _Renderer(finding, colour).render(path, ends_with_help)
 
 
 class _Renderer:
@@ -84,23 +120,25 @@ class _Renderer:
         last = max(((span.source_start or 0) + len(span.source) for span in self._spans), default=0)
         self._margin = " " * max(2, len(str(last)))
 
-    def render(self, path: Path | None) -> str:
+    def render(self, path: str | Path | None, ends_with_help: bool) -> str:
         finding = self._finding
         tag, _, summary = headline(finding).partition(":")
         lines = [self._paint(tag, finding.severity) + self._paint(f":{summary}", "headline")]
         for file in dict.fromkeys(span.file for span in self._spans):
             lines += self._snippet([span for span in self._spans if span.file == file])
-        listed = [(printable(name), text) for name, text in facts(finding)]
+        pointers = [] if path is None else [f"report:  {printable(short_path(path))}"]
+        pointers.append(f"explain: gradguard explain {printable(finding.kind)}")
+        listed = [(printable(name), text) for name, text in facts(finding) if not (ends_with_help and name == "record")]
         width = min(max(len(name) for name, _ in listed), 12) + 1
         for name, text in listed:
             lead = f"{name + ':':{width}} "
             lines += _wrap(
                 f"{self._margin} {self._paint('=', 'frame')} {lead}", len(self._margin) + 3 + len(lead), text
             )
-        lines += ["", *_wrap(self._paint("help", "help") + ": ", 6, finding.help), *self._diff()]
-        if path is not None:
-            lines.append(f"report:  {printable(short_path(path))}")
-        lines.append(f"explain: gradguard explain {printable(finding.kind)}")
+        if ends_with_help:
+            lines += ["", *pointers, *(f"record:  {printable(line)}" for line in records(finding))]
+        lines += [""] * (not ends_with_help) + _wrap(self._paint("help", "help") + ": ", 6, finding.help)
+        lines += [*self._diff(), *([] if ends_with_help else pointers)]
         return "\n".join(lines) + "\n"
 
     def _snippet(self, spans: Sequence[Span]) -> Iterator[str]:

@@ -11,11 +11,12 @@ import enum
 import math
 import operator
 import sys
+import weakref
 from collections import OrderedDict, UserDict, UserList, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import MemberDescriptorType, SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -28,6 +29,7 @@ from lightning_gradguard.support.ownership import Ownership
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _LAYOUTS = {"jagged": torch.jagged, "sparse_csr": torch.sparse_csr, "sparse_csc": torch.sparse_csc}
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+_GRAPH_MODULES = [f"torch_geometric.data.{name}" for name in ("batch", "data", "hetero_data", "storage", "temporal")]
 _LEAVES: dict[str, Callable[[Any], Any]] = {
     "float": float,
     "complex": complex,
@@ -50,6 +52,7 @@ class Decoder:
     def __init__(self, tensors: Mapping[str, Tensor], ownership: Ownership, device: torch.device) -> None:
         self._tensors, self._ownership, self._device = tensors, ownership, device
         self._made: dict[str, Tensor] = {}
+        self._open: list[Any] = []  # the containers around the value at hand, as far as they exist yet
         self._classes: dict[tuple[str, str], type | None] = {}
 
     @property
@@ -63,13 +66,24 @@ class Decoder:
         except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
             raise UnreadableFile(f"a stored value is damaged ({type(error).__name__}: {error})") from None
         finally:
-            self._made = {}
+            self._made, self._open = {}, []
 
     def _value(self, node: Node) -> Any:
-        if isinstance(node, list):
-            return [self._value(item) for item in node]
-        if not isinstance(node, dict):
+        if not isinstance(node, list | dict):
             return node
+        if isinstance(node, dict) and node["type"] == "opaque":
+            around = self._open[-1 - node["weak_link"]] if "weak_link" in node else None
+            return weakref.ref(around) if type(around).__weakrefoffset__ else None
+        self._open.append(None)
+        try:
+            return self._items(node) if isinstance(node, list) else self._typed(node)
+        finally:
+            self._open.pop()
+
+    def _items(self, nodes: list[Node]) -> list[Any]:
+        return [self._value(item) for item in nodes]
+
+    def _typed(self, node: Node) -> Any:
         match node["type"]:
             case "tensor":
                 return self._tensor(node)
@@ -82,14 +96,12 @@ class Decoder:
             case "device":
                 return torch.device("cpu") if node["value"] == "cpu" else self._device
             case "deque":
-                return deque(self._value(node["items"]), node["maxlen"])
+                return deque(self._items(node["items"]), node["maxlen"])
             case "enum":
                 cls = self._class(node)
                 if cls is not None and issubclass(cls, enum.Enum) and node["name"] in cls.__members__:
                     return cls[node["name"]]
                 return self._value(node["value"])
-            case "opaque":
-                return None
             case kind if kind in _LEAVES:
                 return _LEAVES[kind](node["value"])
         return self._container(node)
@@ -133,12 +145,13 @@ class Decoder:
             stand_in = _MappingStandIn if is_mapping else StandIn
             value = stand_in() if cls is None else SimpleNamespace() if cls is SimpleNamespace else object.__new__(cls)
         else:
-            base, items = _SEQUENCES[kind], self._value(node["items"])
+            base, items = _SEQUENCES[kind], self._items(node["items"])
             if cls is None or not issubclass(cls, base):
                 cls = _named_tuple(node["fields"]) if "fields" in node else base
             value = base.__new__(cls, items)
             if kind in ("list", "set"):
                 base.__init__(value, items)
+        self._open[-1] = value
         for name, item in node.get("attributes", {}).items():
             _set_attribute(value, name, self._value(item))
         return value
@@ -146,7 +159,7 @@ class Decoder:
     def _class(self, node: Node) -> type | None:
         key = node["module"], node["class"]
         if key not in self._classes:
-            self._classes[key] = self._find(*key)
+            self._classes[key] = self._find(*key) or self._joined(node["class"], node.get("bases", ()))
         return self._classes[key]
 
     def _find(self, module: str, name: str) -> type | None:
@@ -157,11 +170,23 @@ class Decoder:
         own = [cls for cls in found if self._ownership.owns_type(cls) and self._holds_data(cls)]
         return own[0] if len(own) == 1 else None
 
+    def _joined(self, name: str, names: Sequence[Sequence[str]]) -> type | None:
+        """A class that adds nothing to its bases, as PyTorch Geometric makes for a batch of graphs."""
+        bases = tuple(base for module, base_name in names if (base := _loaded(module, base_name)) is not None)
+        if not bases or len(bases) < len(names) or not all(map(_is_graph_data, bases)):
+            return None
+        metaclass = type("Joined", tuple(dict.fromkeys(type(base) for base in bases if type(base) is not type)), {})
+        return cast(type, metaclass(name, bases, {}))
+
     def _holds_data(self, cls: type) -> bool:
         if hasattr(cls, "__del__"):  # it would act on attributes that the file chose
             return False
         plain = cls in (SimpleNamespace, OrderedDict) or issubclass(cls, tuple | enum.Enum | UserDict | UserList)
-        return plain or dataclasses.is_dataclass(cls) or self._ownership.owns_type(cls)
+        return plain or _is_graph_data(cls) or dataclasses.is_dataclass(cls) or self._ownership.owns_type(cls)
+
+
+def _is_graph_data(cls: type) -> bool:
+    return cls.__module__ in _GRAPH_MODULES and not hasattr(cls, "__del__")
 
 
 class _AttributeDict(dict[Any, Any]):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import enum
 import json
 import math
+import weakref
 from collections import deque
 from pathlib import PurePath
 from typing import Any
@@ -32,7 +33,7 @@ class Parcel:
         self._prefix = prefix
         self._tensors: dict[str, Tensor] = {}
         self._arrays: dict[int, tuple[object, Node]] = {}  # a tensor that appears twice stays one tensor
-        self._open: set[int] = set()
+        self._open: list[int] = []  # the containers around the value at hand, outermost first
         self.size = 0
         self.unstorable: list[str] = []
 
@@ -61,13 +62,15 @@ class Parcel:
             return value
         if (leaf := _leaf(value)) is not None:
             return leaf
+        if type(value) is weakref.ref and id(value()) in self._open:  # as a graph's store has to its graph
+            return {"type": "opaque", **_class_of(value), "weak_link": self._open[::-1].index(id(value()))}
         if id(value) in self._open or len(self._open) >= _DEPTH:
             return self._opaque(value, path)
-        self._open.add(id(value))
+        self._open.append(id(value))
         try:
             return self._container(value, path)
         finally:
-            self._open.discard(id(value))
+            self._open.pop()
 
     def _container(self, value: Any, path: str) -> Node:
         cls, node = type(value), dict[str, Any]()
@@ -146,8 +149,11 @@ def _leaf(value: object) -> Node:
     return None
 
 
-def _class_of(value: object) -> dict[str, str]:
-    return {"module": type(value).__module__, "class": type(value).__qualname__}
+def _class_of(value: object) -> dict[str, Any]:
+    """With its bases, if it has several: a library may have joined them at run time."""
+    cls = type(value)
+    bases = [[base.__module__, base.__qualname__] for base in cls.__bases__]
+    return {"module": cls.__module__, "class": cls.__qualname__} | ({"bases": bases} if len(bases) > 1 else {})
 
 
 def _slots_of(value: object) -> dict[str, Any]:

@@ -23,6 +23,10 @@ def set_device_rng_state(device: torch.device, state: Tensor | None) -> None:
         torch.get_device_module(device).set_rng_state(state, device)
 
 
+def is_kernel_failure(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and "device-side assert" in str(error)
+
+
 def has_failed(device: torch.device) -> bool:
     """Whether a kernel has failed. CUDA raises that from whichever call comes next, and from every call after it."""
     if device.type != "cuda":

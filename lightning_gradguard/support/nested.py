@@ -6,10 +6,9 @@ tensors. Only the methods of built-in types are called: a subclass's `items` may
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import re
-from collections import Counter, OrderedDict, UserDict, defaultdict, deque
+from collections import OrderedDict, UserDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from enum import Enum
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
@@ -20,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from lightning_gradguard.support.tensors import is_nonfinite
+from lightning_gradguard.support.tensors import is_nonfinite, values_of
 
 ATOMS: frozenset[type] = frozenset({str, bytes, int, float, bool, complex, type(None)})
 ARRAYS = (Tensor, np.ndarray)
@@ -28,7 +27,8 @@ DEEPEST = 12
 LONG = 64  # items; a longer container that begins with a plain value is taken to hold nothing else
 
 _MOST_ITEMS = 50_000
-_IN_LIST = re.compile(r"(batch(?:\[[^]]+\]|\.\w+))\[(\d+)\](.*)")
+# Where the graphs of PyTorch Geometric keep what users reach as `batch.x` and `batch['paper'].x`.
+_UNWRITTEN = re.compile(r"\.(?:_(?:global_)?store\._mapping|_mapping)\['(\w+)'\]$|\._(?:node|edge)_store_dict(?=\[)")
 _CONTAINERS = (OrderedDict, dict, list, tuple, deque)
 _REBUILT = (*_CONTAINERS, defaultdict, SimpleNamespace, object)
 _OPAQUE = (type, ModuleType, FunctionType, MethodType, nn.Module, Dataset, np.generic)
@@ -109,7 +109,11 @@ def _children(value: Any, layout: Layout, path: str, room: int) -> list[tuple[st
     return children + [(f"{path}.{name}", item) for name, item in attributes_of(value).items()]
 
 
-def _walk(root: object, path: str) -> Iterator[tuple[str, Any]]:
+def _as_written(path: str) -> str:
+    return _UNWRITTEN.sub(lambda match: f".{match[1]}" if match[1] else "", path)
+
+
+def walk(root: object, path: str) -> Iterator[tuple[str, Any]]:
     """Each array, and each object that may hold some, once."""
     pending, seen, room = [(path, root, DEEPEST)], set[int](), _MOST_ITEMS
     while pending:
@@ -121,12 +125,12 @@ def _walk(root: object, path: str) -> Iterator[tuple[str, Any]]:
         if depth and room > 0 and not issubclass(type(value), ARRAYS) and (layout := layout_of(type(value))):
             children = _children(value, layout, path, room)
             room -= len(children)
-            pending += [(name, child, depth - 1) for name, child in reversed(children)]
+            pending += [(_as_written(name), child, depth - 1) for name, child in reversed(children)]
 
 
 def arrays_in(value: object, path: str = "batch") -> Iterator[tuple[str, Any]]:
     """Each tensor and NumPy array, with the expression that reaches it, such as ``batch['audio'].wave``."""
-    for name, item in _walk(value, path):
+    for name, item in walk(value, path):
         if issubclass(type(item), ARRAYS):
             yield name, item
 
@@ -139,49 +143,21 @@ def nonfinite_fields(batch: object) -> dict[str, Tensor]:
             if is_nonfinite(array):
                 fields[path] = array
         elif array.dtype.kind in "fc" and not np.isfinite(array).all():
-            # A copy in a type that torch has, whatever this one's width and byte order.
-            fields[path] = torch.from_numpy(np.array(array, dtype=complex if array.dtype.kind == "c" else float))
+            fields[path] = _as_tensor(array)
     return fields
 
 
-def batch_size(batch: object) -> int | None:
-    """The commonest leading dimension among the batch's fields; None if that does not seem to count its samples."""
-    arrays = [(path, array) for path, array in arrays_in(batch) if not getattr(array, "is_nested", False)]
-    sizes = Counter(array.shape[0] for _, array in arrays if array.ndim)
-    if not sizes or (len(sizes) > 1 and _samples_are_items(arrays)):
-        return None
-    size = int(sizes.most_common(1)[0][0])
-    # Vectors of different lengths are the parts of something packed, such as a sparse matrix.
-    packed = len(sizes) > 1 and all(array.ndim == 1 for _, array in arrays if array.shape[:1] == (size,))
-    return None if packed else size
+def tensor_fields(batch: object, path: str = "batch") -> dict[str, Tensor]:
+    """The fields that are dense and hold numbers, as tensors."""
+    fields: dict[str, Tensor] = {}
+    for name, array in arrays_in(batch, path):
+        if isinstance(array, Tensor):
+            fields |= {name: array.detach()} if values_of(array) is array else {}
+        elif array.dtype.kind in "biufc":
+            fields[name] = _as_tensor(array)
+    return fields
 
 
-def has_plain_rows(batch: object) -> bool:
-    """Whether rows can be taken out safely: dense arrays of one length, in containers that tie nothing to it."""
-    sizes = set[int]()
-    for path, value in _walk(batch, "batch"):
-        if isinstance(value, Tensor) and (value.is_nested or value.layout is not torch.strided):
-            return False
-        if isinstance(value, ARRAYS):
-            sizes.update(value.shape[:1])
-        elif not (isinstance(value, (*_CONTAINERS, UserDict, SimpleNamespace)) or dataclasses.is_dataclass(value)) and (
-            next(arrays_in(value, path), None) is not None
-        ):
-            return False
-    return len(sizes) == 1
-
-
-def sample_of(batch: object, field: str) -> int | None:
-    """The 3 of ``batch[1][3]['boxes']``, if the batch's samples are the items of its lists."""
-    match = _IN_LIST.match(field)
-    return int(match[2]) if match and _samples_are_items(list(arrays_in(batch))) else None
-
-
-def _samples_are_items(arrays: list[tuple[str, Any]]) -> bool:
-    """Whether every array stands in a list inside the batch, and the items of each list are built alike."""
-    lists: defaultdict[str, defaultdict[str, list[object]]] = defaultdict(lambda: defaultdict(list))
-    for path, array in arrays:
-        if (match := _IN_LIST.match(path)) is None:
-            return False
-        lists[match[1]][match[2]].append((match[3], array.ndim, array.dtype))
-    return all(parts == next(iter(items.values())) for items in lists.values() for parts in items.values())
+def _as_tensor(array: Any) -> Tensor:
+    """A copy in a type that torch has, whatever this one's width and byte order."""
+    return torch.from_numpy(np.array(array, dtype={"c": complex, "f": float}.get(array.dtype.kind, int)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import sys
 import sysconfig
 
@@ -12,6 +13,7 @@ _LIBRARIES = frozenset(
     {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "torchmetrics", "lightning_gradguard", "numpy"}
     | {"transformers", "timm", "torchvision", "torchaudio", "diffusers", "peft"}
 )
+_TEMPORARY = re.compile(r"(.+)_\w{8}\.py")  # a module's name, and what `tempfile` adds
 _GENERATED = ("<frozen", "<eval_with_key", "<einops")
 
 
@@ -23,6 +25,12 @@ def _package_folder(name: str) -> str | None:
 
 def in_package(filename: str, *packages: str) -> bool:
     return any((folder := _package_folder(name)) and filename.startswith(folder) for name in packages)
+
+
+def _is_from_template(filename: str) -> bool:
+    """Whether a library wrote this module to a temporary file, as PyTorch Geometric does for message passing."""
+    match = _TEMPORARY.fullmatch(os.path.basename(filename))
+    return match is not None and getattr(sys.modules.get(match[1]), "__file__", None) == filename
 
 
 class Ownership:
@@ -38,7 +46,7 @@ class Ownership:
             return True
         installed = {"site-packages", "dist-packages"} & set(filename.split(os.sep))
         standard = filename.startswith((os.path.join(sysconfig.get_path("stdlib"), ""), *_GENERATED))
-        return not (installed or standard or in_package(filename, *_LIBRARIES))
+        return not (installed or standard or in_package(filename, *_LIBRARIES) or _is_from_template(filename))
 
     def owns_type(self, cls: type) -> bool:
         if cls.__module__.partition(".")[0] in sys.stdlib_module_names:

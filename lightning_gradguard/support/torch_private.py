@@ -263,6 +263,11 @@ def reduction_is_incomplete(ddp: DistributedDataParallel) -> bool:
     return False
 
 
+def finish_forward(ddp: DistributedDataParallel, output: Tensor) -> Tensor:
+    """Prepare DDP for a backward pass, as the end of its forward pass does."""
+    return cast(Tensor, attribute(ddp, "_post_forward")(output))
+
+
 def comm_hook_states(ddp: DistributedDataParallel) -> list[object]:
     return [state for _, state in getattr(ddp, "_comm_hooks", ()) if state is not None]
 
@@ -297,3 +302,19 @@ def abort_nccl_groups() -> None:
     for group in reversed(list(require("torch.distributed.distributed_c10d:_world").pg_names)):
         if "nccl" in str(torch.distributed.get_backend_config(group)):
             attribute(group, "_get_backend")(torch.device("cuda")).abort()
+
+
+def index_drawer() -> tuple[type, str]:
+    """The class and method through which every `DataLoader` asks its sampler for the next indices."""
+    cls, name = require("torch.utils.data.dataloader:_BaseDataLoaderIter"), "_next_index"
+    attribute(cls, name)
+    return cls, name
+
+
+def batch_numbers(iterator: object) -> tuple[int, int] | None:
+    """How many batches a loader's iterator has asked for, and given. None if it does not give them in that order."""
+    held = getattr(iterator, "__dict__", {})
+    if not held.get("_num_workers"):
+        return None if (given := held.get("_num_yielded")) is None or "_num_workers" not in held else (given, given)
+    asked, given = held.get("_send_idx"), held.get("_rcvd_idx")
+    return None if asked is None or given is None or not held.get("_in_order", True) else (asked, given)

@@ -19,10 +19,15 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}{'es' if noun.endswith(('ch', 'ss')) else 's'}"
 
 
-def rows(numbers: Sequence[int]) -> str:
+def numbered(noun: str, numbers: Sequence[int]) -> str:
+    """``column 3``, ``columns 3 and 5``, or ``columns 3 to 9``."""
     if len(numbers) > 3 and numbers[-1] - numbers[0] == len(numbers) - 1:
-        return f"rows {numbers[0]} to {numbers[-1]}"
-    return f"{'row' if len(numbers) == 1 else 'rows'} {listing(numbers)}"
+        return f"{noun}s {numbers[0]} to {numbers[-1]}"
+    return f"{noun}{'' if len(numbers) == 1 else 's'} {listing(numbers)}"
+
+
+def rows(numbers: Sequence[int]) -> str:
+    return numbered("row", numbers)
 
 
 def first_line(error: BaseException) -> str:

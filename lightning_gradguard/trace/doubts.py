@@ -24,6 +24,8 @@ class Doubts(Observer):
         self._derived: IdentityMap[Cause] = IdentityMap()
         self._last_read: dict[CodeType, tuple[Frame, Cause | None]] = {}
         self._failed: tuple[Exception, Cause] | None = None
+        self._attached: set[Cause] = set()  # of those that were looked at in a tensor with a graph
+        self.tested: Cause | None = None  # the last of these that Python was told of
 
     def cause_of(self, error: BaseException) -> Cause | None:
         """The non-finite value that an op refused, or that the `raise` or `assert` had just looked at."""
@@ -39,6 +41,7 @@ class Doubts(Observer):
             return
         if call.op.name in _READS:
             cause = self._behind(call.inputs)
+            self.tested = cause if cause in self._attached else self.tested
             self._last_read.update({frame.code: (frame, cause) for frame in call.op.stack.frames})
         elif (discrete := [t for t in call.outputs if not can_be_nonfinite(t)]) and (
             cause := self._behind(call.inputs)
@@ -60,4 +63,7 @@ class Doubts(Observer):
             self._provenance.cause_of(tensor) if is_nonfinite(tensor) else self._derived.get(storage_of(tensor))
             for tensor in tensors
         )
-        return next((cause for cause in causes if cause is not None and not cause.is_mask), None)
+        found = next((cause for cause in causes if cause is not None and not cause.is_mask), None)
+        if found is not None and any(tensor.requires_grad for tensor in tensors):
+            self._attached.add(found)
+        return found

@@ -44,6 +44,7 @@ class Cause:
     hazard: Hazard | None = None
     operands: tuple[Summary, ...] = ()
     rows: tuple[int, ...] = ()
+    fields: frozenset[str] = frozenset()  # of the batch, that went into the op
     path: list[Op] = field(default_factory=list)  # the ops that passed it on
 
 
@@ -193,6 +194,7 @@ class Provenance(Observer):
             hazard=None if call.op.custom_node else hazard,
             operands=tuple(Summary.of(operand) for operand in operands if operand is not None),
             rows=self._rows.of(values, elements) or (hazard.rows if hazard else ()),
+            fields=self._rows.fields_behind(call.op.source[0]),
         )
 
     def _lift(self, call: OpCall, tensor: Tensor) -> None:

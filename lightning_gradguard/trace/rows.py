@@ -1,86 +1,146 @@
-"""Which batch row an element belongs to, for as long as that is certain."""
+"""Which batch row an element belongs to, for as long as that is certain, and which fields a value comes from."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
-from lightning_gradguard.support.nested import arrays_in, batch_size
+from lightning_gradguard.monitor.layout import BatchLayout, Numbers
+from lightning_gradguard.support.nested import arrays_in
 from lightning_gradguard.support.tensors import IdentityMap, storage_of, values_of
-from lightning_gradguard.trace.observer import Observer, OpCall
+from lightning_gradguard.trace.observer import Observer, Op, OpCall
 
-# Ops whose result keeps the leading dimension of this argument, unless they are told to work along it.
-_ROW_ARGUMENT = {
-    **dict.fromkeys(("mm", "bmm", "mv", "_to_copy", "clone", "cumsum", "cumprod", "_softmax", "_log_softmax"), "self"),
+# Ops whose result keeps the dimensions of this argument, but for those that they are told to work along.
+_KEEPS_ALL = {
+    **dict.fromkeys(("_to_copy", "clone", "cumsum", "cumprod", "_softmax", "_log_softmax", "_safe_softmax"), "self"),
     **dict.fromkeys(("sum", "mean", "amax", "amin", "max", "min", "var", "std", "prod", "logsumexp"), "self"),
-    **dict.fromkeys(("linalg_vector_norm", "constant_pad_nd", "gather", "masked_fill", "_safe_softmax"), "self"),
-    **dict.fromkeys(("max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d", "gelu", "_fft_r2c"), "self"),
-    **dict.fromkeys(("mse_loss", "smooth_l1_loss", "binary_cross_entropy", "nll_loss_forward"), "self"),
-    **dict.fromkeys(("convolution", "native_layer_norm", "native_group_norm", "native_dropout"), "input"),
-    **dict.fromkeys(("native_batch_norm", "cudnn_batch_norm"), "input"),
+    **dict.fromkeys(("linalg_vector_norm", "gather", "masked_fill", "gelu", "_fft_r2c"), "self"),
+    **dict.fromkeys(("mse_loss", "smooth_l1_loss", "binary_cross_entropy"), "self"),
+    **dict.fromkeys(("native_layer_norm", "native_dropout", "mkldnn_rnn_layer", "_cudnn_rnn"), "input"),
+    **dict.fromkeys(("cat", "stack"), "tensors"),
+    "embedding": "indices",
+}
+# And those that keep its leading dimension.
+_KEEPS_FIRST = {
+    **dict.fromkeys(("mm", "bmm", "mv", "constant_pad_nd", "nll_loss_forward"), "self"),
+    **dict.fromkeys(("max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d"), "self"),
+    **dict.fromkeys(("convolution", "native_group_norm", "native_batch_norm", "cudnn_batch_norm"), "input"),
     **dict.fromkeys(("_linalg_eigh", "_linalg_svd", "linalg_inv_ex"), "A"),
     "addmm": "mat1",
     "baddbmm": "batch1",
-    "embedding": "indices",
-    "cat": "tensors",
-    "stack": "tensors",
 }
 
 
-class Rows(Observer):
-    """Marks storages whose memory is laid out row after row, so that every view of them needs no tracking."""
+class _Pattern(NamedTuple):
+    """A storage as blocks of ``length`` elements from ``start``, whose rows repeat those listed."""
 
-    def __init__(self, batch: Any) -> None:
-        self.size = batch_size(batch)
-        self._row_length: IdentityMap[tuple[int, int]] = IdentityMap()  # elements in a row, and where row 0 starts
-        for _, field in arrays_in(batch):
-            if isinstance(field, Tensor) and values_of(field) is field and field.shape[:1] == (self.size,):
-                self._mark(field)
+    start: int
+    length: int
+    rows: Numbers
+
+
+class _Along(NamedTuple):
+    """A tensor's row at each position of one dimension. With no dimension, all of it is in one row."""
+
+    dim: int | None
+    rows: Numbers
+
+
+class Rows(Observer):
+    """Keeps both by storage, so that views need no tracking."""
+
+    def __init__(self, batch: Any, layout: BatchLayout) -> None:
+        self._patterns: IdentityMap[_Pattern] = IdentityMap()
+        self._fields: IdentityMap[frozenset[str]] = IdentityMap()
+        self._fields_by_op: dict[Op, frozenset[str]] = {}
+        for path, field in arrays_in(batch):
+            if isinstance(field, Tensor) and values_of(field) is field:
+                is_shared = bool(others := self.fields_of([field]))
+                self._fields.set(storage_of(field), others | {path})
+                if (axis := layout.axes.get(path)) is not None and not is_shared:
+                    self._mark(field, _Along(axis.dim, axis.rows))
 
     def of(self, tensor: Tensor, mask: Tensor) -> tuple[int, ...]:
-        """The rows in which ``mask`` is set, if ``tensor`` is known to lie along the batch."""
-        if self.size is None or not self._aligned(tensor) or mask.shape != tensor.shape:
+        """The rows in which ``mask`` is set, if it is known how ``tensor`` lies along the batch."""
+        if mask.shape != tensor.shape or (along := self._along(tensor)) is None:
             return ()
-        return rows_where(mask, self.size)
+        lines = mask.reshape(1, -1) if along.dim is None else mask.movedim(along.dim, 0).reshape(len(along.rows), -1)
+        return tuple(np.unique(along.rows[lines.any(1).cpu().numpy()]).tolist())
+
+    def fields_of(self, tensors: Iterable[Tensor]) -> frozenset[str]:
+        """The batch's fields that went into these."""
+        return frozenset().union(*(self._fields.get(storage_of(tensor)) or () for tensor in tensors))
+
+    def fields_behind(self, op: Op) -> frozenset[str]:
+        return self._fields_by_op.get(op, frozenset())
 
     def after_op(self, call: OpCall) -> None:
-        if call.signature.is_view or call.op.node is not None or call.written or not call.outputs:
+        if call.signature.is_view or call.op.node is not None or not (outputs := call.outputs):
             return
-        output = call.outputs[0]
-        if storage_of(output) is None or output.is_nested or not output.ndim:
+        if fields := self.fields_of(call.inputs):
+            self._fields_by_op[call.op] = fields
+            for output in outputs:
+                self._fields.set(storage_of(output), fields)
+            if not call.written and values_of(outputs[0]) is outputs[0]:
+                self._pass_on(call, outputs[0])
+
+    def _pass_on(self, call: OpCall, output: Tensor) -> None:
+        name = call.op.name
+        given = call.inputs if call.signature.pointwise else call.argument((_KEEPS_ALL | _KEEPS_FIRST).get(name, ""))
+        sources = [] if given is None else given if isinstance(given, list) else [given]
+        found = [_in_result(call, s, along, output) for s in sources if (along := self._along(s)) is not None]
+        if not found or (first := found[0]) is None:
             return
-        if call.signature.pointwise:
-            sources = [tensor for tensor in call.inputs if tensor.ndim == output.ndim]
-        else:
-            source = call.argument(_ROW_ARGUMENT.get(call.op.name, ""))
-            sources = [] if source is None else source if isinstance(source, list) else [source]
-            if not sources or _works_along_rows(call, sources[0].ndim + (call.op.name == "stack")):
-                return
-        if any(self._aligned(source) and source.shape[0] == output.shape[0] for source in sources):
-            self._mark(output)
+        if all(other and other.dim == first.dim and np.array_equal(other.rows, first.rows) for other in found):
+            self._mark(output, first)
 
-    def _mark(self, tensor: Tensor) -> None:
-        if self.size and tensor.numel() and tensor.stride(0) and tensor.stride(0) >= max(tensor.stride()):
-            length = tensor.stride(0) * tensor.shape[0] // self.size
-            self._row_length.set(storage_of(tensor), (length, int(tensor.storage_offset())))
+    def _mark(self, tensor: Tensor, along: _Along) -> None:
+        start, dim = int(tensor.storage_offset()), along.dim
+        if dim is None or len(along.rows) == 1:
+            self._patterns.set(storage_of(tensor), _Pattern(start, 1, along.rows))
+        elif tensor.numel() and tensor.stride(dim):
+            self._patterns.set(storage_of(tensor), _Pattern(start, tensor.stride(dim), along.rows))
 
-    def _aligned(self, tensor: Tensor) -> bool:
-        layout = self._row_length.get(storage_of(tensor))
-        if layout is None or not self.size or not tensor.ndim or tensor.shape[0] % self.size:
-            return False
-        length, start = layout
-        return (
-            tensor.stride(0) * tensor.shape[0] == length * self.size and 0 <= tensor.storage_offset() - start < length
-        )
+    def _along(self, tensor: Tensor) -> _Along | None:
+        pattern = self._patterns.get(storage_of(tensor))
+        if pattern is None or not tensor.numel() or (offset := int(tensor.storage_offset()) - pattern.start) < 0:
+            return None
+        _, length, rows = pattern
+        steps = [
+            (dim, size, stride)
+            for dim, (size, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True))
+            if size > 1 and stride % (length * len(rows))
+        ]
+        # All but the widest of the dimensions that move through a period must stay within one block.
+        reach = offset % length + sum((size - 1) * stride for _, size, stride in steps)
+        if reach < length:
+            return _Along(None, rows[[offset // length % len(rows)]])
+        dim, size, stride = max(steps, key=lambda step: step[2])
+        starts = offset + stride * np.arange(size)
+        inner = reach - offset % length - (size - 1) * stride
+        return _Along(dim, rows[starts // length % len(rows)]) if (starts % length + inner < length).all() else None
 
 
-def rows_where(mask: Tensor, size: int) -> tuple[int, ...]:
-    return tuple(mask.reshape(size, -1).any(1).nonzero().flatten().tolist())
-
-
-def _works_along_rows(call: OpCall, ndim: int) -> bool:
-    if "dim" not in call.signature.arguments:
-        return False
-    dims = call.argument("dim")
-    return dims in (None, []) or any(dim in (0, -ndim) for dim in (dims if isinstance(dims, list) else [dims]))
+def _in_result(call: OpCall, source: Tensor, along: _Along, output: Tensor) -> _Along | None:
+    """Where the rows of one input lie in the op's result; None if the op mixes them."""
+    dim, name = along.dim, call.op.name
+    if dim is None:
+        return along
+    if call.signature.pointwise:
+        dim += output.ndim - source.ndim
+    elif name in _KEEPS_FIRST and dim:
+        return None
+    elif "dim" in call.signature.arguments:
+        given, ndim = call.argument("dim"), source.ndim + (name == "stack")
+        given = 0 if given is None and name in ("cat", "stack") else given
+        dims = [each % ndim for each in (given if isinstance(given, list) else [] if given is None else [given])]
+        if name == "stack":
+            dim += dims[0] <= dim
+        elif not dims or dim in dims:
+            return None
+        elif output.ndim < source.ndim:
+            dim -= sum(each < dim for each in dims)
+    return _Along(dim, along.rows) if output.shape[dim : dim + 1] == (len(along.rows),) else None

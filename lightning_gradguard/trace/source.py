@@ -6,6 +6,7 @@ import ast
 import dis
 import functools
 import linecache
+import sys
 from collections.abc import Iterator
 from types import CodeType
 
@@ -17,6 +18,13 @@ Position = tuple[int | None, int | None, int | None, int | None]  # line, end li
 
 def text_of(file: str) -> str:
     return "".join(linecache.getlines(file))
+
+
+def cell_of(file: str) -> str | None:
+    """The name that a notebook shows for the cell behind a file's name, such as `In[3]`."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    name = None if shell is None else shell.compile.format_code_name(file)
+    return None if name is None else str(name[1])
 
 
 @functools.lru_cache(maxsize=16)

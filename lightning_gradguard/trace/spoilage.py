@@ -14,7 +14,9 @@ from lightning_gradguard.trace.observer import Observer
 from lightning_gradguard.trace.provenance import Cause, Provenance
 from lightning_gradguard.trace.tracer import Tracer
 
-Reached = Literal["the loss", "a gradient", "a gradient after backward", "a check that raised"]
+Reached = Literal[
+    "the loss", "a gradient", "a gradient after backward", "a check that raised", "a test that gave up the loss"
+]
 
 
 @dataclass(frozen=True)

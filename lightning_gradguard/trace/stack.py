@@ -7,19 +7,19 @@ import itertools
 import linecache
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import CodeType, FrameType, TracebackType
 from typing import Any, NamedTuple, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_gradguard.finding import Span
 from lightning_gradguard.monitor.module_index import ModuleIndex
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.ownership import Ownership, in_package
 from lightning_gradguard.trace.functions import depth_of_application
-from lightning_gradguard.trace.source import Position, was_edited
+from lightning_gradguard.trace.source import Position, cell_of, was_edited
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -92,14 +92,19 @@ class Stack:
         return cls(() if frame is None else (Frame(frame.f_code, frame.f_lasti),))
 
     @classmethod
-    def of_error(cls, error: BaseException) -> Stack:
+    def of_error(cls, error: BaseException, *, modules: bool = False) -> Stack:
         """The frames between the handler and the `raise`."""
-        frames: list[Frame] = []
+        entries: list[TracebackType] = []
         entry: TracebackType | None = error.__traceback__
         while entry is not None:
-            frames.append(Frame(entry.tb_frame.f_code, entry.tb_lasti))
+            entries.insert(0, entry)
             entry = entry.tb_next
-        return cls(tuple(reversed(frames)))
+        forwards = [
+            (at, e.tb_frame) for at, e in enumerate(entries) if modules and e.tb_frame.f_code.co_name == "forward"
+        ]
+        owners = ((at, frame.f_locals.get("self")) for at, frame in forwards)
+        running = tuple((at, owner) for at, owner in owners if isinstance(owner, nn.Module))
+        return cls(tuple(Frame(entry.tb_frame.f_code, entry.tb_lasti) for entry in entries), running)
 
     def outside(self, depth: int) -> Stack:
         """The stack without its ``depth`` innermost frames."""
@@ -138,8 +143,8 @@ def _runs_module(frame: FrameType, module_call: CodeType | None) -> bool:
 class Locator:
     """Turns stacks into spans."""
 
-    def __init__(self, module_index: ModuleIndex) -> None:
-        self.module_index = module_index
+    def __init__(self, module_index: ModuleIndex, removal_of: Callable[[Iterable[Tensor]], Stack | None]) -> None:
+        self.module_index, self.removal_of = module_index, removal_of
 
     def span(self, stack: Stack | None, label: str, *, op: str | None = None, role: str = "origin") -> Span | None:
         """The innermost line of the user's code, with the innermost running module."""
@@ -183,7 +188,7 @@ def source_span(
     """A span with its text. Columns arrive as byte offsets, and are stored as characters counted from 1."""
     lines = linecache.getlines(file)
     if line is None or end_line is None or end_line > len(lines):
-        return Span(file=file, line=line, function=function)
+        return Span(file=file, line=line, function=function, cell=cell_of(file))
     if end_line - line >= _LONGEST_EXPRESSION:
         end_line, end_column = line, len(lines[line - 1].rstrip().encode())
     start = max(1, line - _CONTEXT_LINES)
@@ -201,4 +206,5 @@ def source_span(
         end_column=character(end_line, end_column),
         source=source,
         source_start=start,
+        cell=cell_of(file),
     )

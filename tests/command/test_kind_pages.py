@@ -30,7 +30,7 @@ def alarms():
 def test_broken_example_gives_its_kind_and_so_does_its_replay(kind, program, gradguard, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     broken = examples(kind)[0].replace("GradGuard()", "GradGuard(save_repro=True)")
-    with contextlib.suppress(RuntimeError, AssertionError):
+    with contextlib.suppress(RuntimeError, AssertionError, IndexError):
         program(broken)
     assert alarms() == {kind}
     if torch.distributed.is_initialized():

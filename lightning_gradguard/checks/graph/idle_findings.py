@@ -47,7 +47,7 @@ def without_cut(locator: Locator, optimizer: Optimizer, index: int, site: Stack,
     names, origin = locator.module_index.names_of(parameters), None
     reason: Reason
     if not names:
-        reason = "stale"
+        reason, origin = "stale", locator.span(locator.removal_of(parameters), "this replaces its parameters")
     elif handling is not None and handling.cleared is not None:
         reason, origin = "cleared", locator.span(handling.cleared, "this sets its gradients to None")
     elif handling is not None and handling.frozen is not None:
@@ -67,7 +67,7 @@ def without_cut(locator: Locator, optimizer: Optimizer, index: int, site: Stack,
         "error",
         _summary(index),
         help,
-        "observed" if origin is None else "reproduced",
+        "observed" if origin is None or reason == "stale" else "reproduced",
         origin=origin,
         related=step,
         optimizer=index,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from lightning_gradguard.checks.graph import conflict_findings, freed_findings
+from lightning_gradguard.checks.graph import attached_batch, conflict_findings, freed_findings
 from lightning_gradguard.core.check import Check, Findings
 from lightning_gradguard.finding import Finding, Span
 from lightning_gradguard.options import Policy
@@ -147,6 +147,7 @@ def _freed(replayer: Replayer, step: Step) -> Finding:
         )
 
     finding, carried = _replay(replayer, step, FREED_MESSAGE, explain)
+    finding = finding or attached_batch.finding_for(replayer, step)
     if finding is None and carried:
         return freed_findings.made_outside(carried[0].name, carried[0].assignments, carried[0].used)
     return finding or freed_findings.unlocated(_why_not(replayer))

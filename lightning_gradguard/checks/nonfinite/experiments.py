@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
@@ -10,17 +11,17 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_gradguard.finding import Finding
+from lightning_gradguard.finding import Finding, with_evidence
+from lightning_gradguard.monitor.layout import BatchLayout
 from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.stage import stop
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support import words
 from lightning_gradguard.support.frozen import map_arrays
-from lightning_gradguard.support.nested import batch_size, has_plain_rows, nonfinite_fields, sample_of
+from lightning_gradguard.support.nested import arrays_in, nonfinite_fields
 from lightning_gradguard.support.tensors import floats_of, is_nonfinite, values_of
 from lightning_gradguard.trace.observer import Observer
-from lightning_gradguard.trace.rows import rows_where
 
 Change = Callable[[Any], Any]
 
@@ -65,34 +66,34 @@ def fails_with(
         return outcome.failed
 
 
-def triage(replayer: Replayer, step: Step, optimizer: Optimizer | None, finding: Finding, ops: int) -> list[str]:
+def triage(replayer: Replayer, step: Step, optimizer: Optimizer | None, finding: Finding, ops: int) -> Finding:
     """Was it the data or the precision? ``ops`` is the length of the step's trace, and so the cost of one try."""
     seen: list[str] = []
     if replayer.why_not(step) is not None:
-        return seen
+        return finding
     with replayer.experiment():
-        rows, observation = _try_rows(
-            replayer, step, optimizer, finding.samples, tries=max(2, _OPS_FOR_ROWS // max(ops, 1))
-        )
+        layout, tries = replayer.layout_of(step), max(2, _OPS_FOR_ROWS // max(ops, 1))
+
+        def fails(rows: Sequence[int] | None, dtype: torch.dtype | None = None) -> bool | None:
+            change = (lambda batch: batch) if rows is None else partial(layout.select, rows=rows)
+            return fails_with(replayer, step, optimizer, change, dtype)
+
+        rows, observation = _try_rows(fails, layout.size_if_divisible() or 0, finding.samples, tries)
         seen += filter(None, [observation])
+        if not finding.samples and rows is not None and len(rows) == 1 and observation.startswith("finite"):
+            finding = dataclasses.replace(finding, samples=tuple(rows))
         if finding.kind != "nonfinite_input" and (dtype := _wider_type(replayer)) is not None:
-            failed = fails_with(replayer, step, optimizer, partial(_select, rows=rows), dtype)
-            name = "fp32" if dtype is torch.float32 else "fp64"
+            failed, name = fails(rows, dtype), "fp32" if dtype is torch.float32 else "fp64"
             seen += [] if failed is None else [f"{'fails' if failed else 'finite'} in {name}{' too' * failed}"]
-    return seen
+    return with_evidence(finding, triage="; ".join(seen)) if seen else finding
 
 
 def _try_rows(
-    replayer: Replayer, step: Step, optimizer: Optimizer | None, suspects: Sequence[int], tries: int
+    fails: Callable[[Sequence[int]], bool | None], size: int, suspects: Sequence[int], tries: int
 ) -> tuple[list[int] | None, str]:
     """Rows that were seen to fail by themselves, if any were, and what was seen."""
-    size = batch_size(step.batch)
-    if size is None or size < 2 or not has_plain_rows(step.batch):
+    if size < 2:
         return None, ""
-
-    def fails(rows: Sequence[int]) -> bool | None:
-        return fails_with(replayer, step, optimizer, partial(_select, rows=list(rows)))
-
     alone = None
     if not 0 < len(suspects) < size:
         alone = list(range(size))
@@ -113,11 +114,6 @@ def _try_rows(
     return alone, "" if failed is None else f"{'still fails' if failed else 'finite'} without {words.rows(suspects)}"
 
 
-def _select(batch: Any, rows: list[int] | None) -> Any:
-    size = batch_size(batch)
-    return batch if rows is None else map_arrays(batch, lambda a: a[rows] if a.shape[:1] == (size,) else a)
-
-
 def _wider_type(replayer: Replayer) -> torch.dtype | None:
     """Converting the weights takes memory that a large model does not have to spare. Leaving autocast does not."""
     parameters = [p for p in replayer.module_index.parameters.values() if p.is_floating_point()]
@@ -131,16 +127,22 @@ def _wider_type(replayer: Replayer) -> torch.dtype | None:
     )
 
 
+def nonfinite_rows(batch: object, layout: BatchLayout) -> dict[str, tuple[int, ...]]:
+    """By field, where its rows are known."""
+    return {
+        name: layout.axes[name].rows_where(~values.isfinite())
+        for name, array in nonfinite_fields(batch).items()
+        if name in layout.axes and values_of(array) is array and (values := floats_of(array)) is not None
+    }
+
+
 def harmful_rows(replayer: Replayer, step: Step, optimizer: Optimizer | None, field: str) -> tuple[int, ...]:
     """The rows whose non-finite values do harm. Others may hold some too, as marks for what is missing."""
-    size, fields = batch_size(step.batch), nonfinite_fields(step.batch)
-    if size is None or field not in fields or fields[field].shape[:1] != (size,):
-        return () if size is not None or (position := sample_of(step.batch, field)) is None else (position,)
-    rows = {
-        name: rows_where(~values.isfinite(), size)
-        for name, array in fields.items()
-        if array.shape[:1] == (size,) and values_of(array) is array and (values := floats_of(array)) is not None
-    }
+    layout = replayer.layout_of(step)
+    if field not in layout.axes:
+        return ()
+    rows = nonfinite_rows(step.batch, layout)
+    rows = {name: each for name, each in rows.items() if layout.axes[name].draw is layout.axes[field].draw}
     blamed = rows.get(field, ())
     candidates = sorted(set().union(*rows.values()))
     if len(candidates) > _MOST_ROWS_TRIED:
@@ -149,7 +151,7 @@ def harmful_rows(replayer: Replayer, step: Step, optimizer: Optimizer | None, fi
         return blamed
 
     def fails_alone(kept: Collection[int]) -> bool:
-        return fails_with(replayer, step, optimizer, lambda batch: _mended(batch, size, kept)) is not False
+        return fails_with(replayer, step, optimizer, partial(_mended, layout, kept)) is not False
 
     deadline, harmful = replayer.sandbox.deadline, []
     with replayer.experiment():
@@ -163,15 +165,28 @@ def harmful_rows(replayer: Replayer, step: Step, optimizer: Optimizer | None, fi
     return blamed
 
 
-def _mended(batch: Any, size: int, kept: Collection[int]) -> Any:
-    """The batch with ordinary values in place of the non-finite ones, except in the ``kept`` rows."""
+def is_cured_by_mending(replayer: Replayer, step: Step) -> bool:
+    """Whether the step runs through once its batch is finite, and with no collective in which a peer would wait."""
+    with replayer.open(step, alone=True) as stage:
+        stage.arguments = (_mended(BatchLayout(None), None, stage.arguments[0]), *stage.arguments[1:])
+        return stage.run() is None and not stage.collectives.calls
+
+
+def _mended(layout: BatchLayout, kept: Collection[int] | None, batch: Any) -> Any:
+    """The batch with ordinary values in place of the non-finite ones, except in the ``kept`` rows, if any."""
+    axes = {id(array): layout.axes[path] for path, array in arrays_in(batch) if path in layout.axes}
 
     def mend(array: Any) -> Any:
-        if not isinstance(array, Tensor) or floats_of(array) is not array or array.shape[:1] != (size,):
+        if (
+            not isinstance(array, Tensor)
+            or floats_of(array) is not array
+            or (kept is not None and id(array) not in axes)
+        ):
             return array
+        finite = array.detach()[array.isfinite()]
         broken = ~array.isfinite()
-        finite = array.detach()[~broken]
-        broken[list(kept)] = False
+        if kept is not None:
+            broken &= ~axes[id(array)].mask_of(kept, array)
         return array.masked_fill(broken, finite[finite.abs().argsort()[len(finite) // 2]] if len(finite) else 1)
 
     return map_arrays(batch, mend)

@@ -16,6 +16,7 @@ from lightning_gradguard.trace.stack import Locator
 
 _STEEP = ("log", "log1p", "sqrt", "pow", "division", "acos", "acosh", "logit")
 _MOST_PATH = 12
+_MOST_FIELDS = 64
 _OUT_OF_SIGHT = "a tensor that was made before this step, or filled by a kernel that is not one of torch's ops"
 
 
@@ -96,7 +97,7 @@ def _from_op(cause: Cause, reached: Reached, locator: Locator, certainty: Certai
         origin=origin or Span(op=name),
         related=related,
         samples=cause.rows,
-        evidence=evidence_for(cause) | {"path": path_of(cause, locator)},
+        evidence=evidence_for(cause) | {"path": path_of(cause, locator), "fields": sorted(cause.fields)[:_MOST_FIELDS]},
         notes=tuple(notes),
     )
 

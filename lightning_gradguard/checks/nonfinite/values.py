@@ -1,4 +1,4 @@
-"""A loss or gradient that is not finite, and an exception that such a value has caused."""
+"""A loss or gradient that is not finite."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NoReturn
 
-import torch
 from torch import Tensor
 
 from lightning_gradguard.checks.nonfinite import value_search
@@ -19,9 +18,9 @@ from lightning_gradguard.core.update import PendingUpdate
 from lightning_gradguard.distributed.communicator import Communicator
 from lightning_gradguard.finding import POISONED, Finding, with_notes
 from lightning_gradguard.kinds import VALUE_KINDS
+from lightning_gradguard.monitor.layout import BatchLayout
 from lightning_gradguard.options import Policy
 from lightning_gradguard.replay.replayer import Replayer
-from lightning_gradguard.replay.stage import is_out_of_memory
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support.nested import nonfinite_fields
 from lightning_gradguard.trace.places import Places
@@ -31,9 +30,6 @@ from lightning_gradguard.trace.spoilage import Harm, Spoilage
 
 KIND = "nonfinite_forward"  # whose options hold until the cause is known
 _TRACED_STEPS = 50
-# After these, a replay would fail in the same way or worse, and no NaN is behind them.
-_NOT_NUMERIC = (OSError, ImportError, NameError, AttributeError, TypeError, KeyError, NotImplementedError)
-_OTHER_CAUSES = ("gloo", "nccl", "connection", "cuda error")
 _REPAIRED = "a hook repaired the gradients before the step"
 
 
@@ -65,7 +61,7 @@ class ValueCheck(Check):
         if self._steps_to_trace:
             self._steps_to_trace -= 1
             if (tracer := self._follower.request(ops=True)) is not None:
-                rows = Rows(self._follower.batch)
+                rows = Rows(self._follower.batch, BatchLayout(self._follower.batch, step.draws))
                 provenance = Provenance(Places(self._host.module_index, self._follower.batch), rows)
                 found = partial(self._found, step)
                 self._spoilage = Spoilage(tracer, provenance, self._host.optimizers, found, at_loss=True)
@@ -96,6 +92,7 @@ class ValueCheck(Check):
             total.harmful,
             total.signature,
             lambda: any(nonfinite_fields(step.batch) for step in update.steps),
+            itemize=partial(self._itemize, update, total),
         )
 
     def settle(self, update: PendingUpdate, total: Symptoms, finding: Finding | None, undo: bool) -> None:
@@ -110,6 +107,8 @@ class ValueCheck(Check):
         harms = total.gradients or (self._state.has_bad_buffers and not total.overflow)
         if finding is None or finding.weights == POISONED or harms:
             return finding
+        if any(step.failure for step in update.steps):
+            return finding
         if total.overflow:
             note = "the scaler skips this step, but no scale can cure it, so the run learns nothing from such batches"
         elif not total.masked:
@@ -117,6 +116,11 @@ class ValueCheck(Check):
         else:
             note = _REPAIRED if update.edited_late else "clipping by value turned the gradients finite again"
         return dataclasses.replace(with_notes(finding, note), severity="warning")
+
+    def _itemize(self, update: PendingUpdate, total: Symptoms, finding: Finding, is_fresh: bool) -> list[Finding]:
+        is_own, began = is_fresh and finding.rank == self._peers.rank, (finding.epoch, finding.batch_idx)
+        known = next((step for step in update.steps if is_own and step.moment[:2] == began), None)
+        return list(value_search.bad_batches(self._replayer, update, finding, known, any_bad_loss=bool(total.loss)))
 
     def cause_of(self, update: PendingUpdate, *, scale: float, certain: bool) -> Finding | None:
         """Why an update's values are not finite under a loss scale. If they ``certain``ly are, there is a finding."""
@@ -145,6 +149,8 @@ class ValueCheck(Check):
         )
 
     def _seen_live(self, update: PendingUpdate) -> Finding | None:
+        if (failure := next((step.failure for step in update.steps if step.failure), None)) is not None:
+            return failure
         for step, harm in self._harms.items():
             # Live gradients are scaled, so under a scaler they also overflow for no fault of the step's.
             if step in update.steps and (harm.reached == "the loss" or update.scaler is None):
@@ -162,27 +168,5 @@ class ValueCheck(Check):
             self._stop(value_search.unlocated(replayer, update.steps, replayer.failure))
         return finding
 
-    def explain_error(self, error: Exception, in_step: bool) -> Finding | None:
-        replayer, step = self._replayer, self._replayer.kept.latest
-        if step is None or not in_step or replayer.why_not(step) is not None or not _may_be_numeric(error):
-            return None
-        finding = replayer.search(KIND, value_search.behind_exception, replayer, step, error)
-        if finding is None:
-            return None
-        if poisons := self._state.new_poison():
-            return self._state.condemn_weights(poisons)
-        if self._policy.protects_from(finding):
-            replayer.kept.restore_buffers()
-        when = "after an update of its own" if step.updates else "before its update"
-        return dataclasses.replace(
-            finding, weights=f"weights are {'finite' if step.updates else 'intact'}: the step failed {when}"
-        )
-
     def reset(self) -> None:
         self._spoilage, self._steps_to_trace = None, 0
-
-
-def _may_be_numeric(error: Exception) -> bool:
-    lost = torch.distributed.is_available() and isinstance(error, torch.distributed.DistError)
-    other = isinstance(error, RuntimeError) and any(word in str(error).lower() for word in _OTHER_CAUSES)
-    return not (lost or other or isinstance(error, _NOT_NUMERIC) or is_out_of_memory(error))

@@ -14,13 +14,14 @@ from lightning_gradguard.core.check import Alarm, Check
 from lightning_gradguard.core.symptoms import Symptoms
 from lightning_gradguard.core.update import PendingUpdate
 from lightning_gradguard.finding import Finding, with_evidence, with_notes
-from lightning_gradguard.monitor.module_index import ModuleIndex
+from lightning_gradguard.monitor.layout import BatchLayout
 from lightning_gradguard.monitor.spikes import Baseline, Spike
 from lightning_gradguard.options import Policy
+from lightning_gradguard.records.lookup import with_records
+from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.support import words
-from lightning_gradguard.support.nested import arrays_in, batch_size
+from lightning_gradguard.support.nested import arrays_in
 from lightning_gradguard.support.tensors import Summary, floats_of
-from lightning_gradguard.trace.rows import rows_where
 
 KIND = "gradient_spike"
 _OUTLIER = 50  # times the median row's largest magnitude
@@ -31,8 +32,8 @@ class SpikeCheck(Check):
 
     name = "the check for spikes"
 
-    def __init__(self, policy: Policy, module_index: ModuleIndex) -> None:
-        self._factor, self._module_index = policy.options(KIND).spike_factor, module_index
+    def __init__(self, policy: Policy, replayer: Replayer) -> None:
+        self._factor, self._replayer = policy.options(KIND).spike_factor, replayer
         self._baselines: defaultdict[int, Baseline] = defaultdict(Baseline)
 
     def judge(self, update: PendingUpdate, total: Symptoms, sums: Sequence[float]) -> Alarm | None:
@@ -43,25 +44,35 @@ class SpikeCheck(Check):
         if spike is None:
             return None
         finding = _finding_for(spike, update.index)
-        return Alarm(finding, partial(self._explain, finding, update, total), signature=KIND, mark="spike")
+        explain = partial(self._explain, finding, update, total)
+
+        def itemize(chosen: Finding, is_fresh: bool) -> list[Finding]:
+            return [own] if (own := explain()).samples else []
+
+        return Alarm(finding, explain, signature=KIND, mark="spike", itemize=itemize)
 
     def _explain(self, finding: Finding, update: PendingUpdate, total: Symptoms) -> Finding:
         if update.stats is None or not update.steps:
             return finding
         ranked = sorted(zip(update.stats.norms, update.stats.parameters, strict=True), key=lambda pair: -pair[0])
-        largest = self._module_index.names_of(parameter for norm, parameter in ranked if norm >= ranked[0][0] / 3)
+        largest = self._replayer.module_index.names_of(
+            parameter for norm, parameter in ranked if norm >= ranked[0][0] / 3
+        )
         # The gradients of a window are mixed, so its largest loss is the best guide to the batch.
         step = max(update.steps, key=lambda step: abs(sum(step.losses)))
         finding = with_evidence(finding, loss=sum(step.losses) if step.losses else None)
-        name, values, rows = outlier_in(step.batch)
+        layout = self._replayer.layout_of(step, reloading=False)
+        name, values, rows, limit = outlier_in(step.batch, layout)
         if values is not None:
-            finding = with_evidence(finding, **{name: Summary.of(values).as_json()})
+            finding = with_evidence(finding, field=name, **{name: Summary.of(values).as_json()})
             finding = with_notes(finding, f"`{name}` is far larger in {words.rows(rows)} than in the others")
+            finding = dataclasses.replace(finding, samples=rows)
+            finding = with_records(self._replayer, step, finding, lambda field: field.abs() > limit, has_failed=False)
         if sharers := ["batches"] * (len(update.steps) > 1) + ["ranks"] * (total.ranks > 1):
             finding = with_notes(
                 finding, f"of the {words.listing(sharers)} behind this gradient, this had the largest loss"
             )
-        return step.moment.stamp(dataclasses.replace(finding, parameters=largest, samples=rows))
+        return step.moment.stamp(dataclasses.replace(finding, parameters=largest))
 
     def state_dict(self) -> dict[str, Any]:
         return {"baselines": {str(index): baseline.state_dict() for index, baseline in self._baselines.items()}}
@@ -89,12 +100,13 @@ def _finding_for(spike: Spike, index: int) -> Finding:
     )
 
 
-def outlier_in(batch: Any) -> tuple[str, Tensor | None, tuple[int, ...]]:
-    """The first field in which a few rows dwarf the rest."""
-    size = batch_size(batch)
+def outlier_in(batch: Any, layout: BatchLayout) -> tuple[str, Tensor | None, tuple[int, ...], float]:
+    """The first field in which a few rows dwarf the rest, those rows, and the size that they pass."""
     for name, field in arrays_in(batch):
-        if size and isinstance(field, Tensor) and floats_of(field) is field and field.shape[:1] == (size,):
-            peaks = field.detach().abs().nan_to_num(0, 0, 0).reshape(size, -1).amax(1).float()
-            if peaks.median() > 0 and (rows := rows_where(peaks > _OUTLIER * peaks.median(), size)):
-                return name, field, rows
-    return "", None, ()
+        axis = layout.axes.get(name)
+        if axis is not None and axis.dim is not None and isinstance(field, Tensor) and floats_of(field) is field:
+            sizes = field.detach().abs().nan_to_num(0, 0, 0)
+            limit = _OUTLIER * float(sizes.movedim(axis.dim, 0).reshape(len(axis.rows), -1).amax(1).float().median())
+            if limit > 0 and (rows := axis.rows_where(sizes > limit)):
+                return name, field, rows, limit
+    return "", None, (), 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.monitor.norms import read_norms
 from lightning_gradguard.options import Policy
 from lightning_gradguard.support import words
+from lightning_gradguard.trace.stack import Locator
 
 KIND = "unoptimized_parameters"
 
@@ -25,8 +27,9 @@ class UnoptimizedParamCheck(Check):
 
     name = "the check for unoptimized parameters"
 
-    def __init__(self, adapter: Adapter, policy: Policy) -> None:
+    def __init__(self, adapter: Adapter, policy: Policy, locator: Locator) -> None:
         self._adapter, self._policy, self._index = adapter, policy, adapter.module_index
+        self._locator = locator
         self._norms: dict[str, float] = {}
         self._judged: set[str] = set()
         self._countdown = 0
@@ -50,7 +53,18 @@ class UnoptimizedParamCheck(Check):
         moved = {name.rpartition(".")[0] for name, norm in norms.items() if norm != before[name]} - {""}
         names = [name for name, norm in norms.items() if norm == before[name] and name.rpartition(".")[0] not in moved]
         if names := [name for name in names if not self._policy.ignores_name(KIND, name)]:
-            yield _finding_for(names, in_eval_mode=not any(self._index.owner_of(name).training for name in names))
+            finding = _finding_for(names, in_eval_mode=not any(self._index.owner_of(name).training for name in names))
+            yield self._with_replacement(finding, [outside[name] for name in names])
+
+    def _with_replacement(self, finding: Finding, parameters: list[Tensor]) -> Finding:
+        """With the line that put them in the place of others, which an optimizer still holds."""
+        held = [parameter for optimizer in self._adapter.optimizers for parameter in parameters_of(optimizer)]
+        stack = self._adapter.replacements.arrival_of(parameters)
+        if stack is None or not any(self._adapter.replacements.removal_of([old]) is stack for old in held):
+            return finding
+        origin = self._locator.span(stack, "this replaces parameters that the optimizer still holds")
+        help = "replace them before `configure_optimizers`, in `__init__` or `setup`, or copy the values into them"
+        return dataclasses.replace(finding, origin=origin, help=help)
 
     def _outside(self) -> dict[str, Tensor]:
         optimizers = self._adapter.optimizers

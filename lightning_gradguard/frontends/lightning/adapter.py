@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,9 +13,13 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torchmetrics import Metric
 
 from lightning_gradguard.frontends.lightning import lightning_private
+from lightning_gradguard.frontends.lightning.loaders import Loaders, uses_argument
 from lightning_gradguard.frontends.lightning.packages import callbacks_of, package_of
+from lightning_gradguard.frontends.listeners import Listeners
+from lightning_gradguard.monitor.draws import Draw
 from lightning_gradguard.monitor.module_index import ModuleIndex
 from lightning_gradguard.replay.replayable import Actions, Moment
 from lightning_gradguard.support import torch_private
@@ -26,6 +30,7 @@ from lightning_gradguard.trace.stack import boundary
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
+TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _FRAMEWORK = ("lightning", "pytorch_lightning", "lightning_gradguard")
 
 
@@ -38,7 +43,9 @@ def _implements(owner: object, name: str) -> bool:
 class LightningAdapter:
     """The `Adapter` of a Trainer's fit."""
 
-    def __init__(self, trainer: Trainer, module: LightningModule, unreplayable: str | None) -> None:
+    def __init__(
+        self, trainer: Trainer, module: LightningModule, unreplayable: str | None, listeners: Listeners
+    ) -> None:
         self._trainer, self._module = trainer, module
         self.module_index = ModuleIndex(module)
         self.device: torch.device = trainer.strategy.root_device
@@ -56,6 +63,10 @@ class LightningAdapter:
         self.edits_scaled_gradients = self.user_steps or self._has_hooks("on_after_backward", "backward")
         self.edits_before_step = self._has_hooks("on_before_optimizer_step", "configure_gradient_clipping")
         self.has_gradient_hooks = self.edits_before_step or self._has_hooks("on_before_backward", "on_after_backward")
+        self.replacements = listeners.replacements
+        self._loaders = Loaders(trainer.fit_loop, "train_dataloader", listeners.draws, self._may_edit_batches())
+        self.syncs_logs = False  # a replayed step has logged a value that every rank must log with it
+        self._until_close, self._pending = Patches(), Patches()
 
     @property
     def scaler(self) -> GradScaler | None:
@@ -73,6 +84,33 @@ class LightningAdapter:
     def logs_this_batch(self) -> bool:
         return lightning_private.logs_this_batch(self._trainer)
 
+    def draws(self) -> Sequence[Draw]:
+        return self._loaders.draws()
+
+    def logged_metrics(self) -> list[Metric]:
+        return lightning_private.logged_metrics(self._trainer)
+
+    def before_batch_is_logged(self, action: Callable[[], object]) -> None:
+        def once(original: Callable[[], None]) -> None:
+            patches.undo()
+            action()
+            original()
+
+        patches = Patches()
+        patches.wrap(*lightning_private.end_of_batch(self._trainer), once)
+        self._pending.undo()
+        self._pending = patches
+
+    def end_fit(self) -> None:
+        self._trainer.should_stop = True
+        # These would keep it going.
+        self._until_close.set(self._trainer.fit_loop, "min_epochs", 0)
+        self._until_close.set(self._trainer.fit_loop.epoch_loop, "min_steps", None)
+
+    def close(self) -> None:
+        self._pending.undo()
+        self._until_close.undo()
+
     def stateful(self) -> dict[str, object]:
         schedulers = [config.scheduler for config in self._trainer.lr_scheduler_configs]
         return {
@@ -88,6 +126,14 @@ class LightningAdapter:
     def _has_hooks(self, *names: str) -> bool:
         owners = [self._module, *callbacks_of(self._trainer)]
         return any(hasattr(owner, name) and _implements(owner, name) for owner in owners for name in names)
+
+    def _may_edit_batches(self) -> bool:
+        owners = [each for each in (self._module, getattr(self._trainer, "datamodule", None)) if each is not None]
+        if any(_implements(owner, hook) for owner in owners for hook in TRANSFER_HOOKS):
+            return True
+        starts = [(self._module, 0), *((callback, 2) for callback in callbacks_of(self._trainer))]
+        hook = "on_train_batch_start"
+        return any(_implements(owner, hook) and uses_argument(getattr(owner, hook), at) for owner, at in starts)
 
     def hold_schedulers(self, patches: Patches) -> None:
         configs = self._trainer.lr_scheduler_configs
@@ -107,8 +153,8 @@ class LightningAdapter:
         trainer = self._trainer
         loggers = [module for _, module in self.module_index.modules if is_a(module, "LightningModule")]
         for owner in (*loggers, *callbacks_of(trainer)):
-            patches.set(owner, "log", do_nothing)
-            patches.set(owner, "log_dict", do_nothing)
+            patches.set(owner, "log", self._note_log)
+            patches.set(owner, "log_dict", self._note_log)
         patches.on_undo(partial(setattr, trainer, "loggers", trainer.loggers))
         trainer.loggers = [package_of(trainer, "loggers.logger").DummyLogger() for _ in trainer.loggers]
         patches.set_for_thread(trainer, "save_checkpoint", do_nothing)
@@ -138,6 +184,9 @@ class LightningAdapter:
         outputs = {"loss": torch.zeros((), device=self.device)}
         self._call(True, "on_train_batch_end", outputs, arguments[0], moment.batch_idx)
         self._call(True, "on_train_batch_start", arguments[0], moment.batch_idx + 1)
+
+    def _note_log(self, *args: Any, sync_dist: bool = False, on_step: bool | None = None, **kwargs: Any) -> None:
+        self.syncs_logs |= sync_dist and on_step is not False
 
     def _backward(
         self, actions: Actions, hooks: bool, loss: Tensor, optimizer: Optimizer, *args: Any, **kwargs: Any

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from lightning_gradguard import options
 from lightning_gradguard.core.check import Check
 from lightning_gradguard.core.supervisor import internal_error
-from lightning_gradguard.finding import Finding
+from lightning_gradguard.finding import Finding, Span
 from lightning_gradguard.frontends.lightning import lightning_private
 from lightning_gradguard.frontends.lightning.coverage import coverage_of
 from lightning_gradguard.frontends.lightning.packages import Callback, callbacks_of
+from lightning_gradguard.frontends.lightning.safe_loading import allow_loading
 from lightning_gradguard.frontends.lightning.session import Session
+from lightning_gradguard.frontends.listeners import Listeners
 from lightning_gradguard.kinds import INTERNAL, kinds_in
 from lightning_gradguard.report import files
 from lightning_gradguard.report.publisher import say
@@ -33,6 +35,7 @@ class Guard(Callback):
     """The options and hooks that all the callbacks share. The first one in a Trainer runs the session for all."""
 
     _kinds: ClassVar[tuple[str, ...]] = ()
+    _listeners: Listeners | None = None
 
     def __init__(
         self,
@@ -56,8 +59,9 @@ class Guard(Callback):
     ) -> None:
         """
         Args:
-            action: On an error: ``"raise"`` before the update, ``"skip"`` the update, or only ``"warn"``.
-            report_dir: Where findings are written. By default, ``gradguard/`` in the Trainer's log directory.
+            action: On an error: ``"raise"`` before the update, ``"skip"`` the update, ``"stop"`` the fit with no
+                exception, or only ``"warn"``.
+            report_dir: A folder or URL for findings. By default, ``gradguard/`` in the Trainer's log directory.
             ignore: Kinds to leave alone, or ``"kind:glob"`` over parameter and module names.
             save_repro: Also store the failing batches and the state before them, for ``gradguard replay``.
             audit: Replay some healthy steps, to find overwritten tensors that torch cannot see.
@@ -104,15 +108,19 @@ class Guard(Callback):
         self._saved: dict[str, Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_session": None}
+        # Lightning lends each callback the module's `log`, which would take the module into the pickle.
+        own = {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")}
+        return own | {"_session": None, "_listeners": None}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit" and trainer.global_step == 0:
             self._saved = None  # another Trainer's counters; a checkpoint's arrive after this
+        if stage == "fit" and self is _guards_of(trainer)[0] and self._listeners is None:
+            self._listeners = Listeners()
+            self._listeners.install()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        present = dict.fromkeys(callback for callback in callbacks_of(trainer) if isinstance(callback, Guard))
-        guards = sorted(present, key=lambda guard: (not guard._kinds, isinstance(guard, EnvironmentGuard)))
+        guards = _guards_of(trainer)
         if self is not guards[0] or self._session is not None:
             return
         coverage, self._logs = coverage_of(trainer, pl_module), any(guard._options.log_statistics for guard in guards)
@@ -127,7 +135,8 @@ class Guard(Callback):
                     guard.findings.append(finding)
 
         try:
-            session = Session(trainer, pl_module, coverage, [guard._options for guard in guards], record)
+            listeners = self._listeners or Listeners()
+            session = Session(trainer, pl_module, coverage, [guard._options for guard in guards], record, listeners)
             session.open(self._saved)
         except Exception as error:
             if options.Policy([guard._options for guard in guards]).wants(INTERNAL):
@@ -176,10 +185,17 @@ class Guard(Callback):
         self._saved = checkpoint.get(CHECKPOINT_KEY)
 
     def _close(self) -> None:
-        session, self._session = self._session, None
+        if self._listeners is not None:
+            self._listeners.remove()
+        session, self._session, self._listeners = self._session, None, None
         if session is not None:
             self._saved = session.state_dict()
             session.close()
+
+
+def _guards_of(trainer: Trainer) -> list[Guard]:
+    present = dict.fromkeys(callback for callback in callbacks_of(trainer) if isinstance(callback, Guard))
+    return sorted(present, key=lambda guard: (not guard._kinds, isinstance(guard, EnvironmentGuard)))
 
 
 class GradGuard(Guard):
@@ -225,3 +241,9 @@ class EnvironmentGuard(Guard):
     """The one that ``GRADGUARD=1`` adds. It covers only what the Trainer's own guards do not."""
 
     _kinds = GradGuard._kinds
+
+
+allow_loading(
+    [GradGuard, NonFiniteGuard, AutogradGuard, ScalerGuard, GradientMonitor, EnvironmentGuard],
+    [options.Options, Finding, Span],
+)

@@ -16,7 +16,8 @@ from torch.optim import Optimizer
 from lightning_gradguard.core.check import Check
 from lightning_gradguard.core.update import PendingUpdate
 from lightning_gradguard.engine import Engine
-from lightning_gradguard.frontends.lightning import lightning_private
+from lightning_gradguard.frontends.lightning import failed_step, lightning_private
+from lightning_gradguard.frontends.lightning.adapter import LightningAdapter
 from lightning_gradguard.frontends.optimizer_hooks import OptimizerHooks, Original
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.support.torch_private import transparent
@@ -36,8 +37,9 @@ def _step_with(
 class LightningHooks:
     """Turns the Trainer's calls into the engine's events."""
 
-    def __init__(self, trainer: Trainer, engine: Engine) -> None:
-        self._trainer, self._engine, self._adapter = trainer, engine, engine.adapter
+    def __init__(self, trainer: Trainer, engine: Engine, adapter: LightningAdapter) -> None:
+        self._trainer, self._engine, self._adapter = trainer, engine, adapter
+        self._can_resume = partial(failed_step.can_resume, adapter, trainer.world_size)
         self._patches, self._while_following = Patches(), Patches()
         self._scaler: GradScaler | None = None
         self._optimizers = OptimizerHooks(engine, self._note_error)
@@ -103,8 +105,12 @@ class LightningHooks:
                 with engine.follower.following():
                     output = original(*args, **kwargs)
         except Exception as error:
-            engine.on_error(error)
-            raise
+            if not engine.on_error(error, can_resume=self._can_resume):
+                raise
+            if self._adapter.automatic:
+                output = failed_step.stand_in_loss(self._adapter, arms_ddp=True)
+            else:
+                output = engine.skip_failed_step()
         finally:
             self._in_step = False
         if engine.observes_end_of_step:
@@ -133,8 +139,12 @@ class LightningHooks:
         try:
             result = original(loss, *args, **kwargs)
         except Exception as error:
-            self._note_error(error)
-            raise
+            # A loss with no graph has not begun a backward pass, so another can take its place.
+            can_resume = None if loss.requires_grad else self._can_resume
+            if self._in_step or not engine.on_error(error, can_resume=can_resume):
+                raise
+            engine.note_loss(loss := failed_step.stand_in_loss(self._adapter, arms_ddp=False))
+            result = original(loss, *args, **kwargs)
         engine.after_backward(loss, scaler)
         if self._adapter.user_steps and scaler is None and engine.update is None:  # a scaler's wrapper sees its steps
             self._optimizers.wrap_optimizers()

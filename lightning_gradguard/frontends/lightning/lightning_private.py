@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lightning_gradguard.replay.replayable import Moment
 from lightning_gradguard.support.patches import Patches
@@ -52,3 +52,36 @@ def logged_step(trainer: Trainer) -> int:
         return int(attribute(trainer, "fit_loop.epoch_loop._batches_that_stepped"))
     except MissingName:
         return int(trainer.global_step)
+
+
+class Fetching(NamedTuple):
+    """How far a loop has come in its loaders."""
+
+    combined: Any  # its `CombinedLoader`
+    iterators: list[object]
+    ahead: int | None  # how many batches each has given beyond the running one; None if they may differ
+    only: int | None  # the number of the running loader, where they take turns
+
+
+def fetching(loop: object) -> Fetching | None:
+    fetcher = attribute(loop, "_data_fetcher")
+    waiting = getattr(fetcher, "batches", None)
+    if waiting is None:  # the step takes the iterator, and fetches for itself
+        return None
+    combined = fetcher.combined_loader
+    cursor = attribute(combined, "_iterator")
+    only, ahead = getattr(cursor, "_iterator_idx", None), len(waiting)
+    # With no length it fetches ahead, and loaders that run out then part from the others.
+    is_uneven = fetcher.length is None and len(combined.flattened) > 1
+    is_unsure = is_uneven and (not ahead or only is not None or attribute(combined, "_mode") == "max_size")
+    return Fetching(combined, cursor.iterators, None if is_unsure else ahead, only)
+
+
+def logged_metrics(trainer: Trainer) -> list[Any]:
+    """The objects in which the running loop gathers what is logged."""
+    return list((attribute(trainer, "_results") or {}).values())
+
+
+def end_of_batch(trainer: Trainer) -> tuple[object, str]:
+    """The method that hands a batch's logged values on to callbacks and loggers."""
+    return attribute(trainer, "_logger_connector"), "on_batch_end"

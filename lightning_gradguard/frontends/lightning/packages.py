@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import importlib
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
@@ -47,12 +48,18 @@ def _derive_from_imported() -> None:
 class _ImportListener:
     """Learns that a package is being imported. It finds no module itself."""
 
-    @staticmethod
-    def find_spec(name: str, path: object = None, target: object = None) -> None:
-        if name.startswith(_PACKAGES):
-            _derive_from_imported()
+    def __init__(self, prefixes: str | tuple[str, ...], action: Callable[[], None]) -> None:
+        self._prefixes, self._action = prefixes, action
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name.startswith(self._prefixes):
+            self._action()
 
 
-_derive_from_imported()
-if len(Callback.__bases__) < len(_PACKAGES):
-    sys.meta_path.insert(0, _ImportListener())
+def on_import(prefixes: str | tuple[str, ...], action: Callable[[], None]) -> None:
+    """Run the action now, and whenever a module with such a name is about to be imported."""
+    action()
+    sys.meta_path.insert(0, _ImportListener(prefixes, action))
+
+
+on_import(_PACKAGES, _derive_from_imported)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_gradguard.finding import Finding
 from lightning_gradguard.frontends.lightning import lightning_private
+from lightning_gradguard.frontends.lightning.adapter import TRANSFER_HOOKS
 from lightning_gradguard.frontends.lightning.guards import GradGuard
 from lightning_gradguard.frontends.lightning.packages import callbacks_of
 from lightning_gradguard.frontends.lightning.repro_trainer import PRECISIONS
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
 # Passes over the stored steps. Some faults need a graph left over from the step before, or a run of overflows.
 _LEAST_PASSES = {"graph_freed": 2, "inplace_conflict": 2, "scaler_misuse": 2, "scale_collapse": 32}
 MOST_PASSES = 48
-_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 # A replay has no metrics for these to read, and they may save or upload things.
 _CLOSING_HOOKS = ("on_train_epoch_end", "on_train_end", "on_fit_end")
 
@@ -71,6 +71,7 @@ class ReproCallback(GradGuard):
             raise CannotReplay("the guard could not start on this model")
         engine, host, patches = self._session.engine, self._session.adapter, self._patches
         patches.set(host, "moment", self._moment)
+        patches.set(host, "draws", tuple)  # its own loader's indices are not the run's
         patches.wrap(self._session.publisher, "publish", self._publish)
         # A fix may add parameters, which would otherwise start a spike's baseline afresh.
         stored = self._manifest["guard"]["baselines"]
@@ -85,7 +86,7 @@ class ReproCallback(GradGuard):
     def _isolate(self, trainer: Trainer, module: LightningModule) -> None:
         patches = self._patches
         patches.set(trainer, "save_checkpoint", do_nothing)
-        for hook in _TRANSFER_HOOKS:  # the batches were stored after these had run
+        for hook in TRANSFER_HOOKS:  # the batches were stored after these had run
             patches.set(module, hook, lambda position, *args, **kwargs: position)
         for config in trainer.lr_scheduler_configs:
             config.frequency = sys.maxsize  # never due, so the stored learning rate stands

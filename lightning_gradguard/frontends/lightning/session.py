@@ -15,6 +15,8 @@ from lightning_gradguard.frontends.lightning.adapter import LightningAdapter
 from lightning_gradguard.frontends.lightning.checkpoints import CheckpointShield
 from lightning_gradguard.frontends.lightning.coverage import Coverage
 from lightning_gradguard.frontends.lightning.hooks import LightningHooks
+from lightning_gradguard.frontends.lightning.loggers import log_finding
+from lightning_gradguard.frontends.listeners import Listeners
 from lightning_gradguard.kinds import INTERNAL
 from lightning_gradguard.options import Options, Policy
 from lightning_gradguard.report.publisher import Publisher
@@ -37,6 +39,7 @@ class Session:
         coverage: Coverage,
         guards: Sequence[Options],
         record: Callable[[Finding], None],
+        listeners: Listeners,
     ) -> None:
         self._trainer, self._policy, lost = trainer, Policy(guards), None
         log_dir = trainer.log_dir  # a broadcast, so every rank asks, and before anything that could fail on one
@@ -50,15 +53,16 @@ class Session:
                 gloo.open()
             except (ChannelLost, MissingName) as error:
                 lost = error
-        local = log_dir if log_dir is not None and "://" not in str(log_dir) else Path.cwd()
-        self.publisher = Publisher(self._policy, Path(local, "gradguard"), record)
-        self.publisher.after_save = self._save_repro
-        self.adapter = LightningAdapter(trainer, module, coverage.unreplayable)
+        self.publisher = Publisher(self._policy, f"{str(log_dir or Path.cwd()).rstrip('/')}/gradguard", record)
+        self.publisher.after_save, self.publisher.after_show = self._save_repro, self._log
+        self.adapter = LightningAdapter(trainer, module, coverage.unreplayable, listeners)
         self.engine = Engine(self.adapter, self._policy, peers, self.publisher)
         self.engine.resumed_from = None if trainer.ckpt_path is None else str(trainer.ckpt_path)
         if lost is not None:
             self.engine.supervisor.note("opening its channel to the other ranks", lost)
-        self.hooks = LightningHooks(trainer, self.engine)
+        if listeners.failure is not None:
+            self.engine.supervisor.note("listening to the loaders", listeners.failure)
+        self.hooks = LightningHooks(trainer, self.engine, self.adapter)
         self._shield = CheckpointShield(trainer, self.engine)
 
     def open(self, state: dict[str, Any] | None) -> None:
@@ -78,10 +82,15 @@ class Session:
 
     def close(self) -> None:
         self.hooks.remove()
+        self.adapter.close()
         self.engine.close()
 
     def state_dict(self) -> dict[str, Any]:
         return {"version": STATE_VERSION, **self.engine.state_dict()}
+
+    def _log(self, finding: Finding, path: str | Path | None) -> None:
+        for logger in self._trainer.loggers if self._trainer.is_global_zero else ():
+            self.engine.supervisor.attempt("handing a finding to a logger", log_finding, logger, finding, path)
 
     def _save_repro(self, finding: Finding, folder: Path) -> None:
         wanted = self._policy.options(finding.kind).save_repro and finding.kind != INTERNAL

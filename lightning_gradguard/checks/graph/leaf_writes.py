@@ -1,0 +1,82 @@
+"""`inplace_conflict`, where autograd refuses the write itself: to a leaf, or to a view that it cannot follow."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from lightning_gradguard.core.check import Check
+from lightning_gradguard.finding import Finding
+from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.replay.step import Step
+from lightning_gradguard.support.tensors import IdentityMap, storage_of
+from lightning_gradguard.trace import syntax
+from lightning_gradguard.trace.observer import FunctionCall, Observer
+from lightning_gradguard.trace.places import Place
+from lightning_gradguard.trace.stack import Stack
+
+KIND = "inplace_conflict"
+
+_LEAF = "leaf Variable that requires grad is being used in an in-place operation"
+_VIEW = ("is a view and is being modified inplace", "is being modified inplace with grad mode enabled")
+_TO_STATE = (
+    "to change the stored values, write under `with torch.no_grad():`, before the forward pass uses them; to use "
+    "changed values in this step alone, write them to a new tensor"
+)
+
+
+class _Leaves(Observer):
+    """Notes which call made each tensor require a gradient, and what the last call was applied to."""
+
+    def __init__(self) -> None:
+        self.made: IdentityMap[Stack] = IdentityMap()  # by storage
+        self.target: Tensor | None = None
+
+    def before_function(self, call: FunctionCall) -> None:
+        self.target = call.args[0] if call.args and isinstance(call.args[0], Tensor) else None
+
+    def after_function(self, call: FunctionCall) -> None:
+        asked = call.name in ("requires_grad_", "requires_grad=") or call.kwargs.get("requires_grad")
+        tensor = call.result if isinstance(call.result, Tensor) else self.target
+        if asked and tensor is not None and tensor.is_leaf:
+            self.made.set(storage_of(tensor), Stack.here(modules=True))
+
+
+class LeafWriteCheck(Check):
+    """The traceback has the write. A replay adds what the tensor is, and where it became a leaf."""
+
+    name = "the search for a refused write"
+
+    def __init__(self, replayer: Replayer) -> None:
+        self._replayer = replayer
+
+    def explain_error(self, error: Exception, in_step: bool) -> Finding | None:
+        replayer, step, is_leaf = self._replayer, self._replayer.kept.latest, _LEAF in str(error)
+        if not is_leaf and not any(text in str(error) for text in _VIEW):
+            return None
+        origin = replayer.locator.span(Stack.of_error(error, modules=True), "this writes in place")
+        can_replay = in_step and is_leaf and step is not None and replayer.why_not(step) is None
+        place, made = (can_replay and step and replayer.search(KIND, self._target, step)) or (None, None)
+        what = (
+            "a view that autograd cannot follow" if not is_leaf else place or "a leaf tensor that requires a gradient"
+        )
+        is_state = made is None and is_leaf and (place is None or place.role != "batch field")
+        replacement = syntax.out_of_place(origin) if origin is not None and not is_state else None
+        return Finding(
+            KIND,
+            "error",
+            f"{what} is changed in place",
+            _TO_STATE if is_state else "write the result to a new tensor, or `.clone()` this one before changing it",
+            "unlocated" if origin is None else "observed",
+            origin=origin,
+            related=replayer.locator.related(made, "this makes it a leaf", "leaf"),
+            parameters=(place.name,) if place is not None and place.role == "parameter" else (),
+            replacement=replacement,
+        )
+
+    def _target(self, step: Step) -> tuple[Place | None, Stack | None]:
+        with self._replayer.open(step) as stage:
+            stage.observe(leaves := _Leaves())
+            places = stage.places
+            if _LEAF not in str(stage.run(hooks=True)) or leaves.target is None:
+                return None, None
+            return places.of(leaves.target), leaves.made.get(storage_of(leaves.target))

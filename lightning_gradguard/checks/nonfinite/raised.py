@@ -1,0 +1,62 @@
+"""An exception that a non-finite value has caused: in an argument check, or through a loss that was given up."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+
+from lightning_gradguard.checks.nonfinite import value_search
+from lightning_gradguard.checks.nonfinite.experiments import is_cured_by_mending
+from lightning_gradguard.checks.nonfinite.state import StateCheck
+from lightning_gradguard.core.check import Check
+from lightning_gradguard.finding import Finding, with_notes
+from lightning_gradguard.options import Policy
+from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.replay.stage import is_out_of_memory
+from lightning_gradguard.support import words
+
+KIND = "nonfinite_forward"  # whose options hold until the cause is known
+
+# After these, a replay would fail in the same way or worse, and no NaN is behind them.
+_NOT_NUMERIC = (OSError, ImportError, NameError, AttributeError, TypeError, KeyError, NotImplementedError)
+_OTHER_CAUSES = ("gloo", "nccl", "connection", "cuda error")
+_LOST_GRAPH = ("does not require grad and does not have a grad_fn", "No inf checks were recorded")
+
+
+class RaisedByValueCheck(Check):
+    """Replays the step that raised. With ``lost_graph`` it answers for the errors about a missing graph alone."""
+
+    name = "the search for a value behind an error"
+
+    def __init__(self, policy: Policy, replayer: Replayer, state: StateCheck, *, lost_graph: bool) -> None:
+        self._policy, self._replayer, self._state, self._lost_graph = policy, replayer, state, lost_graph
+
+    def explain_error(self, error: Exception, in_step: bool) -> Finding | None:
+        replayer, step, lost_graph = self._replayer, self._replayer.kept.latest, self._lost_graph
+        if step is None or not in_step or replayer.why_not(step) is not None or not may_be_numeric(error):
+            return None
+        if lost_graph != any(text in str(error) for text in _LOST_GRAPH):
+            return None
+        finding = replayer.search(KIND, value_search.behind_exception, replayer, step, error, lost_graph=lost_graph)
+        if finding is None:
+            return None
+        if poisons := self._state.new_poison():
+            return self._state.condemn_weights(poisons)
+        if self._policy.protects_from(finding):
+            replayer.kept.restore_buffers()
+        when = "after an update of its own" if step.updates else "before its update"
+        finding = dataclasses.replace(
+            finding, weights=f"weights are {'finite' if step.updates else 'intact'}: the step failed {when}"
+        )
+        goes_on = finding.kind == "nonfinite_input" and self._policy.options(finding.kind).action in ("skip", "stop")
+        if goes_on and replayer.search(KIND, is_cured_by_mending, replayer, step):
+            step.failure = with_notes(finding, f"the step raised {type(error).__name__}: {words.first_line(error)}")
+        return finding
+
+
+def may_be_numeric(error: Exception) -> bool:
+    """Whether the values in a tensor could be what an error is about."""
+    lost = torch.distributed.is_available() and isinstance(error, torch.distributed.DistError)
+    other = isinstance(error, RuntimeError) and any(word in str(error).lower() for word in _OTHER_CAUSES)
+    return not (lost or other or isinstance(error, _NOT_NUMERIC) or is_out_of_memory(error))

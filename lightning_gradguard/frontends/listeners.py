@@ -1,0 +1,26 @@
+"""What must listen from before the first step, since a loader starts and a model is rebuilt before training does."""
+
+from __future__ import annotations
+
+from lightning_gradguard.monitor.draws import DrawLog
+from lightning_gradguard.support.patches import Patches
+from lightning_gradguard.trace.replacements import Replacements
+
+
+class Listeners:
+    """They only take notes. ``failure`` is why one of them could not be installed."""
+
+    def __init__(self) -> None:
+        self.draws, self.replacements = DrawLog(), Replacements()
+        self.failure: Exception | None = None
+        self._patches = Patches()
+
+    def install(self) -> None:
+        for listener in (self.draws, self.replacements):
+            try:
+                listener.install(self._patches)
+            except Exception as error:
+                self.failure = error
+
+    def remove(self) -> None:
+        self._patches.undo()

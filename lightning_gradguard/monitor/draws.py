@@ -1,0 +1,78 @@
+"""Which indices a `DataLoader` drew for each batch, noted as it draws them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader, default_collate
+
+from lightning_gradguard.support import torch_private
+from lightning_gradguard.support.patches import Patches
+
+_KEPT = 3  # batches that have left the loader, since a framework may fetch ahead
+
+
+class Draw(NamedTuple):
+    """One loader's part of a batch."""
+
+    path: str  # of that part, such as `batch['images']`
+    name: str  # of the loader, such as `train_dataloader['images']`
+    loader: Any
+    indices: Any  # as its sampler gave them; None where they are not known
+    may_be_edited: bool  # a hook has had the batch since
+
+    @property
+    def is_batched(self) -> bool:
+        """Whether there is an index for each row, and not one for a batch that the dataset holds ready."""
+        is_array = isinstance(self.indices, Tensor | np.ndarray) and self.indices.ndim == 1
+        return is_array or type(self.indices) in (list, range)
+
+    @property
+    def is_stacked(self) -> bool:
+        """Whether its rows are known to lie along the first dimension, in the order of the indices."""
+        loader = self.loader
+        if self.may_be_edited or not isinstance(loader, DataLoader) or loader.collate_fn is not default_collate:
+            return False
+        return type(loader).__iter__ is DataLoader.__iter__
+
+    @property
+    def most_rows(self) -> int | None:
+        """How many records went into it; or, where that is not known, how many can have."""
+        if self.is_batched:
+            return len(self.indices)
+        return self.loader.batch_size if isinstance(self.loader, DataLoader) else None
+
+
+class DrawLog:
+    """Listens to the loaders' iterators on this thread. It draws nothing itself, and touches no loader or sampler."""
+
+    def __init__(self) -> None:
+        self._drawn: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
+
+    def install(self, patches: Patches) -> None:
+        """Before the iterators are made, since workers are handed their first indices at once."""
+        cls, name = torch_private.index_drawer()
+        draw: Callable[[Any], Any] = getattr(cls, name)
+
+        def noting(iterator: Any) -> Any:
+            indices = draw(iterator)
+            if (numbers := torch_private.batch_numbers(iterator)) is not None:
+                drawn = self._drawn.setdefault(iterator, {})
+                if not numbers[0]:
+                    drawn.clear()  # persistent workers begin another epoch
+                # A sampler may fill one list again and again.
+                drawn[numbers[0]] = list(indices) if type(indices) is list else indices
+                while (oldest := next(iter(drawn))) < numbers[1] - _KEPT:
+                    del drawn[oldest]
+            return indices
+
+        patches.set_for_thread(cls, name, noting)
+
+    def indices_of(self, iterator: object, before: int = 0) -> Any:
+        """Those of the last batch that an iterator gave, or of one so many ``before`` it. None if they are unknown."""
+        numbers = torch_private.batch_numbers(iterator)
+        return None if numbers is None else self._drawn.get(iterator, {}).get(numbers[1] - 1 - before)

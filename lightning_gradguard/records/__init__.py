@@ -1,0 +1,1 @@
+"""From the rows of a batch to the records of a dataset."""

@@ -1,0 +1,99 @@
+"""Following an index into a dataset, without running its code."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import operator
+import os
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset
+
+from lightning_gradguard.records.identifiers import Identifiers, as_identifier, identifiers_in, is_identifying
+from lightning_gradguard.support.nested import namespace_of
+from lightning_gradguard.support.ownership import is_a
+
+_DEEPEST = 3  # objects that hand an index on
+
+
+@dataclass(frozen=True)
+class Address:
+    """``dataset[index]``, where ``way`` is the expression that reaches the dataset."""
+
+    way: str
+    dataset: Any
+    index: int
+
+
+def address_of(way: str, dataset: Any, key: Any) -> Address | None:
+    """In the innermost dataset, through torch's `Subset` and `ConcatDataset`. None for a key that is no integer."""
+    try:
+        index = operator.index(key)
+    except TypeError:
+        return None
+    getter = getattr(type(dataset), "__getitem__", None)
+    if getter is Subset.__getitem__:
+        return address_of(f"{way}.dataset", dataset.dataset, dataset.indices[index])
+    if getter is ConcatDataset.__getitem__:
+        ends = dataset.cumulative_sizes
+        part = int(np.searchsorted(ends, index := index % ends[-1], side="right"))
+        return address_of(f"{way}.datasets[{part}]", dataset.datasets[part], index - (ends[part - 1] if part else 0))
+    return Address(way, dataset, index)
+
+
+def innermost_datasets(dataset: Any) -> list[Any]:
+    inner = [dataset.dataset] if isinstance(dataset, Subset) else getattr(dataset, "__dict__", {}).get("datasets")
+    return [each for part in inner for each in innermost_datasets(part)] if isinstance(inner, list) else [dataset]
+
+
+def identifiers_at(holder: Any, index: int, name: str = "", depth: int = _DEEPEST) -> Identifiers:
+    """What identifies an item, from the lists and tables that `__getitem__` is seen to look its index up in."""
+    if isinstance(holder, list | tuple | np.ndarray | Tensor):
+        if getattr(holder, "ndim", 1) != 1 or not -len(holder) <= index < len(holder):
+            return {}
+        base: Any = next(base for base in (list, tuple, np.ndarray, Tensor) if isinstance(holder, base))
+        if base in (np.ndarray, Tensor) or type(holder).__getitem__ is base.__getitem__:
+            return _identifiers_of(base.__getitem__(holder, index), name)
+    found: Identifiers = {}
+    for attribute, by_position in _looked_up(type(holder)) if depth else ():
+        inner = namespace_of(holder).get(attribute)
+        if by_position and is_a(inner, "DataFrame") and inner is not None:
+            found |= identifiers_in({c: inner[c].iloc[index] for c in inner.columns if is_identifying(str(c))})
+        elif inner is not None and not by_position:
+            found |= identifiers_at(inner, index, attribute, depth - 1)
+    return found
+
+
+def _identifiers_of(item: object, name: str) -> Identifiers:
+    if is_identifying(name) and (value := as_identifier(item)) is not None:
+        return {name.strip("_").removesuffix("s"): value}
+    parts = item if type(item) in (tuple, list) and isinstance(item, tuple | list) else [item]
+    # As in an `ImageFolder`. Any other text could be the data itself.
+    files = [part for part in parts[:4] if isinstance(part, str | os.PathLike) and os.path.isfile(part)]
+    return identifiers_in({"path": files[0]} if files else item)
+
+
+def _looked_up(cls: type) -> Iterator[tuple[str, bool]]:
+    """Each `name` of ``self.name[index]`` in `__getitem__`, and whether that is written ``self.name.iloc[index]``."""
+    try:
+        function: Any = ast.parse(textwrap.dedent(inspect.getsource(inspect.getattr_static(cls, "__getitem__")))).body[
+            0
+        ]
+        owner, index = (argument.arg for argument in function.args.args[:2])
+    except (OSError, TypeError, SyntaxError, ValueError, AttributeError):
+        return
+    nodes = list(ast.walk(function))
+    if any(isinstance(node, ast.Name) and node.id == index and isinstance(node.ctx, ast.Store) for node in nodes):
+        return
+    for node in nodes:
+        if isinstance(node, ast.Subscript):
+            key = node.slice.elts[0] if isinstance(node.slice, ast.Tuple) and node.slice.elts else node.slice
+            start, *names = ast.unparse(node.value).split(".")
+            if start == owner and ast.unparse(key) == index and names and names[1:] in ([], ["iloc"]):
+                yield names[0], len(names) > 1

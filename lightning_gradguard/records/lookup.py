@@ -1,0 +1,131 @@
+"""The record behind each blamed row. Where the way back is not certain, a record has no index."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+
+from torch import Tensor
+
+from lightning_gradguard.finding import Finding, Record, with_evidence
+from lightning_gradguard.monitor.draws import Draw
+from lightning_gradguard.monitor.layout import Axis, BatchLayout
+from lightning_gradguard.records.datasets import address_of, identifiers_at
+from lightning_gradguard.records.identifiers import identifiers_of_row
+from lightning_gradguard.records.positions import position_in
+from lightning_gradguard.replay.reload import Fields, Reloaded, fields_of_row, overlap
+from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.replay.step import Step
+from lightning_gradguard.support import words
+from lightning_gradguard.support.nested import tensor_fields
+from lightning_gradguard.support.tensors import is_nonfinite
+
+_MOST_RECORDS = 256  # of one finding
+_LEAST_ORDERED = 5  # records, which a collate function that sorts or shuffles does not leave in order by chance
+
+
+def with_records(
+    replayer: Replayer,
+    step: Step,
+    finding: Finding,
+    is_suspect: Callable[[Tensor], Tensor] | None = None,
+    *,
+    has_failed: bool = True,
+) -> Finding:
+    """``is_suspect`` marks the blamed values of the finding's field. Only a run that ``has_failed`` loads anything."""
+    with replayer.experiment():
+        batch, layout, field = step.batch, replayer.layout_of(step, reloading=has_failed), finding.evidence.get("field")
+        names = [field] if field is not None else finding.evidence.get("fields") or layout.axes
+        axes = {axis.draw.path: axis for name in names if (axis := layout.axes.get(name)) is not None}
+        rows, fields = finding.samples[:_MOST_RECORDS], tensor_fields(batch)
+        if not rows or len(axes) != 1:  # with several loaders, the rows could be any one's
+            return _with_candidates(finding, step.draws) if field is not None or rows else finding
+        (axis,) = axes.values()
+        if field is None and len(finding.samples) == axis.size > 2:
+            return finding  # the fault is not in the data
+        reloaded = replayer.reloaded(step, axis.draw) if has_failed else None
+        keys = _keys_of(rows, axis, layout, fields, reloaded)
+        records = [_record(row, axis.draw, key) for row, key in zip(rows, keys, strict=True)]
+        for row, record in zip(rows, records, strict=True):
+            record["fields"] |= identifiers_of_row(batch, layout, axis.draw, row, axis.size)
+            if is_suspect is not None:
+                record["position"] = _position(row, fields, layout, field, is_suspect)
+        finding = dataclasses.replace(finding, records=tuple(records))
+        if any(other.unit for other in layout.axes.values() if other.draw is axis.draw):
+            finding = with_evidence(finding, rows_are="graphs")
+        return _with_candidates(finding, [axis.draw]) if any(key is None for key in keys) else finding
+    return finding
+
+
+def all_records(step: Step) -> tuple[Record, ...]:
+    """Those of a whole batch, from its indices alone. Their rows are given only where they are certain."""
+    return tuple(
+        _record(row if draw.is_stacked else None, draw, key)
+        for draw in step.draws
+        for row, key in enumerate(draw.indices if draw.is_batched else [draw.indices])
+        if key is not None
+    )
+
+
+def _record(row: int | None, draw: Draw, key: object) -> Record:
+    address = None if key is None else address_of(f"{draw.name}.dataset", draw.loader.dataset, key)
+    if address is None:
+        return Record(row=row, index=None, dataset=None, fields={}, position=None)
+    fields = identifiers_at(address.dataset, address.index)
+    return Record(row=row, index=address.index, dataset=address.way, fields=fields, position=None)
+
+
+def _position(
+    row: int, fields: Fields, layout: BatchLayout, field: str | None, is_suspect: Callable[[Tensor], Tensor]
+) -> str | None:
+    """In the blamed field, or in the row's own item of the same list."""
+    name = layout.axes[field].name if field in layout.axes else None
+    own = ((path, axis) for path, axis in layout.axes.items() if axis.name == name and row in axis.rows)
+    return next((position_in(is_suspect(fields[path]), axis, row) for path, axis in own if path in fields), None)
+
+
+def _keys_of(
+    rows: Sequence[int], axis: Axis, layout: BatchLayout, fields: Fields, reloaded: Reloaded | None
+) -> list[object]:
+    """What the sampler drew for each row, or None."""
+    draw = axis.draw
+    if draw.indices is None or not draw.is_batched:
+        return [None if draw.may_be_edited else draw.indices] * len(rows)
+    is_whole = axis.size == len(draw.indices)
+    if draw.is_stacked or reloaded is None:
+        return [draw.indices[row] if draw.is_stacked and is_whole else None for row in rows]
+    live = [fields_of_row(fields, layout, draw, row) for row in range(axis.size)]
+    spoiled_rows, spoiled_records = _spoiled(live), _spoiled(reloaded.records)
+
+    def place_of(row: int) -> int | None:
+        overlaps = [overlap(live[row], record) for record in reloaded.records]
+        if (best := max(overlaps)) > 0:
+            places = [place for place, size in enumerate(overlaps) if size == best]
+            if is_whole and reloaded.keeps_order and row in places:
+                return row
+            return places[0] if len({repr(draw.indices[place]) for place in places}) == 1 else None
+        # The dataset, the collate function or a hook changes the values.
+        if row in spoiled_rows and len(spoiled_rows) == len(spoiled_records) == 1:
+            return spoiled_records[0]
+        in_order = reloaded.keeps_order and not draw.may_be_edited and axis.size >= _LEAST_ORDERED
+        return row if is_whole and (in_order or (row in spoiled_rows and spoiled_rows == spoiled_records)) else None
+
+    return [None if (place := place_of(row)) is None else draw.indices[place] for row in rows]
+
+
+def _spoiled(records: Iterable[Fields]) -> list[int]:
+    return [place for place, fields in enumerate(records) if any(map(is_nonfinite, fields.values()))]
+
+
+def _with_candidates(finding: Finding, draws: Sequence[Draw]) -> Finding:
+    """The indices of the whole batch, where a row's own is not known."""
+    drawn = {f"{d.name}.dataset": [_plain(key) for key in d.indices] for d in draws if d.is_batched}
+    if not drawn or not all(isinstance(key, int) for keys in drawn.values() for key in keys):
+        return finding
+    text = "; ".join(f"`{way}` at {words.listing(keys, most=8)}" for way, keys in drawn.items())
+    return with_evidence(finding, drawn={"text": f"the batch was made of {text}", "indices": drawn})
+
+
+def _plain(key: object) -> int | None:
+    address = address_of("", None, key)
+    return None if address is None else address.index

@@ -1,0 +1,132 @@
+"""Loading a failed batch's records again, one by one, to learn what its collate function did with them."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_gradguard.monitor.draws import Draw
+from lightning_gradguard.monitor.layout import BatchLayout
+from lightning_gradguard.replay.deadline import Deadline, Expired
+from lightning_gradguard.replay.object_snapshot import ObjectSnapshot, global_generators, holders_of
+from lightning_gradguard.replay.reachable import reachable
+from lightning_gradguard.replay.threads import shared_with_other_threads
+from lightning_gradguard.support import quiet, signals
+from lightning_gradguard.support.frozen import map_arrays
+from lightning_gradguard.support.nested import arrays_in, namespace_of, tensor_fields
+from lightning_gradguard.support.ownership import Ownership
+from lightning_gradguard.support.patches import Patches
+
+Fields = dict[str, Tensor]  # of one record, by their paths in a batch of that record alone
+
+_MOST_DATASETS = 64  # wrapped in one another
+
+
+class Reloaded(NamedTuple):
+    """What the loader makes of the same indices now. Random transforms make it differ from the failed batch."""
+
+    records: list[Fields]  # each collated alone
+    dims: dict[str, int]  # by field, the one that counts the records
+    keeps_order: bool
+
+
+def reload(draw: Draw, ownership: Ownership, seconds: float) -> Reloaded | None:
+    """In a worker if the loader has workers, and else here, with generators and state put back. None if it fails."""
+    loader, indices, made = draw.loader, list(draw.indices), list[Any]()
+    options: dict[str, Any] = {"generator": torch.Generator(), "worker_init_fn": loader.worker_init_fn}
+    if loader.num_workers:
+        options |= {"num_workers": 1, "timeout": seconds, "multiprocessing_context": loader.multiprocessing_context}
+    if loader.batch_sampler is not None:
+        options |= {"batch_sampler": [indices], "collate_fn": partial(_collate_apart, loader.collate_fn)}
+    else:  # the dataset takes a list of indices
+        groups = [indices, *([index] for index in indices)]
+        options |= {"sampler": groups, "batch_size": None, "collate_fn": partial(_collate_one, loader.collate_fn)}
+    try:
+        with signals.held(), _restoring(loader, ownership):
+            Deadline(seconds).run(lambda: made.extend(DataLoader(loader.dataset, **options)))
+        whole, *singles = (batch for parcel in made for batch in pickle.loads(parcel))
+    except (Exception, Expired):
+        return None
+    records = [tensor_fields(single, draw.path) for single in singles]
+    dims = dict(_batch_dims(dict(arrays_in(whole, draw.path)), records))
+    layout, fields = BatchLayout(whole, [draw._replace(may_be_edited=True)], dims), tensor_fields(whole, draw.path)
+    in_order = all(overlap(fields_of_row(fields, layout, draw, row), record) for row, record in enumerate(records))
+    return Reloaded(records, dims, in_order)
+
+
+def fields_of_row(fields: Mapping[str, Tensor], layout: BatchLayout, draw: Draw, row: int) -> Fields:
+    """Without the indices of a graph's nodes, which depend on the graphs before it."""
+    return {
+        axis.name: axis.part_of(fields[path], row)
+        for path, axis in layout.axes.items()
+        if path in fields and axis.draw.path == draw.path and row in axis.rows
+        if axis.unit is None or fields[path].is_floating_point()
+    }
+
+
+def overlap(row: Fields, record: Fields) -> int:
+    """How many values a row shares with a record, if it is that record but for padding; otherwise 0."""
+    pairs = [(row[name].cpu(), record[name].cpu()) for name in row.keys() & record.keys()]
+    return sum(alone.numel() for _, alone in pairs) if all(_pads(*pair) for pair in pairs) else 0
+
+
+def _pads(padded: Tensor, alone: Tensor) -> bool:
+    if padded.ndim != alone.ndim or any(map(int.__lt__, padded.shape, alone.shape)):
+        return False
+    starts = tuple(slice(size) for size in alone.shape)
+    ends = tuple(slice(whole - size, None) for whole, size in zip(padded.shape, alone.shape, strict=True))
+    alone = alone.to(padded.dtype)  # as a precision plugin does
+    return any(((padded[part] == alone) | (padded[part].isnan() & alone.isnan())).all() for part in (starts, ends))
+
+
+def _batch_dims(whole: Mapping[str, Any], records: list[Fields]) -> Iterator[tuple[str, int]]:
+    for path, array in whole.items() if len(records) > 1 else ():
+        shapes = [record[path].shape for record in records if path in record and record[path].ndim == array.ndim]
+        dims = [dim for dim, size in enumerate(array.shape) if size > 1 and {s[dim] for s in shapes} == {1}]
+        if dims:
+            yield path, dims[0]
+
+
+def _collate_apart(collate: Callable[[Any], Any], items: list[Any]) -> bytes:
+    """All of them together, then each alone. As bytes, since a worker would open a file for every tensor."""
+    batches = [collate(list(map(_copy, items)))]
+    for item in items:
+        try:
+            batches.append(collate([_copy(item)]))
+        except Exception:  # such as for a record that it drops
+            batches.append(None)
+    return pickle.dumps(batches)
+
+
+def _collate_one(collate: Callable[[Any], Any], item: Any) -> bytes:
+    return pickle.dumps([collate(_copy(item))])
+
+
+def _copy(item: Any) -> Any:
+    """Collate functions write to what they are given, and a view would be pickled with all of its base."""
+    return map_arrays(item, lambda array: array.copy() if isinstance(array, np.ndarray) else array.detach().clone())
+
+
+@contextlib.contextmanager
+def _restoring(loader: Any, ownership: Ownership) -> Iterator[None]:
+    roots, datasets = [loader.collate_fn], [loader.dataset]
+    for dataset in datasets:
+        held = list(dict.values(namespace_of(dataset)))
+        roots += [dataset, *held]
+        inner = [each for value in held for each in (value[:_MOST_DATASETS] if type(value) is list else [value])]
+        datasets += [each for each in inner if isinstance(each, Dataset)][: _MOST_DATASETS - len(datasets)]
+    found = reachable({str(number): root for number, root in enumerate(roots)}, ownership)
+    before = ObjectSnapshot([*found.holders, *global_generators(), *holders_of([torch.default_generator])])
+    with Patches() as patches:
+        patches.on_undo(partial(before.restore, shared_with_other_threads(ownership)))
+        quiet.ignore_warnings(patches)
+        quiet.discard_output(patches)
+        yield

@@ -1,0 +1,54 @@
+"""Where parameters were replaced, through the hooks that torch calls when a module is given a part."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_gradguard.support import torch_private
+from lightning_gradguard.support.patches import Patches
+from lightning_gradguard.support.tensors import IdentityMap
+from lightning_gradguard.trace.stack import Stack
+
+
+class Replacements:
+    """Knows each call for as long as the parameter that it took out, or put in, is alive."""
+
+    def __init__(self) -> None:
+        self._removed: IdentityMap[Stack] = IdentityMap()
+        self._added: IdentityMap[Stack] = IdentityMap()
+
+    def install(self, patches: Patches) -> None:
+        self._registries = torch_private.module_registries()
+        patches.on_undo(nn.modules.module.register_module_parameter_registration_hook(self._note).remove)
+        patches.on_undo(nn.modules.module.register_module_module_registration_hook(self._note).remove)
+
+    def removal_of(self, parameters: Iterable[Tensor]) -> Stack | None:
+        return next(filter(None, map(self._removed.get, parameters)), None)
+
+    def arrival_of(self, parameters: Iterable[Tensor]) -> Stack | None:
+        """Where one of these took the place of another."""
+        return next(filter(None, map(self._added.get, parameters)), None)
+
+    def _note(self, module: nn.Module, name: str, part: object) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            with contextlib.suppress(Exception):  # it costs a line in a finding, and must not cost the assignment
+                self._compare(vars(module), name, part)
+
+    def _compare(self, held: dict[str, Any], name: str, part: object) -> None:
+        before = held[self._registries.modules].get(name, held[self._registries.parameters].get(name))
+        if before is not None and before is not part:
+            stack, (old, new) = Stack.here(), map(_parameters_in, (before, part))
+            for key in old.keys() - new.keys():
+                self._removed.set(old[key], stack)
+            for key in new.keys() - old.keys():
+                self._added.set(new[key], stack)
+
+
+def _parameters_in(part: object) -> dict[int, object]:
+    parameters = nn.Module.parameters(part) if isinstance(part, nn.Module) else [part]
+    return {id(parameter): parameter for parameter in parameters}
