@@ -31,12 +31,18 @@ class ScaledBackward(Generic[Site]):
 
 
 @dataclass
-class Unscale(Generic[Site]):
-    """One call of `unscale_`."""
+class Call(Generic[Site]):
+    """One call of the scaler's `unscale_` or `step`, and what has become of the gradients since."""
 
     site: Site
     scaler: GradScaler
     key: object  # the object that the scaler was given, under whose id it keeps its record
+    cleared: bool = False  # they were dropped or zeroed
+    added_to: bool = False  # a scaled backward reached them
+    carried: bool = False  # another batch has begun
+
+    def shares_record(self, other: Call[Site]) -> bool:
+        return self.scaler is other.scaler and self.key is other.key
 
 
 @dataclass
@@ -45,11 +51,25 @@ class Account(Generic[Site]):
 
     optimizer: Optimizer
     backwards: list[ScaledBackward[Site]] = field(default_factory=list)
-    unscales: list[Unscale[Site]] = field(default_factory=list)
+    # Since the scaler's last update: the calls of `unscale_`, a step that was taken, and one that has not returned.
+    unscales: list[Call[Site]] = field(default_factory=list)
+    step: Call[Site] | None = None
+    unfinished: Call[Site] | None = None
     spent_at: Site | None = None  # the step that used the gradients which are still there
     edited: bool = False  # something other than a scaled backward changed the gradients
     stamp: Stamp = field(default_factory=list)
     _gradients: list[weakref.ref[Any]] = field(default_factory=list)
+
+    @property
+    def calls(self) -> list[Call[Site]]:
+        return self.unscales if self.step is None else [*self.unscales, self.step]
+
+    def accept_unscale(self) -> None:
+        """The scaler has allowed the last `unscale_`, so an update out of sight has closed any call before it."""
+        if len(self.unscales) > 1 or self.step is not None:
+            *earlier, last = self.unscales
+            self.unscales = [*(call for call in earlier if not call.shares_record(last)), last]
+            self.step = None if self.step is None or self.step.shares_record(last) else self.step
 
     def restamp(self) -> None:
         gradients = self._present()
@@ -95,6 +115,8 @@ class Ledger(Generic[Site]):
             if account.changed():
                 account.restamp()
                 account.spent_at = None
+                for call in account.calls:
+                    call.added_to = True
                 if len(account.backwards) < _MOST_BACKWARDS:
                     account.backwards.append(ScaledBackward(site, scaler))
 
@@ -113,6 +135,9 @@ class Ledger(Generic[Site]):
                 account.spent_at = site if account.backwards else account.spent_at
                 account.backwards.clear()
                 account.unscales.clear()
+                account.unfinished = None
+            if account.step is not None and account.step.scaler is scaler:
+                account.step = None
             for backward in account.backwards:
                 if backward.scaler is scaler and backward.updated_at is None:
                     backward.scale, backward.updated_at = scale, site

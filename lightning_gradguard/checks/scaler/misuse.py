@@ -19,7 +19,7 @@ from lightning_gradguard.core.follower import Follower
 from lightning_gradguard.core.update import PendingUpdate
 from lightning_gradguard.finding import Finding, with_notes
 from lightning_gradguard.monitor.grad_stats import GradStats
-from lightning_gradguard.monitor.ledger import Account, Ledger, Unscale
+from lightning_gradguard.monitor.ledger import Account, Call, Ledger
 from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.monitor.norms import read_norms
 from lightning_gradguard.options import Policy
@@ -29,10 +29,14 @@ from lightning_gradguard.support.ownership import in_package
 from lightning_gradguard.trace.stack import Stack
 
 KIND = "scaler_misuse"
+_UNSCALED = "unscale_() has already been called"
+_UNSCALE_AFTER_STEP = "unscale_() is being called after step()"
+_STEPPED = "step() has already been called since the last update()"
 _MESSAGES = (
     "No inf checks were recorded",
-    "unscale_() has already been called",
-    "unscale_() is being called after step()",
+    _UNSCALED,
+    _UNSCALE_AFTER_STEP,
+    _STEPPED,
     "Attempting to unscale FP16 gradients",
     "but _scale is None",
 )
@@ -58,6 +62,11 @@ class GradScalerCheck(Check):
         self.due = self.due or self._adapter.scaler is not None
         if self.inspecting or not self._ledger.accounts:
             self._ledger.open_accounts(self._adapter.optimizers)
+        for account in self._ledger.accounts if self._stamps else ():
+            for call in account.calls:
+                call.carried = True
+            if account.unscales and account.step is None:
+                self._zeroes_in_place.discard(id(account))  # a clip of unscaled gradients must not pass for that
         self._edits.begin_step()
 
     def before_scaled_backward(self) -> None:
@@ -68,6 +77,8 @@ class GradScalerCheck(Check):
                 if account.edited and (id(account) in self._zeroes_in_place or not any(_read(account))):
                     self._zeroes_in_place.add(id(account))
                     account.edited = False
+                for call in account.calls:
+                    call.cleared |= not account.edited
 
     def after_scaled_backward(self, scaler: GradScaler, site: Stack) -> None:
         self.due = True
@@ -81,11 +92,13 @@ class GradScalerCheck(Check):
         if (account := self._ledger.account(handle)) is not None:
             self._last = account, site
             self._reconcile(account)
-            account.unscales = [*account.unscales[-3:], Unscale(site, scaler, handle)]
+            account.unscales = [*account.unscales[-3:], Call(site, scaler, handle)]
 
     def after_unscale(self, handle: Optimizer) -> None:
-        if self._stamps and (account := self._ledger.account(handle)) is not None:
-            account.restamp()
+        if (account := self._ledger.account(handle)) is not None and account.unscales:
+            account.accept_unscale()
+            if self._stamps:
+                account.restamp()
 
     def before_scale_update(self, site: Stack) -> None:
         self._updating = site
@@ -109,11 +122,18 @@ class GradScalerCheck(Check):
         if update.scaler is not None:
             self._ledger.note_scale(update.scaler, stats.scale)
         finding = self._misuse(account, update, stats, stats.scale) if self._wanted and not stats.is_empty else None
+        if self._stamps and update.scaler is not None:
+            account.unfinished = Call(update.site, update.scaler, update.handle)
         return None if finding is None else [finding]
 
     def after_update(self, update: PendingUpdate) -> None:
         account = self._ledger.account(update.optimizer) if self._stamps else None
         if account is not None and (update.scaler is not None or account.backwards):
+            # Lightning's own step ends with the update, or leaves the scaler out if there was no loss.
+            by_lightning = self._adapter.automatic and update.scaler is self._adapter.scaler
+            if update.scaler is not None and self._stepped_since_update and not by_lightning:
+                account.step = Call(update.site, update.scaler, update.handle)
+            account.unfinished = None
             self._ledger.after_step(account, update.site)
             account.restamp()
 
@@ -138,8 +158,12 @@ class GradScalerCheck(Check):
         stale = [b for b in account.backwards if b.scale not in (None, scale) and b.updated_at is not None]
         if update.scaler is None:
             return None if update.unscaled or scale == 1 else misuse.raw_step(update.site, account.backwards[0].site)
+        if account.step is not None and account.step.key is update.handle:
+            return None  # the scaler will refuse this step, unless it was updated out of sight
         if len(account.unscales) > 1 or any(unscale.key is not update.handle for unscale in account.unscales):
             return self._unscaled_twice(account, misuse, raised=False)
+        if account.unscales and account.unscales[0].added_to:
+            return self._left_open(account, account.unscales[0], misuse, update.site, raised=False)
         if account.edited:
             self._edits.note(update, misuse)
         elif account.spent_at is not None and math.isfinite(stats.norm) and stats.norm:
@@ -154,9 +178,32 @@ class GradScalerCheck(Check):
     def _unscaled_twice(self, account: Account[Stack], misuse: Misuse, *, raised: bool) -> Finding:
         sites = [unscale.site for unscale in account.unscales]
         own = next((site for site in reversed(sites) if self._is_direct(site)), None)
-        if own is None and raised:
-            return misuse.step_left_unfinished(sites[0])
-        return misuse.unscaled_twice(sites, own, raised=raised)
+        if account.unscales[-1].scaler is self._adapter.scaler:
+            return misuse.unscaled_twice(sites, own, raised=raised)
+        return misuse.unscaled_again(sites[-1], sites[-2]) if raised else misuse.unscaled_by_another_name(own)
+
+    def _refused_unscale(self, account: Account[Stack], misuse: Misuse) -> Finding | None:
+        """The scaler's record says that the gradients are unscaled: those of this step, or of an earlier one."""
+        *before, refused = account.unscales
+        earlier = next(filter(refused.shares_record, before), None)
+        if earlier is None:
+            return None
+        if earlier.added_to or not (self._is_direct(earlier.site) or self._is_direct(refused.site)):
+            return self._left_open(account, earlier, misuse, refused.site, raised=True)
+        return self._unscaled_twice(account, misuse, raised=True)
+
+    def _left_open(
+        self, account: Account[Stack], unscale: Call[Stack], misuse: Misuse, later: Stack, *, raised: bool
+    ) -> Finding:
+        """An `unscale_` was followed by no update, and the call at ``later`` has met its record."""
+        if not self._is_direct(unscale.site):
+            return misuse.step_left_unfinished(unscale.site, later, raised=raised)
+        if account.unfinished is not None:
+            return misuse.step_left_unfinished(account.unfinished.site, later, raised=raised)
+        if unscale.cleared:
+            return misuse.update_skipped(unscale.site, later, raised=raised)
+        by_lightning = unscale.scaler is self._adapter.scaler
+        return misuse.unscaled_too_early(unscale.site, later, by_lightning=by_lightning, raised=raised)
 
     def _is_direct(self, site: Stack) -> bool:
         """Whether the user's code made this call itself, and not Lightning or the scaler on its behalf."""
@@ -183,8 +230,15 @@ class GradScalerCheck(Check):
         misuse = Misuse(locator, index, None)
         if "FP16" in message:
             return misuse.half_weights(locator.module_index.names_of(_half_parameters(optimizer)), "error")
-        if "unscale_() " in message:
-            return self._unscaled_twice(account, misuse, raised=True)
+        if _UNSCALED in message:
+            return self._refused_unscale(account, misuse) if account.unscales else None
+        if _STEPPED in message or _UNSCALE_AFTER_STEP in message:
+            taken = account.step
+            if taken is None:
+                return None
+            if taken.added_to and (taken.cleared or taken.carried):
+                return misuse.update_missing(taken.site, site)
+            return (misuse.step_repeated if _STEPPED in message else misuse.unscaled_after_step)(site, taken.site)
         finding = idle_findings.without_cut(locator, optimizer, index, site, None)
         if step is not None and replayer.why_not(step) is None:
             with replayer.experiment():

@@ -8,7 +8,11 @@ from lightning_gradguard.finding import Certainty, Finding, Severity, Span
 from lightning_gradguard.trace.gradients import Clip
 from lightning_gradguard.trace.stack import Locator, Stack
 
-_IN_HOOK = "in `on_before_optimizer_step`, where Lightning has already unscaled them (unless the optimizer is fused)"
+_IN_HOOK = (
+    "in `on_before_optimizer_step`, where Lightning has already unscaled them (if the optimizer is fused, call "
+    "`unscale_` there first)"
+)
+_REMOVE_UNSCALE = f"remove this `unscale_`, and read or clip the gradients {_IN_HOOK}"
 
 
 class Misuse:
@@ -32,7 +36,7 @@ class Misuse:
             "error",
             "an optimizer steps on gradients that are still scaled",
             "step the optimizer that `self.optimizers()` returns, not the one inside it; with a scaler of your own, "
-            "call `scaler.step(optimizer)`",
+            "call `scaler.step(optimizer)` and `scaler.update()`",
             self._locator.span(step, "this step neither unscales nor skips an overflow"),
             related=self._locator.related(backward, "the loss is scaled here", "backward"),
             factor=self._scale,
@@ -51,23 +55,109 @@ class Misuse:
         )
 
     def unscaled_twice(self, sites: Sequence[Stack], own: Stack | None, *, raised: bool) -> Finding:
-        """``own`` is the call of `unscale_` that the user's code made itself."""
+        """Under Lightning's scaler. ``own`` is the call of `unscale_` that the user's code made itself."""
         others = [site for site in sites if site is not own]
         return self._finding(
             "error" if raised else "warning",
             "an optimizer's gradients are unscaled twice",
-            f"remove this `unscale_`, and read or clip the gradients {_IN_HOOK}",
+            _REMOVE_UNSCALE,
             self._locator.span(own, "this unscales them, and so does the step"),
             related=self._locator.related(others[0], "they are also unscaled here", "unscale") if others else (),
             factor=None if raised or not self._scale else 1 / self._scale,
         )
 
-    def step_left_unfinished(self, earlier: Stack) -> Finding:
+    def unscaled_again(self, second: Stack, first: Stack) -> Finding:
         return self._finding(
             "error",
+            "an optimizer's gradients are unscaled twice",
+            "remove this `unscale_`: the first one serves for all reading and clipping until the step",
+            self._locator.span(second, "this unscales them a second time"),
+            related=self._locator.related(first, "they were unscaled here", "unscale"),
+        )
+
+    def unscaled_by_another_name(self, unscale: Stack | None) -> Finding:
+        return self._finding(
+            "warning",
+            "an optimizer's gradients are unscaled twice",
+            "give `unscale_` and `scaler.step` the same object: the scaler takes Lightning's wrapper and the optimizer "
+            "inside it for two optimizers",
+            self._locator.span(unscale, "this unscales them, and so does the step"),
+            factor=1 / self._scale if self._scale else None,
+        )
+
+    def unscaled_too_early(self, unscale: Stack, later: Stack, *, by_lightning: bool, raised: bool) -> Finding:
+        once = (
+            "call `unscale_` only after the last backward before a step, and clip there; where a step is skipped, "
+            "call `scaler.update()` and `zero_grad`"
+        )
+        return self._left_open(
+            "gradients are unscaled while they still accumulate",
+            _REMOVE_UNSCALE if by_lightning else once,
+            self._locator.span(unscale, "a later backward adds scaled gradients to those that this has unscaled"),
+            later,
+            raised,
+        )
+
+    def update_skipped(self, unscale: Stack, later: Stack, *, raised: bool) -> Finding:
+        return self._left_open(
+            "a step was skipped after `unscale_`, and `scaler.update()` with it",
+            "call `scaler.update()` also where the step is skipped, be it by a condition, a `return` or an `except`",
+            self._locator.span(unscale, "these gradients were dropped, with no step and no update"),
+            later,
+            raised,
+        )
+
+    def step_left_unfinished(self, step: Stack, later: Stack, *, raised: bool) -> Finding:
+        return self._left_open(
             "an earlier step unscaled its gradients and never reached `scaler.update()`",
             "let exceptions from the step and its hooks through, or call `scaler.update()` after catching one",
-            self._locator.span(earlier, "this step was abandoned after unscaling"),
+            self._locator.span(step, "this step was abandoned after unscaling"),
+            later,
+            raised,
+        )
+
+    def _left_open(self, summary: str, help: str, origin: Span | None, later: Stack, raised: bool) -> Finding:
+        """The scaler still takes the gradients for unscaled, so it refuses an `unscale_` and leaves out its own."""
+        label = "the scaler refuses this call" if raised else "this step takes the new gradients for unscaled"
+        return self._finding(
+            "error" if raised else "warning",
+            summary,
+            help,
+            origin,
+            related=tuple(
+                span
+                for span in self._locator.related(later, label, "failed" if raised else "step")
+                if origin is None or (span.file, span.line) != (origin.file, origin.line)
+            ),
+            factor=None if raised else self._scale,
+            bound="up to ",
+        )
+
+    def update_missing(self, step: Stack, refused: Stack) -> Finding:
+        return self._left_open(
+            "`scaler.step` is not followed by `scaler.update()`",
+            "call `scaler.update()` after this step; if several optimizers share a backward, after the last of them",
+            self._locator.span(step, "no update came between this step and the next gradients"),
+            refused,
+            True,
+        )
+
+    def unscaled_after_step(self, unscale: Stack, step: Stack) -> Finding:
+        return self._finding(
+            "error",
+            "`unscale_` is called after the optimizer's step",
+            "remove this `unscale_`: `scaler.step` has unscaled the gradients already",
+            self._locator.span(unscale, "this comes between the step and the update"),
+            related=self._locator.related(step, "the optimizer stepped here", "step"),
+        )
+
+    def step_repeated(self, step: Stack, earlier: Stack) -> Finding:
+        return self._finding(
+            "error",
+            "an optimizer steps twice with no `scaler.update()` between",
+            "remove this step, or put `scaler.update()`, `zero_grad` and a new backward before it",
+            self._locator.span(step, "the scaler refuses a second step"),
+            related=self._locator.related(earlier, "the optimizer stepped here", "step"),
         )
 
     def stepped_twice(self, step: Stack, earlier: Stack) -> Finding:
