@@ -10,7 +10,19 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
 from lightning_gradguard import GradGuard, GradGuardError
-from tests.harness import Model, adam, assert_untouched, batches, fit, is_finite, mse, normed
+from tests.harness import (
+    DEVICE,
+    Model,
+    adam,
+    assert_untouched,
+    batches,
+    fit,
+    has_related,
+    is_finite,
+    line_of,
+    mse,
+    normed,
+)
 
 
 def test_nan_weight_is_reported_before_the_first_update():
@@ -231,3 +243,119 @@ def test_finite_buffers_whose_joint_norm_overflows_are_no_alarm():
         return model
 
     assert not assert_untouched(build, batches(8)).guard.findings
+
+
+def on_its_own_line(t, a, b):
+    t.lerp_(
+        a / b,  # origin
+        0.1,
+    )
+
+
+def in_two_statements(t, a, b):
+    t.mul_(0.9)
+    t.add_(a / b, alpha=0.1)  # origin
+
+
+def augmented(t, a, b):
+    t += a / b  # origin
+
+
+def inside_try(t, a, b):
+    try:
+        t.lerp_(a / b, 0.1)  # origin
+    except RuntimeError:
+        t.zero_()
+
+
+def computed_first(t, a, b):
+    mean = a / b  # related
+    t.lerp_(mean, 0.1)  # origin
+
+
+# Each write, and what is underlined.
+WRITES = {
+    "lerp_": (lambda t, a, b: t.lerp_(a / b, 0.1), "a / b"),  # origin
+    "chain": (lambda t, a, b: t.mul_(0.9).add_(a / b, alpha=0.1), "a / b"),  # origin
+    "copy_": (lambda t, a, b: t.copy_(0.9 * t + 0.1 * (a / b)), "a / b"),  # origin
+    "foreach": (lambda t, a, b: torch._foreach_lerp_([a.clone(), t], [a, a / b], 0.1), "a / b"),  # origin
+    "addcdiv_": (lambda t, a, b: t.addcdiv_(a, b), "t.addcdiv_(a, b)"),  # origin
+    "own line": (on_its_own_line, "a / b"),
+    "two statements": (in_two_statements, "a / b"),
+    "+=": (augmented, "a / b"),
+    "try": (inside_try, "a / b"),
+    "computed first": (computed_first, "t.lerp_(mean, 0.1)"),
+}
+
+
+class RunningMean(Model):
+    """Keeps the mean target of the rows that it selects. Batch 5 has none."""
+
+    def __init__(self, write, target, in_hook, is_read=True):
+        super().__init__(RunningMean.run)
+        self.write, self.target, self.in_hook, self.is_read = write, target, in_hook, is_read
+        if target == "buffer":
+            self.register_buffer("average", torch.zeros(1))
+        elif target == "attribute":
+            self.average = torch.zeros(1, device=DEVICE)
+        else:
+            self.average = nn.Parameter(torch.zeros(1), requires_grad=False)
+
+    def run(self, batch):
+        loss = mse(self, (batch[0].tanh(), batch[1] + (self.average if self.is_read else 0)))
+        if not self.in_hook:
+            self.store(batch)
+        return loss
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if self.in_hook:
+            self.store(batch)
+
+    @torch.no_grad()
+    def store(self, batch):
+        chosen = batch[0][:, :1] < 50
+        self.write(
+            self.average.data if self.target == "data" else self.average, (batch[1] * chosen).sum(0), chosen.sum()
+        )
+
+
+def with_an_empty_selection():
+    data = batches(8)
+    data[5][0][:, 0] = 60
+    return data
+
+
+def underlined(span):
+    return line_of(span)[span.column - 1 : span.end_column - 1]
+
+
+@pytest.mark.parametrize("form", WRITES)
+@pytest.mark.parametrize(
+    ("target", "in_hook"),
+    [("buffer", False), ("buffer", True), ("parameter", False), ("parameter", True), ("data", False), ("data", True)],
+)
+def test_division_in_the_argument_of_a_write_is_underlined(form, target, in_hook):
+    write, text = WRITES[form]
+    model = RunningMean(write, target, in_hook, is_read=target != "buffer")
+    finding = fit(model, with_an_empty_selection()).located("nonfinite_state")
+    assert (underlined(finding.origin), finding.batch_idx, finding.certainty) == (text, 5, "reproduced")
+    assert "keep the divisor away from zero" in finding.help and has_related(finding) == (form == "computed first")
+
+
+@pytest.mark.parametrize("form", [form for form in WRITES if form not in ("computed first", "foreach")])
+def test_division_in_the_argument_of_a_write_to_an_activation(form):
+    write, text = WRITES[form]
+
+    def step(model, batch):
+        hidden = model.net(batch[0].tanh()).mean(0)
+        write(hidden, batch[1].sum(0), (batch[0][:, 0] < 50).sum())
+        return hidden.sum()
+
+    assert underlined(fit(Model(step), with_an_empty_selection()).located("nonfinite_forward").origin) == text
+
+
+def test_average_that_no_step_reads_gets_its_statement_and_no_guess_at_the_batch():
+    model = RunningMean(WRITES["chain"][0], "parameter", in_hook=True, is_read=False)
+    finding = fit(model, with_an_empty_selection()).located("nonfinite_state")
+    assert underlined(finding.origin) == "t.mul_(0.9).add_(a / b, alpha=0.1)" and finding.certainty == "observed"
+    assert finding.batch_idx == 7 and any("last known to be finite" in note for note in finding.notes)

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import ast
 import dataclasses
 from collections.abc import Sequence
 
 import torch
 from torch.optim import Optimizer
 
+from lightning_gradguard.checks.nonfinite.advice import advice_for
 from lightning_gradguard.checks.nonfinite.value_findings import evidence_for, label_for, op_name
-from lightning_gradguard.finding import POISONED, Certainty, Finding, Span
+from lightning_gradguard.finding import POISONED, Certainty, Finding, Span, with_notes
 from lightning_gradguard.monitor.state import Poison
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support import words
 from lightning_gradguard.support.nested import nonfinite_fields
 from lightning_gradguard.support.tensors import is_nonfinite
 from lightning_gradguard.trace.provenance import Cause
+from lightning_gradguard.trace.source import nodes_in, text_of
 from lightning_gradguard.trace.stack import Locator, Stack
 
 _RESUME = "resume from an earlier checkpoint"
@@ -52,7 +55,8 @@ def after_update(
     epsilons = [group["eps"] for group in optimizer.param_groups if isinstance(group.get("eps"), int | float)]
     if any(epsilon < (3e-8 if half else 1e-37) for epsilon in epsilons) and any(p.values.nan for p in poisons):
         help = f"`eps={min(epsilons):g}` is zero{' in fp16' if half else ''}, so an entry with no gradient gets 0/0: "
-        help += "use `eps=1e-4` or more, or train in `16-mixed` or bf16" if half else "use `eps=1e-8`"
+        help += "use `eps=1e-4` or more" if half else "use `eps=1e-8`"
+        help += ", or train in `16-mixed` or bf16" if min(epsilons) >= 1e-37 else ""
     elif norm * norm > torch.finfo(torch.float16 if half else torch.float32).max:
         help = (
             f"the gradient norm was {norm:.3g}, too large to square: clip gradients (`gradient_clip_val`), "
@@ -71,8 +75,12 @@ def after_update(
 def since(poisons: Sequence[Poison], clean_step: int | None) -> Finding:
     help = f"look for code that writes to it outside the optimizer, such as an average or a reset, and {_RESUME}"
     finding = _finding(poisons, "from a write that was not seen", help, "unlocated")
+    return with_last_clean(finding, clean_step)
+
+
+def with_last_clean(finding: Finding, clean_step: int | None) -> Finding:
     known = () if clean_step is None else (f"it was last known to be finite at global step {clean_step}",)
-    return dataclasses.replace(finding, notes=known)
+    return with_notes(finding, *known)
 
 
 def outside_step(poisons: Sequence[Poison], step: Step) -> Finding:
@@ -98,21 +106,56 @@ def troubles_of(step: Step) -> tuple[str, ...]:
 
 def written_by(poisons: Sequence[Poison], writer: Stack, name: str, locator: Locator, cause: Cause | None) -> Finding:
     """``cause`` is where the value was made, if the replay made it again."""
-    origin = locator.span(writer, f"`{op_name(name)}` writes {poisons[0].values.word} here", op=op_name(name))
-    help = "make the value finite before it is stored: put a floor under any divisor, and leave out empty groups"
-    if "batch_norm" in name:
-        help = "its input is too large, or not finite: mask fill values and normalise the data before this layer"
-    finding = _finding(poisons, "from a side effect of the step", help, "observed" if cause is None else "reproduced")
-    finding = dataclasses.replace(finding, origin=origin, related=locator.library(writer))
+    finding = _finding(poisons, "from a side effect of the step", "")
+    return with_writer(finding, poisons[0].values.word, writer, name, locator, cause)
+
+
+def with_writer(
+    finding: Finding, word: str, writer: Stack, name: str, locator: Locator, cause: Cause | None
+) -> Finding:
+    """Name the statement that stored the value. If that also made it, underline the op that did."""
+    origin = locator.span(writer, f"`{op_name(name)}` writes {word} here", op=op_name(name))
+    finding = dataclasses.replace(
+        finding,
+        help=_help_with_write(name, cause),
+        certainty="observed" if cause is None else "reproduced",
+        origin=origin,
+        related=(*locator.library(writer), *finding.related),
+    )
     if cause is None:
-        return dataclasses.replace(finding, notes=("no other line of the step or its hooks writes to it",))
+        return with_notes(finding, "no other line of the step or its hooks writes to it")
     if cause.op is None:
-        return dataclasses.replace(finding, notes=(f"the value came from {cause.place}",) if cause.place else ())
-    made = locator.related(cause.op.source[1], label_for(cause), "made", op=op_name(cause.op.name))
-    if origin is not None:
-        made = tuple(span for span in made if (span.file, span.line) != (origin.file, origin.line))
+        return with_notes(finding, f"the value came from {cause.place}") if cause.place else finding
+    source, stack = cause.op.source
+    made = locator.related(stack, label_for(cause), "made", op=op_name(source.name))
+    if origin is not None and made and _share_statement(origin, made[0]):
+        stored = (dataclasses.replace(origin, role="written"),) if origin.line != made[0].line else ()
+        origin, made = dataclasses.replace(made[0], role="origin"), stored
     inputs = {key: value for key, value in evidence_for(cause).items() if key in ("input", "input 1")}
-    return dataclasses.replace(finding, related=(*made, *finding.related), evidence=finding.evidence | inputs)
+    related = (*made, *finding.related)
+    return dataclasses.replace(finding, origin=origin, related=related, evidence=finding.evidence | inputs)
+
+
+def _help_with_write(name: str, cause: Cause | None) -> str:
+    if "batch_norm" in name:
+        return "its input is too large, or not finite: mask fill values and normalise the data before this layer"
+    if cause is not None and cause.op is not None and cause.how != "received":
+        return advice_for(cause, op_name(cause.op.source[0].name))
+    if cause is not None and cause.place is not None and cause.place.role == "batch field":
+        return "repair these records in the dataset, or select the finite entries before they are stored"
+    return "make the value finite before it is stored: put a floor under any divisor, and leave out empty groups"
+
+
+def _share_statement(first: Span, second: Span) -> bool:
+    if first.file is None or first.file != second.file or first.line is None or second.line is None:
+        return False
+    top, bottom = sorted((first.line, second.line))
+    return top == bottom or any(
+        isinstance(node, ast.Expr | ast.Assign | ast.AugAssign | ast.AnnAssign)
+        and node.lineno <= top
+        and bottom <= (node.end_lineno or 0)
+        for node in nodes_in(text_of(first.file))
+    )
 
 
 def learning_rate(index: int, rates: Sequence[float]) -> Finding:

@@ -2,46 +2,136 @@
 
 from __future__ import annotations
 
+import dataclasses
 from types import CodeType
 from typing import Literal
 
+from torch import Tensor
+
 from lightning_gradguard.checks.nonfinite import state_findings
-from lightning_gradguard.finding import Finding
+from lightning_gradguard.finding import Finding, with_notes
 from lightning_gradguard.monitor.state import Poison
 from lightning_gradguard.replay.replayable import Moment
 from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.replay.stage import Stage
 from lightning_gradguard.replay.step import Step
-from lightning_gradguard.support.tensors import Summary, is_nonfinite
-from lightning_gradguard.trace.provenance import Provenance
-from lightning_gradguard.trace.stack import Frame
+from lightning_gradguard.support.tensors import IdentityMap, Summary, is_nonfinite, storage_of, tensors_in
+from lightning_gradguard.trace.hazards import Hazard, hazard_of
+from lightning_gradguard.trace.observer import Observer, Op, OpCall
+from lightning_gradguard.trace.provenance import Cause, Provenance
 from lightning_gradguard.trace.writes import Write, Writes
 
+# Ops whose result is not finite if an operand is not.
+_ARITHMETIC = ("add", "sub", "mul", "div", "lerp", "addcmul", "addcdiv")
+_STORES = ("copy", "fill", "index_put", "index_add", "index_copy", "scatter_add")
 
-def writer_of(replayer: Replayer, poisons: list[Poison], in_this_step: bool) -> Finding | None:
-    """The weights are past replaying. But if just one line besides the optimizer writes to them, it did."""
+
+class _Stores(Observer):
+    """Follows each NaN or infinity that a replay computes into the tensors that keep it.
+
+    Those may be poisoned already, and `Provenance` would then give the older cause.
+    """
+
+    def __init__(self, stage: Stage) -> None:
+        self._rows = stage.rows()
+        self._provenance = Provenance(stage.places, self._rows)
+        self._spoiled: IdentityMap[tuple[Op, Cause]] = IdentityMap()  # by storage
+        self._given: list[Cause | None] = []  # to the running op, for each result
+        self._hazard: Hazard | None = None
+        stage.observe(self._provenance, self)
+
+    def before_op(self, call: OpCall) -> None:
+        self._given, self._hazard, name = [], None, call.op.name.removeprefix("_foreach_").rstrip("_")
+        if call.op.node is not None or name not in (*_ARITHMETIC, *_STORES):
+            return
+        lists = [arg for arg in call.args if isinstance(arg, list | tuple) and call.op.name.startswith("_foreach_")]
+        for operands in zip(*lists, strict=True) if lists else [call.inputs]:
+            stored = (self.into(t) for t in tensors_in(operands) if not any(t is target for target in call.written))
+            self._given.append(next((cause for _, cause in filter(None, stored)), None))
+        self._hazard = hazard_of(call.op.name, call.args, self._rows) if call.written else None
+
+    def after_op(self, call: OpCall) -> None:
+        for result, cause in zip(call.outputs, self._given, strict=False):
+            if cause is None and self._hazard is not None and self._hazard.topic in ("division", "division_number"):
+                cause = Cause("computed", Summary.of(result), call.op, hazard=self._hazard)
+            if cause is not None and self._spoiled.get(storage_of(result)) is None:
+                self._spoiled.set(storage_of(result), (call.op, cause))
+
+    def into(self, tensor: Tensor) -> tuple[Op, Cause] | None:
+        """The op that spoiled this tensor, which it may also have made, and the cause."""
+        if not is_nonfinite(tensor):
+            return None
+        writer, cause = self._provenance.writer_of(tensor), self._provenance.cause_of(tensor)
+        if writer is not None and cause is not None and cause.how == "computed" and not cause.is_mask:
+            return self._spoiled.get(storage_of(tensor)) or (writer, cause)
+        return self._spoiled.get(storage_of(tensor))
+
+
+def writer_of(replayer: Replayer, poisons: list[Poison], in_this_step: bool, clean_step: int | None) -> Finding | None:
+    """The weights are past replaying. But a write may get a bad value again, or be the only one but the optimizer's."""
     step, tensor = replayer.kept.latest, poisons[0].tensor
     if step is None or replayer.why_not(step) is not None:
         return None
     before = None if in_this_step else replayer.kept.before(step)
     earlier = before if before is not None and replayer.why_not(before) is None else step
-    lines: dict[Frame, tuple[Write, Moment]] = {}
-    for replayed in dict.fromkeys((earlier, step)):
+    between = {each: not in_this_step and (each is not step or bool(step.updates)) for each in (earlier, step)}
+    lines: dict[tuple[CodeType, int | None], tuple[Write, Moment]] = {}
+    is_read, memory = in_this_step, tensor.detach()  # the step may rebind its `.data`
+    for replayed, goes_on in between.items():
         with replayer.open(replayed) as stage:
             writes = Writes(stage.tracer, stage.places)
             stage.observe(writes)
-            stage.run(hooks=True)
-            if not in_this_step and (replayed is not step or step.updates):
-                stage.run_hooks_between_batches()
+            _run(stage, goes_on)
             for write in writes.writes_to(tensor):
                 frame = write.stack.user_frame(replayer.module_index.ownership)
+                is_read |= any(writes.is_read_after(t, dataclasses.replace(write, time=0)) for t in (tensor, memory))
                 # Had the last step read it after this write, the poison would have shown in that step.
                 early = writes.is_read_after(tensor, write) or write.stack.depth_of(_is_batch_start)
                 if frame is not None and write.route in ("op", "data"):
-                    lines.setdefault(frame, (write, step.moment if early else earlier.moment))
-    if len({(frame.code, frame.position[0]) for frame in lines}) != 1:
+                    # The last call of a chain is kept, since it spans all of it.
+                    _, moment = lines.get(line := (frame.code, frame.position[0]), (write, None))
+                    lines[line] = write, moment or (step.moment if early else earlier.moment)
+    rebound = next((write for write, _ in lines.values() if write.name == ".data ="), None)
+    for replayed, goes_on in between.items() if lines else ():
+        with replayer.experiment(), replayer.open(replayed) as stage:
+            stores = _Stores(stage)
+            _run(stage, goes_on)
+            if (stored := stores.into(tensor)) is not None:
+                writer = rebound or stored[0]
+                made = state_findings.written_by(poisons, writer.stack, writer.name, replayer.locator, stored[1])
+                return (step if writer.stack.depth_of(_is_batch_start) else replayed).moment.stamp(made)
+    if len(lines) != 1:
         return None
     write, moment = next(iter(lines.values()))
-    return moment.stamp(state_findings.written_by(poisons, write.stack, write.name, replayer.locator, None))
+    finding = state_findings.written_by(poisons, write.stack, write.name, replayer.locator, None)
+    # What no step reads may have been poisoned at any time since the last scan.
+    return moment.stamp(finding) if is_read else state_findings.with_last_clean(finding, clean_step)
+
+
+def _run(stage: Stage, goes_on: bool) -> None:
+    """Run a step with its hooks and, if it ``goes_on``, those between it and the next batch."""
+    stage.run(hooks=True)
+    if goes_on:
+        stage.run_hooks_between_batches()
+
+
+def with_earlier_writer(replayer: Replayer, finding: Finding, step: Step) -> Finding:
+    """For a buffer or attribute that was bad when ``step`` began: the write, if the batch before makes it again."""
+    before, name = replayer.kept.before(step), finding.parameters[0]
+    if before is None or replayer.why_not(before) is not None:
+        return finding
+    with replayer.open(before) as stage:
+        stores = _Stores(stage)
+        _run(stage, True)
+        named = dict(replayer.kept.recorder.survey().tensors.values()) | replayer.module_index.buffers()
+        stored = stores.into(named[name]) if name in named else None
+    if stored is None:
+        return finding
+    op, cause = stored
+    finding = state_findings.with_writer(finding, cause.values.word, op.stack, op.name, replayer.locator, cause)
+    if op.stack.depth_of(_is_batch_start):
+        return finding
+    return with_notes(finding, f"it was written in batch {before.moment.batch_idx}")
 
 
 def look_deliberate(replayer: Replayer, poisons: list[Poison]) -> bool:
@@ -60,9 +150,7 @@ def buffers_writer(replayer: Replayer, step: Step, poisons: list[Poison]) -> Fin
     with replayer.open(step) as stage:
         provenance = Provenance(stage.places, stage.rows())
         stage.observe(provenance)
-        stage.run(hooks=True)
-        if step is not replayer.kept.latest or step.updates:
-            stage.run_hooks_between_batches()
+        _run(stage, step is not replayer.kept.latest or bool(step.updates))
         buffers = replayer.module_index.buffers()
         made = [
             (writer, cause, poison)
