@@ -105,12 +105,28 @@ def _likelihood(args: Sequence[Any]) -> Iterator[_Test]:
 
 def _spread(args: Sequence[Any]) -> Iterator[_Test]:
     dims = args[1] if len(args) > 1 and isinstance(args[1], list) and args[1] else range(args[0].ndim)
-    if math.prod(args[0].shape[dim] for dim in dims) <= 1:
+    count = math.prod(args[0].shape[dim] for dim in dims)
+    if count == 0:
+        yield "variance_empty", "its input was empty", args[0], None
+    elif count == 1:
         yield "variance", "it had fewer than two values to compare", args[0], None
+
+
+def _gamma(args: Sequence[Any]) -> Iterator[_Test]:
+    yield "gamma", "its input was 0 or a negative integer", args[0], (args[0] <= 0) & (args[0] == args[0].round())
+
+
+def _weighted_log(args: Sequence[Any]) -> Iterator[_Test]:
+    if isinstance(args[1], Tensor):
+        yield "xlogy", "its second input was 0 or negative", args[1], args[1] <= 0
 
 
 def _both_zero(args: Sequence[Any]) -> Iterator[_Test]:
     yield "atan2", "both its inputs were exactly 0", args[0], (args[0] == 0) & (args[1] == 0)
+    if args[0].is_floating_point():
+        tiny = torch.finfo(args[0].dtype).max ** -0.5  # the derivative divides by the sum of their squares
+        near = (args[0].abs() < tiny) & (args[1].abs() < tiny)
+        yield "atan2", f"both its inputs were within {tiny:.1g} of 0", args[0], near
 
 
 def _spectrum(decompose: Callable[[Tensor], Tensor], noun: str) -> _Rule:
@@ -131,7 +147,7 @@ def _spectrum(decompose: Callable[[Tensor], Tensor], noun: str) -> _Rule:
 _RULES: dict[str, _Rule] = {
     **dict.fromkeys(("log", "log2", "log10"), _at_most("log", 0)),
     **dict.fromkeys(("sqrt", "rsqrt"), _at_most("sqrt", 0)),
-    **dict.fromkeys(("acos", "asin", "atanh"), _unit_range),
+    **dict.fromkeys(("acos", "asin", "atanh", "erfinv"), _unit_range),
     **dict.fromkeys(("div", "remainder", "fmod", "floor_divide"), _divisor(1)),
     **dict.fromkeys(("exp", "expm1", "sinh", "cosh"), _exponential),
     **dict.fromkeys(("_softmax", "_log_softmax", "logsumexp"), _softmax),
@@ -139,6 +155,8 @@ _RULES: dict[str, _Rule] = {
     **dict.fromkeys(("binary_cross_entropy", "binary_cross_entropy_with_logits"), _mean),
     **dict.fromkeys(("nll_loss_forward", "nll_loss2d_forward"), _likelihood),
     **dict.fromkeys(("var", "std", "var_mean", "std_mean"), _spread),
+    **dict.fromkeys(("lgamma", "digamma"), _gamma),
+    "xlogy": _weighted_log,
     "log1p": _at_most("log1p", -1),
     "acosh": _at_most("acosh", 1),
     "logit": _logit,

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 
+from torch import Tensor, nn
+
 from lightning_gradguard.checks.nonfinite.value_findings import op_name
 from lightning_gradguard.finding import Finding, Span
 from lightning_gradguard.trace import syntax
@@ -71,7 +73,10 @@ def _help(conflict: Conflict, origin: Span | None, replacement: str | None) -> s
     if write.name in ("index_put_", "copy_", "fill_"):
         return "`.clone()` the tensor before assigning into it, or build it with `torch.where` or `torch.stack`"
     if write.name.endswith("_"):
-        return f"use the out-of-place `{write.name.strip('_')}`, or `.clone()` the tensor first"
+        name = write.name.removeprefix("_foreach_").strip("_")
+        if not (hasattr(Tensor, name) or hasattr(nn.functional, name)):  # such as `zero_` and `uniform_`
+            return "`.clone()` the tensor first, and change the clone"
+        return f"use the out-of-place `{name}`, or `.clone()` the tensor first"
     return "drop `out=`, so that the result goes to a new tensor"
 
 

@@ -16,9 +16,10 @@ from lightning_gradguard.trace.cuts import CONSTRUCTORS, Cut
 from lightning_gradguard.trace.stack import Locator, Stack
 
 _NUMBER = "give the loss the tensor, and take the Python number only for logging; `torch` has what `math` has"
-_STACK = "join the tensors with `torch.stack`: a constructor copies their values, not their graph"
+_STACK = "use the tensor as it is, or join several with `torch.stack`: a constructor copies values, not the graph"
 _DETACH = "remove it from the value that feeds the loss, and detach only what is logged"
 _SOFT_CHOICE = "give the loss probabilities (`softmax`), or use `F.gumbel_softmax(..., hard=True)` for a hard choice"
+_SAMPLE = "use `rsample()` of a continuous distribution; for a discrete one, train on `log_prob(sample) * cost`"
 _HELP = {
     **dict.fromkeys(("item", "__float__", "__int__", "tolist"), _NUMBER),
     **dict.fromkeys(CONSTRUCTORS, _STACK),
@@ -26,10 +27,13 @@ _HELP = {
     **dict.fromkeys(("detach", "detach_", "data"), _DETACH),
     **dict.fromkeys(("nn.Parameter", "Variable"), "use the computed tensor as it is: wrapping it starts a new graph"),
     **dict.fromkeys(("argmax", "argmin", "argsort", "max", "min", "topk", "sort", "one_hot"), _SOFT_CHOICE),
-    **dict.fromkeys(("multinomial", "bernoulli", "normal"), "use `rsample()`, or train on `log_prob` of the sample"),
+    **dict.fromkeys(("multinomial", "bernoulli", "normal"), _SAMPLE),
 }
 _DISCRETE = "give the loss the soft value, such as the `sigmoid`, or use `x + (hard - x).detach()`"
-_NO_GRAD = "run it outside `torch.no_grad()`; if it should not train, freeze it with `requires_grad_(False)`"
+_NO_GRAD = (
+    "run it outside `torch.no_grad()` and `torch.inference_mode()`; if it should not train, freeze it with "
+    "`requires_grad_(False)`"
+)
 _CHECKPOINT = (
     "pass `use_reentrant=False`: a reentrant checkpoint builds no graph when none of its inputs requires a gradient"
 )

@@ -56,7 +56,8 @@ class LoudCutCheck(Check):
             return cut_findings.as_raised(found[0].finding(locator))
         if cuts.losses and (constant := cuts.losses[-1].constant) is not None:
             help = (
-                "for a batch with nothing to learn from, return None, or a zero that is attached, as `0 * output.sum()`"
+                "for a batch with nothing to learn from, return a zero that is attached, as `0 * output.sum()`; "
+                "on a single device, you may also return None"
             )
             origin = locator.span(constant, "the loss starts here as a constant, and nothing attached is added")
             return cut_findings.without_cut("no parameter's value reaches the loss", help, origin)
