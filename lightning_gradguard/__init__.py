@@ -1,4 +1,4 @@
-"""Lightning callbacks that name the line, the sample and the rank when training breaks.
+"""Lightning callbacks that name the line, the record and the rank when training breaks.
 
 Only the names in ``__all__`` are public. Every submodule is private.
 """

@@ -199,7 +199,7 @@ class Engine:
     ) -> PendingUpdate | None:
         """None if this call belongs to an update that has begun already, or to an optimizer that is not ours."""
         optimizer, optimizers = raw_optimizer(handle), self.adapter.optimizers
-        if self.update is not None or optimizer not in optimizers:
+        if optimizer not in optimizers or (self.update is not None and not self.update.is_apart_from(optimizer)):
             return None
         site, borrowed = Stack.here() if self.adapter.user_steps else _NOWHERE, self._borrowed.get(id(optimizer), ())
         update = PendingUpdate(
@@ -207,7 +207,7 @@ class Engine:
         )
         if isinstance(optimizer, torch.optim.LBFGS):
             update.rollback = self._attempt(_SNAPSHOT, Rollback, optimizer)
-        self.update = update
+        update.outer, self.update = self.update, update
         return update
 
     @event
@@ -258,7 +258,7 @@ class Engine:
 
     @event
     def end_update(self, update: PendingUpdate, *, completed: bool) -> None:
-        self.update = None
+        self.update, update.outer = update.outer, None
         if not completed:
             return
         if update.vetoed:

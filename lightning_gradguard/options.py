@@ -6,9 +6,11 @@ import difflib
 import math
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
 
 from lightning_gradguard.finding import Finding
 from lightning_gradguard.kinds import INTERNAL, KINDS
@@ -22,21 +24,22 @@ class Options:
     """The checked arguments of one callback, with the kinds that it reports."""
 
     kinds: tuple[str, ...]
-    action: str
-    report_dir: str | None
-    ignore: tuple[tuple[str, str | None], ...]
-    save_repro: bool
-    repro_megabytes: float
-    audit: bool
-    spike_factor: float
-    time_limit: float
-    skip_spikes: bool
-    hold_scheduler: bool
-    max_consecutive_skips: int
-    max_skip_share: float
-    log_statistics: bool
-    log_depth: int
-    replay: bool = True  # later options need a default, since guards from earlier releases are unpickled
+    # Each needs a default, since guards from earlier releases are unpickled.
+    action: str = "raise"
+    report_dir: str | None = None
+    ignore: tuple[tuple[str, str | None], ...] = ()
+    save_repro: bool = False
+    audit: bool = False
+    spike_factor: float = 50.0
+    time_limit: float = 60.0
+    skip_spikes: bool = False
+    hold_scheduler: bool = False
+    max_consecutive_skips: int = 10
+    max_skip_share: float = 0.25
+    repro_megabytes: float = 1024.0
+    log_statistics: bool = False
+    log_depth: int = 0
+    replay: bool = True
 
 
 class Policy:
@@ -174,3 +177,30 @@ def _parse_rule(text: str) -> tuple[str, str | None]:
             f"the ignore entry {text.strip()!r} has no glob after its colon; write {kind!r} for all names."
         )
     return kind, glob or None
+
+
+PARSERS: dict[str, Callable[[str, object], Any]] = {
+    "action": lambda name, value: parse_action(value),
+    "report_dir": parse_directory,
+    "ignore": lambda name, value: parse_ignore(value),
+    "save_repro": parse_flag,
+    "audit": parse_flag,
+    "spike_factor": partial(parse_number, above=1),
+    "time_limit": partial(parse_number, above=0, at_most=86400),
+    "skip_spikes": parse_flag,
+    "hold_scheduler": parse_flag,
+    "max_consecutive_skips": parse_count,
+    "max_skip_share": partial(parse_number, above=0, at_most=1),
+    "repro_megabytes": partial(parse_number, above=0),
+    "log_statistics": parse_flag,
+    "log_depth": partial(parse_count, least=0),
+    "replay": parse_flag,
+}
+
+
+def parse_options(owner: str, kinds: tuple[str, ...], given: Mapping[str, object]) -> Options:
+    reject_unknown(owner, {name: value for name, value in given.items() if name not in PARSERS}, PARSERS)
+    options = Options(kinds, **{name: PARSERS[name](name, value) for name, value in given.items()})
+    if options.audit and not options.replay:
+        raise ValueError("audit=True replays steps, so it cannot go with replay=False.")
+    return options

@@ -28,8 +28,12 @@ def strict(value: Any) -> Any:
     return [strict(item) for item in value] if isinstance(value, list | tuple) else value
 
 
+def _without_absent_cell(items: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {key: value for key, value in items if key != "cell" or value is not None}
+
+
 def to_json(finding: Finding) -> str:
-    fields = {"schema": finding.schema, **dataclasses.asdict(finding)}
+    fields = {"schema": finding.schema, **dataclasses.asdict(finding, dict_factory=_without_absent_cell)}
     return json.dumps(strict(fields), indent=2, allow_nan=False) + "\n"
 
 

@@ -21,7 +21,7 @@ from tests.harness import QUIET, Model, batches, fit, is_finite, loader, mse, re
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"action": "rase"}, ValueError, "Did you mean 'raise'. Choose from: raise, skip, warn"),
+        ({"action": "rase"}, ValueError, "Did you mean 'raise'. Choose from: raise, skip, stop, warn"),
         ({"action": False}, ValueError, "YAML reads a bare on, off"),
         ({"reportdir": "x"}, TypeError, "Did you mean 'report_dir'. Choose from: action, report_dir, ignore"),
         ({"ignore": ["nan"]}, ValueError, "Choose from: nonfinite_input"),
@@ -135,7 +135,7 @@ def test_environment_variable_yields_to_a_guard_in_the_code(monkeypatch):
 
 def test_environment_variable_with_a_wrong_value(monkeypatch):
     monkeypatch.setenv("GRADGUARD", "skipp")
-    with pytest.raises(ValueError, match="1, 0, raise, skip, warn"):
+    with pytest.raises(ValueError, match="1, 0, raise, skip, stop, warn"):
         L.Trainer(**QUIET)
 
 
@@ -172,3 +172,9 @@ def test_uncovered_strategy_gets_one_line_and_trains_as_before(name, capsys):
     outcome.assert_silent()
     printed = capsys.readouterr().err
     assert printed.count("gradguard:") == 1 and "no check runs" in printed and outcome.trainer.global_step == 6
+
+
+def test_callbacks_defaults_are_those_of_the_options():
+    from lightning_gradguard.options import Options
+
+    assert GradGuard()._options == Options(GradGuard._kinds)

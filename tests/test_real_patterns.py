@@ -128,9 +128,9 @@ def test_encoder_under_no_grad_is_blamed_at_the_call_and_not_inside():
 def test_layer_that_is_swapped_after_the_optimizer_was_built():
     class Swapping(Model):
         def on_train_start(self):
-            self.net[3] = nn.Linear(6, 1, device=self.device)
+            self.net[3] = nn.Linear(6, 1, device=self.device)  # origin
 
-    finding = fit(Swapping(net=normed()), batches(14)).only("unoptimized_parameters")
+    finding = fit(Swapping(net=normed()), batches(14)).located("unoptimized_parameters")
     assert finding.parameters == ("net.3.weight", "net.3.bias")
 
 

@@ -57,7 +57,10 @@ def from_file(source):
 
 
 def test_whole_diagnostic():
-    assert fit(from_file(PROGRAM)).error.__notes__ == ["\n" + EXPECTED]
+    outcome, (start, rest) = fit(from_file(PROGRAM)), EXPECTED.split("help:")
+    help, pointers = rest.split("\nreport:")
+    assert outcome.error.__notes__ == [f"\n{start}report:{pointers}\nhelp:{help}"]
+    assert str(outcome.alarms[0]) == EXPECTED.replace("report:" + pointers.partition("\n")[0] + "\n", "")
 
 
 def test_diagnosis_is_printed_when_a_custom_excepthook_might_drop_the_note(capsys, monkeypatch):

@@ -359,3 +359,11 @@ def test_average_that_no_step_reads_gets_its_statement_and_no_guess_at_the_batch
     finding = fit(model, with_an_empty_selection()).located("nonfinite_state")
     assert underlined(finding.origin) == "t.mul_(0.9).add_(a / b, alpha=0.1)" and finding.certainty == "observed"
     assert finding.batch_idx == 7 and any("last known to be finite" in note for note in finding.notes)
+
+
+@pytest.mark.parametrize("form", WRITES)
+@pytest.mark.parametrize(("target", "in_hook"), [("buffer", True), ("attribute", False), ("attribute", True)])
+def test_division_whose_result_reaches_the_next_batchs_loss(form, target, in_hook):
+    write, text = WRITES[form]
+    finding = fit(RunningMean(write, target, in_hook), with_an_empty_selection()).located("nonfinite_state")
+    assert (underlined(finding.origin), finding.batch_idx) == (text, 6) and "it was written in batch 5" in finding.notes

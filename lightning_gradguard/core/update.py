@@ -39,6 +39,7 @@ class PendingUpdate:
     ) -> None:
         self.optimizer, self.index, self.site, self.scaler, self.handle = optimizer, index, site, scaler, handle
         self.borrowed, self.can_veto = borrowed, can_veto
+        self.outer: PendingUpdate | None = None  # of an optimizer whose own `step` takes this one
         self.rollback: Rollback | None = None
         self.moved_first = False  # the optimizer wrote to the weights before it called its closure
         self.vetoed = False
@@ -70,6 +71,10 @@ class PendingUpdate:
     def is_partly_applied(self) -> bool:
         """Whether the optimizer may have moved the weights already, with no way back."""
         return (self.evaluations > 1 or self.moved_first) and self.rollback is None
+
+    def is_apart_from(self, optimizer: Optimizer) -> bool:
+        """Whether another optimizer's step, taken inside this one, moves weights that this update does not cover."""
+        return optimizer is not self.optimizer and set(self.parameters).isdisjoint(parameters_of(optimizer))
 
     def include(self, tensors: Sequence[Tensor]) -> slice:
         """Have the norms of other tensors read with the gradients. Returns their place in ``stats.other_norms``."""

@@ -189,7 +189,9 @@ class OptimizerHooks:
 
     @transparent
     def _optimizer_step(self, optimizer: Optimizer, original: Original, *args: Any, **kwargs: Any) -> Any:
-        if self._engine.update is not None or (update := self._engine.begin_update(optimizer, None)) is None:
+        running = self._engine.update
+        is_its_own = running is not None and running.optimizer is optimizer
+        if is_its_own or (update := self._engine.begin_update(optimizer, None)) is None:
             return original(*args, **kwargs)
         name = "closure" if "closure" in kwargs else None
         closure = kwargs[name] if name else args[0] if args else None

@@ -24,6 +24,7 @@ Numbers = npt.NDArray[np.int64]
 _IN_LIST = re.compile(r"((?:\[[^]]+\]|\.\w+)??)\[(\d+)\](.*)")
 _INSIDE_BATCH = re.compile(r"(\[[^]]+\]|\.\w+)\[(\d+)\](.*)")
 _MEMBERSHIP = re.compile(r"(\.batch|\['batch'\])$")
+_STORE = re.compile(r"\._(global_)?store$")
 _PLAIN = (dict, list, tuple, deque, UserDict, SimpleNamespace)
 _WHOLE = Draw("batch", "", None, None, False)
 
@@ -146,7 +147,7 @@ def _item_axes(arrays: Arrays, draw: Draw) -> dict[str, Axis]:
 
 def _graph_axes(part: object, arrays: Arrays, draw: Draw) -> Iterator[tuple[str, Axis]]:
     """By the bounds that a batch of PyTorch Geometric keeps, or else by a `batch` vector of each node's graph."""
-    graphs = [(path, value) for path, value in walk(part, draw.path) if not isinstance(value, ARRAYS)]
+    graphs = [(_STORE.sub("", path), value) for path, value in walk(part, draw.path) if not isinstance(value, ARRAYS)]
     bounds = dict(each for path, value in graphs for each in _bounds_in(namespace_of(value).get("_slice_dict"), path))
     for path, ends in bounds.items():
         if path in arrays and ends[-1] in (shape := arrays[path].shape):

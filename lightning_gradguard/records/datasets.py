@@ -89,10 +89,9 @@ def _looked_up(cls: type) -> Iterator[tuple[str, bool]]:
     except (OSError, TypeError, SyntaxError, ValueError, AttributeError):
         return
     nodes = list(ast.walk(function))
-    if any(isinstance(node, ast.Name) and node.id == index and isinstance(node.ctx, ast.Store) for node in nodes):
-        return
+    stores = [n.lineno for n in nodes if isinstance(n, ast.Name) and n.id == index and isinstance(n.ctx, ast.Store)]
     for node in nodes:
-        if isinstance(node, ast.Subscript):
+        if isinstance(node, ast.Subscript) and all(node.lineno < line for line in stores):  # not yet another index
             key = node.slice.elts[0] if isinstance(node.slice, ast.Tuple) and node.slice.elts else node.slice
             start, *names = ast.unparse(node.value).split(".")
             if start == owner and ast.unparse(key) == index and names and names[1:] in ([], ["iloc"]):

@@ -148,6 +148,10 @@ class Cuts(Observer):
                 escape.values = [*escape.values[-7:], *[call.result] * (type(call.result) is float)]
         elif call.name in ("__setitem__", "data=") and isinstance(subject, Tensor):
             self._derive(call.name, subject, flow, in_place=True)
+        elif call.name == "broadcast_tensors":  # each result has the values of one input only
+            for source, result in zip(tensors_in(call.args), call.result, strict=True):
+                if result is not source:
+                    self._derive(call.name, result, self._flow_of(source), in_place=False)
         elif call.name.startswith(_GATHERS):
             for result in tensors_in(subject):
                 self._derive(call.name, result, flow, in_place=True)

@@ -79,9 +79,9 @@ OUTPUTS = {
         lambda z: F.gumbel_softmax(z, hard=True)[:, 0] + 1,
     ),
     "normal": (
-        lambda z: Normal(z, z.exp()).sample(),
+        lambda z: Normal(z, 1).sample(),
         "`rsample()` of a continuous",
-        lambda z: Normal(z, z.exp()).rsample(),
+        lambda z: Normal(z, 1).rsample(),
     ),
     "categorical": (
         lambda z: Categorical(logits=z).sample().float(),

@@ -89,7 +89,7 @@ def test_guard_among_hyperparameters_loads_with_weights_only():
     guard = fit(Model(lambda model, batch: model.net(batch[0].log()).mean())).guard
     torch.save({"hyper_parameters": {"callbacks": [guard]}}, "saved.pt")
     (loaded,) = torch.load("saved.pt", weights_only=True)["hyper_parameters"]["callbacks"]
-    assert loaded.findings == guard.findings and fit(Model(), batches(spoil=1), loaded).error is not None
+    assert repr(loaded.findings) == repr(guard.findings) and fit(Model(), batches(spoil=1), loaded).error is not None
 
 
 def test_darts_is_told_of_every_class_in_a_pickled_guard(monkeypatch, tmp_path):
@@ -105,7 +105,8 @@ def test_darts_is_told_of_every_class_in_a_pickled_guard(monkeypatch, tmp_path):
 
     class Restricted(pickle.Unpickler):
         def find_class(self, module, name):
-            assert (found := super().find_class(module, name)) in allowed
+            found = super().find_class(module, name)
+            assert found in allowed
             return found
 
     Path("guard").write_bytes(pickle.dumps(fit(Model(lambda m, b: m.net(b[0].log()).mean())).guard))

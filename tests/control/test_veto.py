@@ -323,3 +323,24 @@ def test_optimizer_that_swallows_its_closures_errors_is_stopped_all_the_same(act
 
     outcome = fit(Model(optimizers=lambda m: Tolerant(m.parameters())), batches(spoil=3), GradGuard(action))
     assert is_finite(outcome.model) and isinstance(outcome.error, GradGuardError) == (action == "raise")
+
+
+@pytest.mark.parametrize("action", ["raise", "skip"])
+def test_optimizer_that_another_steps_inside_its_own_step(action):
+    def optimizers(model):
+        class Outer(torch.optim.SGD):
+            def step(self, closure=None):
+                super().step(closure)
+                inner.step()
+
+        inner = torch.optim.SGD(model.other.parameters(), lr=0.01)
+        return [Outer(model.net.parameters(), lr=0.01), inner]
+
+    def step(model, batch):
+        model.zero_grad()
+        model.manual_backward(mse(model, batch) + (model.other(batch[0]) * (model.index != 3)).abs().sqrt().mean())
+        model.optimizers()[0].step()
+
+    outcome = fit(Model(step, optimizers, manual=True, other=torch.nn.Linear(4, 1)), guard=GradGuard(action))
+    assert [(finding.kind, finding.optimizer) for finding in outcome.alarms] == [("nonfinite_backward", 1)]
+    assert is_finite(outcome.model) and (outcome.error is None) == (action == "skip")

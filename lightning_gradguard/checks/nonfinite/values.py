@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from torch import Tensor
 
-from lightning_gradguard.checks.nonfinite import value_search
+from lightning_gradguard.checks.nonfinite import state_search, value_search
 from lightning_gradguard.checks.nonfinite.state import StateCheck
 from lightning_gradguard.core.check import Alarm, Check
 from lightning_gradguard.core.follower import Follower
@@ -134,6 +134,10 @@ class ValueCheck(Check):
             finding = self._seen_live(update) or (None if all(reasons) else self._locate(update, scale, together))
         if poisons:
             return self._state.condemn_weights(poisons, during=update)
+        if finding is not None and finding.kind == "nonfinite_state" and (step := suspects[0]) is not None:
+            finding = (
+                replayer.search(finding.kind, state_search.with_earlier_writer, replayer, finding, step) or finding
+            )
         if finding is None and certain:
             finding = value_search.unlocated(
                 replayer, update.steps, replayer.failure or next(filter(None, reasons), None)

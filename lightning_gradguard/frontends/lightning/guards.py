@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -80,28 +79,8 @@ class Guard(Callback):
             TypeError: For an unknown option.
             ValueError: For a value that an option cannot take.
         """
-        valid = [name for name in inspect.signature(Guard).parameters if name != "unknown"]
-        options.reject_unknown(type(self).__name__, unknown, valid)
-        self._options = options.Options(
-            kinds=self._kinds,
-            action=options.parse_action(action),
-            report_dir=options.parse_directory("report_dir", report_dir),
-            ignore=options.parse_ignore(ignore),
-            save_repro=options.parse_flag("save_repro", save_repro),
-            repro_megabytes=options.parse_number("repro_megabytes", repro_megabytes, above=0),
-            audit=options.parse_flag("audit", audit),
-            spike_factor=options.parse_number("spike_factor", spike_factor, above=1),
-            time_limit=options.parse_number("time_limit", time_limit, above=0, at_most=86400),
-            skip_spikes=options.parse_flag("skip_spikes", skip_spikes),
-            hold_scheduler=options.parse_flag("hold_scheduler", hold_scheduler),
-            max_consecutive_skips=options.parse_count("max_consecutive_skips", max_consecutive_skips),
-            max_skip_share=options.parse_number("max_skip_share", max_skip_share, above=0, at_most=1),
-            log_statistics=options.parse_flag("log_statistics", log_statistics),
-            log_depth=options.parse_count("log_depth", log_depth, least=0),
-            replay=options.parse_flag("replay", replay),
-        )
-        if self._options.audit and not self._options.replay:
-            raise ValueError("audit=True replays steps, so it cannot go with replay=False.")
+        given = {name: value for name, value in locals().items() if name in options.PARSERS}
+        self._options = options.parse_options(type(self).__name__, self._kinds, given | unknown)
         self.findings: list[Finding] = []
         self._session: Session | None = None
         self._logs = False

@@ -6,9 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
-
-from lightning_gradguard.distributed.communicator import ChannelLost, Communicator
+from lightning_gradguard.distributed.connect import connect
 from lightning_gradguard.engine import Engine
 from lightning_gradguard.finding import Finding
 from lightning_gradguard.frontends.lightning.adapter import LightningAdapter
@@ -20,13 +18,11 @@ from lightning_gradguard.frontends.listeners import Listeners
 from lightning_gradguard.kinds import INTERNAL
 from lightning_gradguard.options import Options, Policy
 from lightning_gradguard.report.publisher import Publisher
-from lightning_gradguard.support.private import MissingName
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
 STATE_VERSION = 1
-_SLACK = 5.0  # seconds that a rank waits for its peers, beyond two diagnoses
 
 
 class Session:
@@ -41,18 +37,9 @@ class Session:
         record: Callable[[Finding], None],
         listeners: Listeners,
     ) -> None:
-        self._trainer, self._policy, lost = trainer, Policy(guards), None
+        self._trainer, self._policy = trainer, Policy(guards)
         log_dir = trainer.log_dir  # a broadcast, so every rank asks, and before anything that could fail on one
-        peers = Communicator(trainer.global_rank, trainer.world_size)
-        if trainer.world_size > 1 and torch.distributed.is_available() and torch.distributed.is_initialized():
-            from lightning_gradguard.distributed.gloo import GlooCommunicator
-
-            try:
-                gloo = GlooCommunicator(2 * max(guard.time_limit for guard in guards) + _SLACK)
-                peers = gloo
-                gloo.open()
-            except (ChannelLost, MissingName) as error:
-                lost = error
+        peers, lost = connect(self._policy, trainer.global_rank, trainer.world_size)
         self.publisher = Publisher(self._policy, f"{str(log_dir or Path.cwd()).rstrip('/')}/gradguard", record)
         self.publisher.after_save, self.publisher.after_show = self._save_repro, self._log
         self.adapter = LightningAdapter(trainer, module, coverage.unreplayable, listeners)
