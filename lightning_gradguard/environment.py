@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 import os
 from typing import Any
@@ -11,9 +10,7 @@ from lightning_gradguard.options import ACTIONS, not_one_of, parse_flag
 from lightning_gradguard.support import words
 
 _PREFIX = "GRADGUARD_"
-_VARIABLES = {
-    _PREFIX + field.name.upper(): field.name for field in dataclasses.fields(Options) if field.name != "kinds"
-}
+_VARIABLES = {_PREFIX + name.upper(): name for name in PARSERS}
 _LOG = logging.getLogger(__package__)  # not warnings, which a filter could turn into errors
 
 
