@@ -6,7 +6,7 @@ import logging
 import os
 from typing import Any
 
-from lightning_gradguard.options import ACTIONS, not_one_of, parse_flag
+from lightning_gradguard.options import ACTIONS, PARSERS, not_one_of, parse_flag
 from lightning_gradguard.support import words
 
 _PREFIX = "GRADGUARD_"
