@@ -39,6 +39,8 @@ _R = TypeVar("_R")
 
 _FIRST_INSPECTED = 3  # steps
 _INSPECT_AGAIN = 100, 1000  # at this step, and at every multiple of that
+_REVIEWED_TOGETHER = 16  # updates
+_CHECKUP_GAPS = 20, 1000  # steps: the least and the most
 _NOWHERE = Stack()
 _SNAPSHOT, _READING, _FOLLOWING = "its snapshot", "reading the gradients", "following a live step"
 
@@ -52,7 +54,7 @@ class Engine:
         self.supervisor = supervisor = self.responder.supervisor
         self.replayer = Replayer(adapter, policy, peers.gather_for, functools.partial(supervisor.note, "a diagnosis"))
         self.follower = Follower(adapter)
-        checks = make_checks(adapter, policy, peers, self.replayer, self.follower, self.responder.stop)
+        checks = make_checks(adapter, policy, peers, self.replayer, self.follower, self.responder)
         self.checks = Checks(checks, supervisor, self.responder.report)
         self.control = UpdateControl(adapter, policy, peers, self.checks, self.responder, self.replayer)
         self.update: PendingUpdate | None = None
@@ -60,7 +62,9 @@ class Engine:
         self.resumed_from: str | None = None
         self.observes_end_of_step = True  # False while a call of `end_step` would do nothing
         self._kept, self._attempt = self.replayer.kept, supervisor.attempt
-        self._steps = self._failures_logged = 0
+        self._steps = self._failures_logged = self._last_checkup = 0
+        self._next_checkup = 1
+        self.responder.in_view_of_history = self._in_view_of_history
         self._sizes: list[int] = []
         self._borrowed: dict[int, list[Tensor]] = {}
         self._unscaled: dict[int, GradScaler] = {}  # by the optimizer's id
@@ -88,7 +92,7 @@ class Engine:
             self._kept.recorder.is_comparing or self.follower.tracer is not None or not self.adapter.automatic
         )
         if not number and self.resumed_from and next(self.checks.ask(Check.state_is_sound), False):
-            self.responder.clean_checkpoint = self.resumed_from
+            self.responder.checkpoints[self.resumed_from] = step.moment.global_step
 
     def _snapshot(self, step: Step, arguments: tuple[Any, ...], due: bool) -> None:
         """The most needed part comes first, since a failure costs those after it."""
@@ -314,8 +318,32 @@ class Engine:
             self.control.end_batch()
         try:
             self.checks.notify(Check.end_batch)
+            if self._steps >= self._next_checkup:
+                self._checkup()
+            elif len(self.responder.history.unreviewed) >= _REVIEWED_TOGETHER:
+                self._review_history()
         finally:
             self.follower.end_batch()
+
+    @event
+    def end_fit(self) -> None:
+        """After the last step."""
+        if self._steps > self._last_checkup:
+            self._checkup()
+        self.checks.notify(Check.end_fit)
+
+    def _review_history(self) -> None:
+        self.checks.notify(Check.review_history, self.responder.history.take_unreviewed())
+
+    def _checkup(self) -> None:
+        least, most = _CHECKUP_GAPS
+        self._last_checkup = steps = self._steps
+        self._next_checkup = least if steps < least else steps + min(max(least, steps // 2), most)
+        self._review_history()
+        self.checks.notify(Check.checkup, steps)
+
+    def _in_view_of_history(self, finding: Finding) -> Finding:
+        return next(self.checks.ask(Check.in_view_of_history, finding), finding)
 
     @event
     def scan_state(self) -> bool | None:
@@ -344,6 +372,7 @@ class Engine:
     def close(self) -> None:
         self.responder.may_raise, self._last_error = False, None
         self.control.end_batch()
+        self.checks.notify(Check.close)
         self.follower.end_batch()
         self._kept.clear()
         if self.control.skips.total and self.peers.rank == 0:

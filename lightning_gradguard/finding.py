@@ -12,6 +12,7 @@ from lightning_gradguard.kinds import VALUE_KINDS, Severity
 SCHEMA = 1
 POISONED = "poisoned: do not resume from these weights"  # as a finding's `weights`
 
+FIRST_SIGN = "first sign"  # in a finding's `evidence`: the `global_step` at which the trouble began, and a `text`
 Certainty = Literal["observed", "reproduced", "unlocated"]
 
 
@@ -104,7 +105,9 @@ def cause_key(finding: Finding) -> tuple[object, ...]:
     """What two findings share when they have one cause."""
     if finding.origin is not None and finding.origin.line is not None:
         return finding.kind, finding.severity, finding.origin.file, finding.origin.line
-    subject = finding.evidence.get("field") or finding.evidence.get("check")
+    if finding.kind == "gradient_spike":  # its check picks those that are worth a report
+        return finding.kind, finding.optimizer, finding.global_step
+    subject = finding.evidence.get("field") or finding.evidence.get("check") or finding.evidence.get("subject")
     # With no line, which gradients a NaN reached varies from batch to batch and says nothing about its cause.
-    reached = finding.kind in (*VALUE_KINDS, "gradient_spike")
+    reached = finding.kind in VALUE_KINDS
     return finding.kind, finding.severity, finding.optimizer, subject, () if reached else finding.parameters

@@ -34,6 +34,17 @@ KINDS = {
     "optimizer_without_gradients": Kind("scaler", "error", "no"),
     "scaler_misuse": Kind("scaler", "error", "no"),
     "scale_collapse": Kind("scaler", "error", "no"),
+    "divergence": Kind("nonfinite", "error", "no"),
+    "nonfinite_validation": Kind("nonfinite", "warning", "no"),
+    "zero_gradient": Kind("autograd", "warning", "no"),
+    "stalled_update": Kind("autograd", "warning", "no"),
+    "stale_gradient": Kind("autograd", "warning", "no"),
+    "graph_leak": Kind("autograd", "warning", "no"),
+    "eval_mode_training": Kind("autograd", "warning", "no"),
+    "inference_tensor": Kind("autograd", "error", "no"),
+    "reduction_conflict": Kind("autograd", "error", "no"),
+    "replica_drift": Kind("autograd", "warning", "no"),
+    "rank_desync": Kind("autograd", "error", "no"),
     INTERNAL: Kind("guard", "warning", "no"),
 }
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NoReturn
-
 from lightning_gradguard.checks.data.invalid_input import InvalidInputCheck
 from lightning_gradguard.checks.graph.idle_optimizer import IdleOptimizerCheck
+from lightning_gradguard.checks.graph.inference import InferenceTensorCheck
 from lightning_gradguard.checks.graph.leaf_writes import LeafWriteCheck
+from lightning_gradguard.checks.graph.leak import GraphLeakCheck
 from lightning_gradguard.checks.graph.loud_cut import LoudCutCheck
 from lightning_gradguard.checks.graph.missing_grads import MissingGradCheck
 from lightning_gradguard.checks.graph.saved_tensors import SavedTensorCheck
@@ -15,20 +14,28 @@ from lightning_gradguard.checks.nonfinite.metrics import MetricRollback
 from lightning_gradguard.checks.nonfinite.raised import RaisedByValueCheck
 from lightning_gradguard.checks.nonfinite.state import StateCheck
 from lightning_gradguard.checks.nonfinite.unguarded import UnguardedUpdateCheck
+from lightning_gradguard.checks.nonfinite.validation import ValidationCheck
 from lightning_gradguard.checks.nonfinite.values import ValueCheck
+from lightning_gradguard.checks.progress.divergence import DivergenceCheck
+from lightning_gradguard.checks.progress.eval_mode import EvalModeCheck
 from lightning_gradguard.checks.progress.spike import SpikeCheck
+from lightning_gradguard.checks.progress.stale import StaleGradientCheck
+from lightning_gradguard.checks.progress.stalled import StalledUpdateCheck
 from lightning_gradguard.checks.progress.statistics import StatisticsCheck
 from lightning_gradguard.checks.progress.unoptimized import UnoptimizedParamCheck
+from lightning_gradguard.checks.progress.zero_gradient import ZeroGradientCheck
 from lightning_gradguard.checks.ranks.comm_hooks import CommHookCheck
+from lightning_gradguard.checks.ranks.reduction_conflict import ReductionConflictCheck
 from lightning_gradguard.checks.ranks.unused import DDPUnusedParamCheck
 from lightning_gradguard.checks.scaler.collapse import CollapseCheck
 from lightning_gradguard.checks.scaler.misuse import GradScalerCheck
 from lightning_gradguard.core.adapter import Adapter
 from lightning_gradguard.core.check import Check
 from lightning_gradguard.core.follower import Follower
+from lightning_gradguard.core.responder import Responder
 from lightning_gradguard.distributed.communicator import Communicator
-from lightning_gradguard.finding import Finding
 from lightning_gradguard.kinds import VALUE_KINDS
+from lightning_gradguard.monitor.digests import Digests
 from lightning_gradguard.options import Policy
 from lightning_gradguard.replay.replayer import Replayer
 
@@ -39,15 +46,21 @@ def make_checks(
     peers: Communicator,
     replayer: Replayer,
     follower: Follower,
-    stop: Callable[[Finding], NoReturn],
+    responder: Responder,
 ) -> list[Check]:
     """Where several could explain an alarm or an error, the first does."""
     state, cuts = StateCheck(policy, replayer), MissingGradCheck(policy, replayer, follower)
-    values = ValueCheck(policy, peers, replayer, follower, state, stop)
+    values = ValueCheck(policy, peers, replayer, follower, state, responder.stop)
+    divergence, digests = DivergenceCheck(policy, replayer, responder.history), Digests(adapter.module_index)
+    is_whole = not adapter.sharded  # a shard may be empty, or hold a part that is idle
     wants_values = policy.wants(*VALUE_KINDS, "nonfinite_state")
     depths = [guard.log_depth for guard in policy.guards if guard.log_statistics]
+    if not policy.wants("eval_mode_training"):
+        adapter.mode_switches.remove()
     checks: list[tuple[Check, bool]] = [
         (SavedTensorCheck(policy, replayer), policy.wants("inplace_conflict", "graph_freed")),
+        (InferenceTensorCheck(replayer), policy.wants("inference_tensor")),
+        (ReductionConflictCheck(replayer), policy.wants("reduction_conflict")),
         (LeafWriteCheck(replayer), policy.wants("inplace_conflict")),
         (RaisedByValueCheck(policy, replayer, state, lost_graph=True), wants_values),
         (LoudCutCheck(replayer), policy.wants("graph_cut")),
@@ -59,7 +72,17 @@ def make_checks(
         (InvalidInputCheck(replayer), policy.wants("invalid_input")),
         (MetricRollback(adapter, replayer.kept), any(guard.action == "skip" for guard in policy.guards)),
         (UnguardedUpdateCheck(adapter, state), policy.wants("nonfinite_state")),
-        (SpikeCheck(policy, replayer), policy.wants("gradient_spike")),
+        (SpikeCheck(policy, replayer, divergence), policy.wants("gradient_spike")),
+        (divergence, wants_values or policy.wants("divergence", "gradient_spike")),
+        (ValidationCheck(policy, peers, replayer), policy.wants("nonfinite_validation")),
+        (
+            StaleGradientCheck(replayer, follower),
+            adapter.handles_gradients and is_whole and policy.wants("stale_gradient"),
+        ),
+        (ZeroGradientCheck(policy, replayer, follower), is_whole and policy.wants("zero_gradient")),
+        (StalledUpdateCheck(policy, replayer, follower, digests), is_whole and policy.wants("stalled_update")),
+        (GraphLeakCheck(replayer), policy.wants("graph_leak")),
+        (EvalModeCheck(adapter, replayer, follower), policy.wants("eval_mode_training")),
         (cuts, policy.wants("graph_cut")),
         (IdleOptimizerCheck(replayer, follower, cuts), policy.wants("optimizer_without_gradients")),
         (UnoptimizedParamCheck(adapter, policy, replayer.locator), policy.wants("unoptimized_parameters")),

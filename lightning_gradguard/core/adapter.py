@@ -10,6 +10,7 @@ from torchmetrics import Metric
 from lightning_gradguard.monitor.draws import Draw
 from lightning_gradguard.replay.replayable import Replayable
 from lightning_gradguard.support.patches import Patches
+from lightning_gradguard.trace.modes import ModeSwitches
 
 
 class Adapter(Replayable, Protocol):
@@ -19,6 +20,9 @@ class Adapter(Replayable, Protocol):
     user_steps: bool  # the user's own code calls the optimizers
     edits_scaled_gradients: bool  # it can get between backward and the scaler
     edits_before_step: bool  # it runs between the first read of the gradients and the update
+
+    handles_gradients: bool  # it clears them, or can
+    mode_switches: ModeSwitches
 
     def draws(self) -> Sequence[Draw]:
         """What each loader drew for the running batch."""

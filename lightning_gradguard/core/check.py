@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from lightning_gradguard.core.evaluation import Evaluation
 from lightning_gradguard.core.symptoms import Symptoms
 from lightning_gradguard.core.update import PendingUpdate
 from lightning_gradguard.finding import Finding
-from lightning_gradguard.monitor.history import Event
+from lightning_gradguard.monitor.history import Entry, Event
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.trace.stack import Stack
 
@@ -30,6 +31,8 @@ class Alarm:
     signature: Hashable = None  # alarms that share one are not explained every time
     fingerprint: Callable[[], float] | None = None  # tells causes apart further, by a look into the batch
     mark: Event = "fault"
+    # Whether the check keeps back a finding on an update that goes ahead, to report it later or never.
+    withholds: Callable[[Finding], bool] = lambda finding: False
     # For the list of skipped batches: a finding for each of this rank's that is to blame. It is given the job's
     # finding, and whether that is about this very update.
     itemize: Callable[[Finding, bool], list[Finding]] | None = None
@@ -91,6 +94,17 @@ class Check:
 
     def end_batch(self) -> Findings: ...
 
+    def review_history(self, entries: Sequence[Entry]) -> Findings:
+        """The updates since the last call, which comes every few of them."""
+
+    def checkup(self, batches: int) -> Findings:
+        """After this many batches, at growing intervals and after the last: the time to look at the state."""
+
+    def after_validation(self, evaluation: Evaluation) -> Findings: ...
+
+    def in_view_of_history(self, finding: Finding) -> Finding | None:
+        """Any check's finding, with what led up to it."""
+
     def scan_state(self) -> Findings:
         """The state is about to be saved, or trusted again."""
 
@@ -113,6 +127,9 @@ class Check:
         """Its entries of the callback's state, in plain types."""
 
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    def close(self) -> Findings:
+        """The fit is over, in whichever way. Take off any hook, and give up what was kept back."""
 
     def reset(self) -> None:
         """One of its events has raised: drop what that may have left half done."""

@@ -13,7 +13,7 @@ from lightning_gradguard.core.check import Alarm, Check
 from lightning_gradguard.core.decide import Situation, Verdict, decide
 from lightning_gradguard.core.dispatch import Checks
 from lightning_gradguard.core.explanations import Explanations
-from lightning_gradguard.core.responder import Responder
+from lightning_gradguard.core.responder import Responder, qualified
 from lightning_gradguard.core.skips import Skips
 from lightning_gradguard.core.symptoms import Symptoms, assess, assess_plainly
 from lightning_gradguard.core.update import PendingUpdate
@@ -139,9 +139,11 @@ class UpdateControl:
     def _record(self, update: PendingUpdate, total: Symptoms, event: Event | None) -> Entry | None:
         if (stats := update.stats) is None or not update.steps:
             return None
-        loss, step = total.loss_value / total.ranks if stats.losses else None, update.steps[-1].moment.global_step
-        entry = Entry(step, update.index, loss, total.norm, stats.scale, event, stats.parameters, stats.norms)
+        loss, (epoch, _, step) = total.loss_value / total.ranks if stats.losses else None, update.steps[-1].moment
+        numbers = stats.parameters, stats.norms, stats.learning_rates
+        entry = Entry(step, epoch, update.index, loss, total.norm, stats.scale, event, *numbers)
         self._responder.history.entries.append(entry)
+        self._responder.history.unreviewed.append(entry)
         return entry
 
     def _respond(self, update: PendingUpdate, total: Symptoms, alarm: Alarm, occasion: int) -> bool:
@@ -161,7 +163,7 @@ class UpdateControl:
         undo = verdict.action != "apply" or (options.action != "warn" and update.overflowed)
         phrases = list(itertools.chain(*self._checks.ask(Check.settle, update, total, finding, undo)))
         finding = self._attempt("describing the state", self._described, finding, update, verdict, phrases) or finding
-        if fresh:
+        if fresh and not (verdict.action == "apply" and alarm.withholds(finding)):
             self._responder.conclude(finding, final=verdict.action == "stop")
         self._let_ranks_settle(fresh)
         if verdict.action == "stop" and not verdict.is_clean:
@@ -216,7 +218,7 @@ class UpdateControl:
         if finding.weights == POISONED:
             return finding
         sound = next(self._checks.ask(Check.state_is_sound), False)
-        return dataclasses.replace(finding, weights=_consequence(finding, update, verdict, sound, phrases))
+        return qualified(dataclasses.replace(finding, weights=_consequence(finding, update, verdict, sound, phrases)))
 
     def _let_ranks_settle(self, needed: bool) -> None:
         if needed:

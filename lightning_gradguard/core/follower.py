@@ -3,17 +3,35 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lightning_gradguard.core.adapter import Adapter
 from lightning_gradguard.replay.reachable import reachable
 from lightning_gradguard.support import torch_private
+from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.trace.observer import FunctionCall
 from lightning_gradguard.trace.tracer import Tracer
 
 _FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+
+
+# It is given the roots of a backward pass, and may return a function to be called after it.
+BackwardListener = Callable[[Sequence[Any]], Callable[[], None] | None]
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _quietly(actions: Sequence[Callable[[], Any]]) -> list[Any]:
+    """A listener that fails has seen nothing, which never counts as evidence."""
+    results = []
+    for action in actions:
+        with contextlib.suppress(Exception), torch_private.without_modes():
+            results.append(action())
+    return results
 
 
 class Follower:
@@ -25,6 +43,8 @@ class Follower:
         self.batch: object = None  # the live one
         self.through_backward = False
         self._ops = self._functions = self._following = False
+        self._on_backward: list[BackwardListener] = []
+        self._patches = Patches()
 
     @property
     def has_followed(self) -> bool:
@@ -35,9 +55,12 @@ class Follower:
         """A mode forces a second compilation, and changes attention's output by ending its fast path."""
         modules = [module for _, module in self._adapter.module_index.modules]
         fast = any(isinstance(module, _FAST_PATHS) and not module.training for module in modules)
-        if fast or self._adapter.compiled or torch_private.anything_compiled():
-            return False
-        return not reachable(self._adapter.stateful(), self._adapter.module_index.ownership).has_compiled
+        return not (fast or self.meets_compiled_code())
+
+    def meets_compiled_code(self) -> bool:
+        if self._adapter.compiled or torch_private.anything_compiled():
+            return True
+        return reachable(self._adapter.stateful(), self._adapter.module_index.ownership).has_compiled
 
     def request(self, *, ops: bool = False, through_backward: bool = False) -> Tracer | None:
         """Follow this batch op by op, or else call by call. None if that could change it."""
@@ -49,6 +72,27 @@ class Follower:
             self._ops, self._functions = self._ops or ops, self._functions or not ops
             self.through_backward |= ops or through_backward
         return self.tracer
+
+    def watch_backward(self, listener: BackwardListener) -> None:
+        """Tell it of each backward pass of this batch. That needs no mode, so it suits compiled code too."""
+        if not self._on_backward:
+            entry = getattr(torch.autograd, torch_private.ENGINE_ENTRY, None) or torch_private.engine_entry()
+            self._patches.set_for_thread(torch.autograd, torch_private.ENGINE_ENTRY, partial(self._backward, entry))
+        self._on_backward.append(listener)
+
+    @torch_private.transparent
+    def _backward(self, entry: Callable[..., Any], roots: Sequence[Any], *args: Any, **flags: Any) -> Any:
+        listeners = self._on_backward
+        if not flags.get("accumulate_grad"):
+            return entry(roots, *args, **flags)
+        self._on_backward = []  # a reentrant checkpoint's passes are part of this one
+        try:
+            endings = _quietly([partial(listener, roots) for listener in listeners])
+            result = entry(roots, *args, **flags)
+            _quietly([ending for ending in endings if ending is not None])
+            return result
+        finally:
+            self._on_backward = listeners
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -74,5 +118,8 @@ class Follower:
             self.announce("on_loss", loss)
 
     def end_batch(self) -> None:
+        if self._on_backward:
+            self._on_backward = []
+            self._patches.undo()
         self.tracer = self.batch = None
         self.through_backward = self._ops = self._functions = False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 import socket
 import sys
 from collections.abc import Callable
@@ -12,12 +13,20 @@ import torch
 
 from lightning_gradguard.core.supervisor import Supervisor
 from lightning_gradguard.distributed.communicator import Communicator
-from lightning_gradguard.finding import Finding, GradGuardError, with_evidence
+from lightning_gradguard.finding import FIRST_SIGN, Finding, GradGuardError, with_evidence
 from lightning_gradguard.kinds import INTERNAL
 from lightning_gradguard.monitor.history import History
 from lightning_gradguard.options import Policy
 from lightning_gradguard.replay.replayable import Moment
 from lightning_gradguard.report.publisher import Publisher
+
+
+def qualified(finding: Finding) -> Finding:
+    """Weights that have been running away may be finite, but they are not intact."""
+    if (sign := finding.evidence.get(FIRST_SIGN)) is None:
+        return finding
+    harmed = f"weights are finite, but not to be trusted since step {sign['global_step']}"
+    return dataclasses.replace(finding, weights=re.sub("weights are (intact|finite)(?=:)", harmed, finding.weights))
 
 
 class Responder:
@@ -35,7 +44,8 @@ class Responder:
         self._policy, self._peers, self._publisher, self._now = policy, peers, publisher, now
         self.history = history
         self.supervisor = Supervisor(device, self.report)
-        self.clean_checkpoint: str | None = None  # the last one whose weights were scanned and sound
+        self.checkpoints: dict[str, int] = {}  # those whose weights were scanned and finite, with their global steps
+        self.in_view_of_history: Callable[[Finding], Finding] = lambda finding: finding
         self.may_raise = True
         self.end_fit: Callable[[], None] = lambda: None  # cleanly, and with no further update
 
@@ -100,11 +110,17 @@ class Responder:
         """With where and when it happened, what led up to it, and where to resume from."""
         finding = self._now().stamp(finding) if finding.global_step is None else finding
         peers = self._peers
+        if finding.host:  # the ranks have agreed on it already
+            return finding
         finding = dataclasses.replace(finding, rank=peers.rank, world_size=peers.world_size, host=socket.gethostname())
         if finding.kind == INTERNAL:
             return finding
-        if self.clean_checkpoint is not None and finding.severity == "error":
-            finding = with_evidence(finding, checkpoint=f"the last one known to be clean is {self.clean_checkpoint}")
+        finding = qualified(self.in_view_of_history(finding))
+        began = finding.evidence.get(FIRST_SIGN, {}).get("global_step")
+        earlier = [path for path, step in self.checkpoints.items() if began is None or step <= began]
+        if earlier and (finding.severity == "error" or began is not None):
+            which = "whose weights were found finite" if began is None else "from before that"
+            finding = with_evidence(finding, checkpoint=f"the last one {which} is {earlier[-1]}")
         history = self.supervisor.attempt("recalling the last steps", self.history.as_evidence)
         return with_evidence(finding, **(history or {}))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from lightning_gradguard.monitor.draws import DrawLog
 from lightning_gradguard.support.patches import Patches
+from lightning_gradguard.trace.modes import ModeSwitches
 from lightning_gradguard.trace.replacements import Replacements
 
 
@@ -11,12 +12,12 @@ class Listeners:
     """They only take notes. ``failure`` is why one of them could not be installed."""
 
     def __init__(self) -> None:
-        self.draws, self.replacements = DrawLog(), Replacements()
+        self.draws, self.replacements, self.mode_switches = DrawLog(), Replacements(), ModeSwitches()
         self.failure: Exception | None = None
         self._patches = Patches()
 
     def install(self) -> None:
-        for listener in (self.draws, self.replacements):
+        for listener in (self.draws, self.replacements, self.mode_switches):
             try:
                 listener.install(self._patches)
             except Exception as error:

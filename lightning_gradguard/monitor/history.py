@@ -24,6 +24,7 @@ class Entry:
     """One optimizer step."""
 
     global_step: int
+    epoch: int
     optimizer: int
     loss: float | None
     norm: float
@@ -31,14 +32,24 @@ class Entry:
     event: Event | None
     parameters: Sequence[Tensor]
     norms: Sequence[float]
+    rates: Sequence[float]
+
+    @property
+    def was_applied(self) -> bool:
+        return self.event not in ("skipped", "overflow") and math.isfinite(self.norm)
 
 
 class History:
-    """What led up to a finding, for its plots."""
+    """What led up to a finding, for its plots; and what the checks review, several steps at a time."""
 
     def __init__(self, module_index: ModuleIndex) -> None:
         self._module_index = module_index
         self.entries: deque[Entry] = deque(maxlen=_LENGTH)
+        self.unreviewed: list[Entry] = []
+
+    def take_unreviewed(self) -> list[Entry]:
+        entries, self.unreviewed = self.unreviewed, []
+        return entries
 
     def as_evidence(self) -> dict[str, Any]:
         if not self.entries:

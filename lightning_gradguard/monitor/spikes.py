@@ -49,9 +49,24 @@ class Baseline:
         self._streak = 0
         if norm > 0:
             self._recent.append(norm)
-            if len(self._recent) > _LAG and self._recent[-_LAG - 1] > self._highest:
+            if len(self._recent) == _LEAST_HISTORY:
+                self._drop_early_outlier(factor)
+            elif len(self._recent) > _LEAST_HISTORY and self._recent[-_LAG - 1] > self._highest:
                 self._highest = self._recent[-_LAG - 1]
         return None
+
+    def _drop_early_outlier(self, factor: float) -> None:
+        """One burst that came before there was a range to judge it by must not count as part of that range."""
+        norms, median = list(self._recent), statistics.median(self._recent)
+        start = end = norms.index(max(norms))
+        while end < len(norms) and norms[end] > factor * _PEAK_SHARE * median / 2:
+            end += 1
+        others = norms[:start] + norms[end:]
+        is_descent = start == 0 and end > 1  # the first steps of many runs
+        if others and not is_descent and norms[start] > factor * max(median, _PEAK_SHARE * max(others)):
+            norms[start:end] = [median] * (end - start)
+            self._recent = deque(norms, self._recent.maxlen)
+        self._highest = max(self._highest, *norms[:-_LAG])
 
     def state_dict(self) -> dict[str, Any]:
         return {"recent": list(self._recent), "highest": self._highest, "members": self._members}

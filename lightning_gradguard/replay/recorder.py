@@ -92,6 +92,20 @@ class Recorder:
             objects, size = self._inspection[0], sum(holder.size for holder in self._inspection[0].holders())
         step.state = State(objects, buffers, slots, copies, copies.size + size + self._replaced_size)
 
+    def keep_all_state(self, step: Step) -> None:
+        """For code that no inspection has compared. Of tensors it copies the small ones that are not in a list."""
+        found = self.survey()
+        tensors = [
+            tensor
+            for path, tensor in found.tensors.values()
+            if "[" not in path and not isinstance(tensor, nn.Parameter) and values_of(tensor) is tensor
+            if tensor.numel() <= _SMALL_BUFFER
+        ]
+        slots, device = self._host.module_index.buffer_slots, device_rng_state(self._host.device)
+        buffers = [registry.get(key) for _, registry, key in slots]
+        step.state = State(ObjectSnapshot(found.holders), buffers, slots, TensorCopies(tensors), 0)
+        step.context = Context(torch.default_generator.get_state(), ObjectSnapshot(()), device, (), False)
+
     def keep_arguments(self, step: Step, arguments: tuple[Any, ...]) -> None:
         # A large field is copied only while steps may be writing to their batch.
         largest = SMALL_FIELD if self._writes_to_batch is False else self._room

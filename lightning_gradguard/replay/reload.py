@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -40,26 +41,58 @@ class Reloaded(NamedTuple):
 
 def reload(draw: Draw, ownership: Ownership, seconds: float) -> Reloaded | None:
     """In a worker if the loader has workers, and else here, with generators and state put back. None if it fails."""
-    loader, indices, made = draw.loader, list(draw.indices), list[Any]()
-    options: dict[str, Any] = {"generator": torch.Generator(), "worker_init_fn": loader.worker_init_fn}
-    if loader.num_workers:
-        options |= {"num_workers": 1, "timeout": seconds, "multiprocessing_context": loader.multiprocessing_context}
+    loader, indices = draw.loader, list(draw.indices)
     if loader.batch_sampler is not None:
-        options |= {"batch_sampler": [indices], "collate_fn": partial(_collate_apart, loader.collate_fn)}
+        options: dict[str, Any] = {"batch_sampler": [indices], "collate_fn": partial(_collate_apart, loader.collate_fn)}
     else:  # the dataset takes a list of indices
         groups = [indices, *([index] for index in indices)]
-        options |= {"sampler": groups, "batch_size": None, "collate_fn": partial(_collate_one, loader.collate_fn)}
-    try:
-        with signals.held(), _restoring(loader, ownership):
-            Deadline(seconds).run(lambda: made.extend(DataLoader(loader.dataset, **options)))
-        whole, *singles = (batch for parcel in made for batch in pickle.loads(parcel))
-    except (Exception, Expired):
+        options = {"sampler": groups, "batch_size": None, "collate_fn": partial(_collate_one, loader.collate_fn)}
+    if not (made := _drain(partial(_like, loader, seconds, options), loader, ownership, seconds)):
         return None
+    whole, *singles = (batch for parcel in made for batch in pickle.loads(parcel))
     records = [tensor_fields(single, draw.path) for single in singles]
     dims = dict(_batch_dims(dict(arrays_in(whole, draw.path)), records))
     layout, fields = BatchLayout(whole, [draw._replace(may_be_edited=True)], dims), tensor_fields(whole, draw.path)
     in_order = all(overlap(fields_of_row(fields, layout, draw, row), record) for row, record in enumerate(records))
     return Reloaded(records, dims, in_order)
+
+
+def load_batch(draw: Draw, position: int, ownership: Ownership, seconds: float) -> Any:
+    """One batch again: by its indices, or else by going through its loader up to its position. None if that fails."""
+    loader = draw.loader
+    if draw.indices is None:
+        is_reusable = isinstance(loader, DataLoader | list) and not getattr(loader, "persistent_workers", False)
+        source: Callable[[], Iterable[Any]] = partial(
+            itertools.islice, loader if is_reusable else (), position, position + 1
+        )
+    else:
+        options: dict[str, Any] = (
+            {"batch_sampler": [draw.indices]}
+            if loader.batch_sampler
+            else {"sampler": [draw.indices], "batch_size": None}
+        )
+        source = partial(_like, loader, seconds, options | {"collate_fn": loader.collate_fn})
+    return next(iter(_drain(source, loader, ownership, seconds)), None)
+
+
+def _like(loader: Any, seconds: float, options: dict[str, Any]) -> Iterable[Any]:
+    if loader.num_workers:
+        options = options | {
+            "num_workers": 1,
+            "timeout": seconds,
+            "multiprocessing_context": loader.multiprocessing_context,
+        }
+    return DataLoader(loader.dataset, generator=torch.Generator(), worker_init_fn=loader.worker_init_fn, **options)
+
+
+def _drain(source: Callable[[], Iterable[Any]], loader: Any, ownership: Ownership, seconds: float) -> list[Any]:
+    made: list[Any] = []
+    try:
+        with signals.held(), _restoring(loader, ownership):
+            Deadline(seconds).run(lambda: made.extend(source()))
+    except (Exception, Expired):
+        return []
+    return made
 
 
 def fields_of_row(fields: Mapping[str, Tensor], layout: BatchLayout, draw: Draw, row: int) -> Fields:
@@ -117,7 +150,7 @@ def _copy(item: Any) -> Any:
 
 @contextlib.contextmanager
 def _restoring(loader: Any, ownership: Ownership) -> Iterator[None]:
-    roots, datasets = [loader.collate_fn], [loader.dataset]
+    roots, datasets = [getattr(loader, "collate_fn", None)], [getattr(loader, "dataset", None)]
     for dataset in datasets:
         held = list(dict.values(namespace_of(dataset)))
         roots += [dataset, *held]

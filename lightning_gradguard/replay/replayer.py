@@ -19,7 +19,8 @@ from lightning_gradguard.replay.step import Step
 from lightning_gradguard.replay.step_buffer import StepBuffer
 from lightning_gradguard.support import signals, words
 from lightning_gradguard.trace.assignments import Assignments
-from lightning_gradguard.trace.stack import Locator
+from lightning_gradguard.trace.program import Program
+from lightning_gradguard.trace.stack import Locator, Stack
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -84,6 +85,12 @@ class Replayer:
             seconds = min(guard.time_limit for guard in self._policy.guards) / 4
             known[draw.path] = reload(draw, self.module_index.ownership, seconds)
         return known[draw.path]
+
+    def program(self, *stacks: Stack | None) -> Program:
+        """The user's functions: those of the modules and callbacks, and those on these stacks."""
+        owners = [*(module for _, module in self.module_index.modules), *self.host.stateful().values()]
+        codes = [frame.code for stack in stacks if stack is not None for frame in stack.frames]
+        return Program(owners, self.module_index.ownership, codes)
 
     def assignments(self) -> Assignments:
         """What the user's modules and callbacks write to while they train."""

@@ -83,6 +83,7 @@ class Stage:
         if step.arguments is None or step.context is None:
             raise ReplayFailed("the step's batch was not kept")
         self.arguments = step.arguments.copy(self._budget.diagnosis // 8)
+        self._replay = step.run or self._host.replay_step
         self.clock, self._grad_enabled = step.moment, step.context.grad_enabled
 
     @cached_property
@@ -107,7 +108,7 @@ class Stage:
         if step is not None:
             self._take(step)
         return self._perform(
-            partial(self._host.replay_step, self.arguments, self.stand_ins, hooks=hooks, plain=self._widened), hooks
+            partial(self._replay, self.arguments, self.stand_ins, hooks=hooks, plain=self._widened), hooks
         )
 
     def run_hooks_between_batches(self) -> Exception | None:

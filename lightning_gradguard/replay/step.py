@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
@@ -150,6 +150,7 @@ class Step:
     state: State | None = None
     context: Context | None = None
     draws: Sequence[Draw] = ()
+    run: Callable[..., None] | None = None  # in the place of `Replayable.replay_step`, if it is no training step
     failure: Finding | None = None  # why it raised, if it was skipped for that
     evicted: bool = False  # its batch was given up to stay within the budget
     unread_losses: list[Tensor] = field(default_factory=list)

@@ -49,7 +49,7 @@ def location(span: Span) -> str:
 def facts(finding: Finding) -> Iterator[tuple[str, str]]:
     for name, value in finding.evidence.items():
         text = value.get("text") if isinstance(value, dict) else value
-        if isinstance(text, str) and name not in ("check", "reason", "field", "rows_are"):
+        if isinstance(text, str) and name not in ("check", "reason", "field", "rows_are", "subject"):
             yield name, text
     origin = finding.origin
     if finding.samples and not finding.records and (origin is None or words.rows(finding.samples) not in origin.label):

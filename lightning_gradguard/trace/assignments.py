@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from types import CodeType
 
 from lightning_gradguard.support.ownership import Ownership
+from lightning_gradguard.trace.program import BUILDERS
 
-_BUILDERS = ("__init__", "__post_init__", "setup", "configure_model", "configure_optimizers")
 _MUTATORS = {"append", "appendleft", "extend", "insert", "add", "update", "pop", "popleft", "clear", "setdefault"}
 
 
@@ -22,6 +22,7 @@ class Assignments:
         self.assigned: set[str] = set()
         self.mutated: set[str] = set()  # on a line that changes a container
         self.used: set[str] = set()
+        self.counters: set[str] = set()  # assigned on a line that adds to them or scales them
         self.changing: set[str] = set()  # all of the above that are written to, and variables outside the function
         # The names in each function that spells out NaN, or infinity.
         self.beside: dict[str, set[str]] = {"nan": set(), "inf": set()}
@@ -29,7 +30,7 @@ class Assignments:
         for cls in {base for owner in owners for base in type(owner).__mro__ if ownership.owns_type(base)}:
             for name, member in vars(cls).items():
                 function = member.fset if isinstance(member, property) else getattr(member, "__func__", member)
-                if name not in _BUILDERS and inspect.isfunction(function):
+                if name not in BUILDERS and inspect.isfunction(function):
                     self._read(getattr(inspect.unwrap(function), "__code__", function.__code__))
         self.changing |= self.assigned | (self.mutated - {"self"})
 
@@ -44,6 +45,8 @@ class Assignments:
             self.assigned.update(
                 names if "setattr" in names else (op.argval for op in line if op.opname == "STORE_ATTR")
             )
+            stored = {op.argval for op in line if op.opname == "STORE_ATTR"}
+            self.counters.update(op.argval for op in line if op.opname == "LOAD_ATTR" and op.argval in stored)
             if names & _MUTATORS or any(op.opname in ("STORE_SUBSCR", "STORE_SLICE") for op in line):
                 self.mutated |= names
             # With no argument it is nearly always called on an activation, and not to unfreeze a layer.

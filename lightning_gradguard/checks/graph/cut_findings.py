@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import glob
-import itertools
 import os
 from collections.abc import Sequence
 
-from lightning_gradguard.finding import Certainty, Finding, Span
+from lightning_gradguard.checks.wording import with_ignore_note
+from lightning_gradguard.finding import Certainty, Finding, Span, with_notes
 from lightning_gradguard.support import words
 from lightning_gradguard.support.ownership import in_package
 from lightning_gradguard.trace import syntax
@@ -112,20 +111,8 @@ def as_raised(finding: Finding) -> Finding:
 
 
 def as_silent(finding: Finding, steps: int) -> Finding:
-    entries = ", ".join(f'"{entry}"' for entry in ignore_entries("graph_cut", finding.parameters))
-    notes = (f"they have had no gradient for {words.counted(steps, 'step')}", f"if this is meant: `ignore=[{entries}]`")
-    return dataclasses.replace(finding, severity="warning", notes=(*finding.notes, *notes))
-
-
-def ignore_entries(kind: str, names: Sequence[str]) -> list[str]:
-    """One entry for each top-level module, as narrow as covers its names."""
-    entries = []
-    for top in dict.fromkeys(name.split(".")[0] for name in names):
-        paths = [name.split(".") for name in names if name.split(".")[0] == top]
-        shared = itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
-        prefix = glob.escape(".".join(parts[0] for parts in shared))
-        entries.append(f"{kind}:{prefix}" if len(paths) == 1 else f"{kind}:{prefix}.*")
-    return entries
+    finding = with_notes(finding, f"they have had no gradient for {words.counted(steps, 'step')}")
+    return dataclasses.replace(with_ignore_note(finding), severity="warning")
 
 
 def without_cut(why: str, help: str, origin: Span | None = None, *, known: bool = True) -> Finding:

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor, nn
 
-from lightning_gradguard.checks.graph.cut_findings import ignore_entries
 from lightning_gradguard.checks.graph.missing_grads import LASTING
+from lightning_gradguard.checks.wording import with_ignore_note
 from lightning_gradguard.core.adapter import Adapter
 from lightning_gradguard.core.check import Check, Findings
 from lightning_gradguard.core.update import PendingUpdate
@@ -54,7 +54,7 @@ class UnoptimizedParamCheck(Check):
         names = [name for name, norm in norms.items() if norm == before[name] and name.rpartition(".")[0] not in moved]
         if names := [name for name in names if not self._policy.ignores_name(KIND, name)]:
             finding = _finding_for(names, in_eval_mode=not any(self._index.owner_of(name).training for name in names))
-            yield self._with_replacement(finding, [outside[name] for name in names])
+            yield self._with_replacement(with_ignore_note(finding), [outside[name] for name in names])
 
     def _with_replacement(self, finding: Finding, parameters: list[Tensor]) -> Finding:
         """With the line that put them in the place of others, which an optimizer still holds."""
@@ -77,7 +77,6 @@ class UnoptimizedParamCheck(Check):
 
 
 def _finding_for(names: Sequence[str], *, in_eval_mode: bool) -> Finding:
-    entries = ", ".join(f'"{entry}"' for entry in ignore_entries(KIND, names))
     return Finding(
         KIND,
         "info" if in_eval_mode else "warning",
@@ -86,5 +85,5 @@ def _finding_for(names: Sequence[str], *, in_eval_mode: bool) -> Finding:
         "time and memory",
         "observed",
         parameters=tuple(names),
-        notes=("their values have not changed", f"if this is meant: `ignore=[{entries}]`"),
+        notes=("their values have not changed",),
     )

@@ -59,12 +59,17 @@ class LightningAdapter:
         model = trainer.strategy.model
         self.ddp = model if isinstance(model, DistributedDataParallel) else None
         self._strategy, self._plugin = trainer.strategy, trainer.precision_plugin
-        self.user_steps = not self.automatic or self._has_hooks("optimizer_step")
-        self.edits_scaled_gradients = self.user_steps or self._has_hooks("on_after_backward", "backward")
-        self.edits_before_step = self._has_hooks("on_before_optimizer_step", "configure_gradient_clipping")
-        self.has_gradient_hooks = self.edits_before_step or self._has_hooks("on_before_backward", "on_after_backward")
-        self.replacements = listeners.replacements
-        self._loaders = Loaders(trainer.fit_loop, "train_dataloader", listeners.draws, self._may_edit_batches())
+        self.user_steps = not self.automatic or self.has_hooks("optimizer_step")
+        self.edits_scaled_gradients = self.user_steps or self.has_hooks("on_after_backward", "backward")
+        self.edits_before_step = self.has_hooks("on_before_optimizer_step", "configure_gradient_clipping")
+        self.has_gradient_hooks = self.edits_before_step or self.has_hooks("on_before_backward", "on_after_backward")
+        self.handles_gradients = self.user_steps or self.has_gradient_hooks or self.has_hooks("optimizer_zero_grad")
+        self.replacements, self.mode_switches, self._draw_log = (
+            listeners.replacements,
+            listeners.mode_switches,
+            listeners.draws,
+        )
+        self._loaders = self.loaders_of(trainer.fit_loop, "train_dataloader", "on_train_batch_start")
         self.syncs_logs = False  # a replayed step has logged a value that every rank must log with it
         self._until_close, self._pending = Patches(), Patches()
 
@@ -123,16 +128,19 @@ class LightningAdapter:
     def framework_attributes(self) -> set[str]:
         return set(vars(package_of(self._module).LightningModule()))
 
-    def _has_hooks(self, *names: str) -> bool:
+    def has_hooks(self, *names: str) -> bool:
         owners = [self._module, *callbacks_of(self._trainer)]
         return any(hasattr(owner, name) and _implements(owner, name) for owner in owners for name in names)
 
-    def _may_edit_batches(self) -> bool:
+    def loaders_of(self, loop: object, name: str, hook: str) -> Loaders:
+        """``hook`` is the one that is given each batch before its step."""
+        return Loaders(loop, name, self._draw_log, self._may_edit_batches(hook))
+
+    def _may_edit_batches(self, hook: str) -> bool:
         owners = [each for each in (self._module, getattr(self._trainer, "datamodule", None)) if each is not None]
-        if any(_implements(owner, hook) for owner in owners for hook in TRANSFER_HOOKS):
+        if any(_implements(owner, name) for owner in owners for name in TRANSFER_HOOKS):
             return True
         starts = [(self._module, 0), *((callback, 2) for callback in callbacks_of(self._trainer))]
-        hook = "on_train_batch_start"
         return any(_implements(owner, hook) and uses_argument(getattr(owner, hook), at) for owner, at in starts)
 
     def hold_schedulers(self, patches: Patches) -> None:
@@ -173,7 +181,7 @@ class LightningAdapter:
         if not self.automatic:
             return
         optimizer = self.optimizers[0]
-        self._call(hooks, "on_before_zero_grad", optimizer)
+        self.call_hook(hooks, "on_before_zero_grad", optimizer)
         optimizer.zero_grad()
         if isinstance(loss, Tensor):
             self._backward(actions, hooks, loss / self._trainer.accumulate_grad_batches, optimizer)
@@ -182,8 +190,8 @@ class LightningAdapter:
     @boundary
     def replay_between_batches(self, arguments: tuple[Any, ...], moment: Moment) -> None:
         outputs = {"loss": torch.zeros((), device=self.device)}
-        self._call(True, "on_train_batch_end", outputs, arguments[0], moment.batch_idx)
-        self._call(True, "on_train_batch_start", arguments[0], moment.batch_idx + 1)
+        self.call_hook(True, "on_train_batch_end", outputs, arguments[0], moment.batch_idx)
+        self.call_hook(True, "on_train_batch_start", arguments[0], moment.batch_idx + 1)
 
     def _note_log(self, *args: Any, sync_dist: bool = False, on_step: bool | None = None, **kwargs: Any) -> None:
         self.syncs_logs |= sync_dist and on_step is not False
@@ -193,9 +201,9 @@ class LightningAdapter:
     ) -> Tensor:
         actions.note_loss(loss)
         scaled = loss if self.scaler is None else actions.scale(loss)
-        self._call(hooks, "on_before_backward", scaled)
+        self.call_hook(hooks, "on_before_backward", scaled)
         self._module.backward(scaled, *args, **kwargs)
-        self._call(hooks, "on_after_backward")
+        self.call_hook(hooks, "on_after_backward")
         return scaled.detach()
 
     def _step(
@@ -205,7 +213,7 @@ class LightningAdapter:
             result = None if closure is None else closure()
         if not torch_private.unscales_itself(optimizer):
             actions.unscale(optimizer)
-        self._call(hooks, "on_before_optimizer_step", optimizer)
+        self.call_hook(hooks, "on_before_optimizer_step", optimizer)
         if hooks and self.automatic and _implements(self._module, "configure_gradient_clipping"):
             trainer = self._trainer
             self._module.configure_gradient_clipping(
@@ -215,7 +223,7 @@ class LightningAdapter:
         lightning_private.count_manual_step(self._trainer)
         return result
 
-    def _call(self, enabled: bool, hook: str, *args: Any) -> None:
+    def call_hook(self, enabled: bool, hook: str, *args: Any) -> None:
         """Only the user's own hooks are replayed: a library's may save, upload or draw."""
         if enabled:
             for callback in self._own_callbacks():

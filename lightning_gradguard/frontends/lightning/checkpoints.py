@@ -63,10 +63,9 @@ class CheckpointShield:
         original(checkpoint, filepath, *args, **kwargs)
         if not poisoned:
             self._poisoned_paths.discard(path)
+        responder.checkpoints.pop(path, None)
         if sound and not poisoned:
-            responder.clean_checkpoint = path
-        elif responder.clean_checkpoint == path:
-            responder.clean_checkpoint = None
+            responder.checkpoints[path] = self._trainer.global_step
 
     def _on_any_shard(self, fact: bool) -> bool:
         """Shards are saved side by side, so their ranks must pick one path."""
@@ -80,8 +79,7 @@ class CheckpointShield:
         if not self._last_was_poisoned or os.fspath(filepath) in self._poisoned_paths:
             self._poisoned_paths.discard(os.fspath(filepath))
             original(filepath)
-            if self._engine.responder.clean_checkpoint == os.fspath(filepath):
-                self._engine.responder.clean_checkpoint = None
+            self._engine.responder.checkpoints.pop(os.fspath(filepath), None)
 
     def _link(self, original: Callable[..., None], trainer: Trainer, *args: Any) -> None:
         if self._last_was_poisoned:

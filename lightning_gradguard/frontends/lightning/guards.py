@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from lightning_gradguard import options
-from lightning_gradguard.core.check import Check
 from lightning_gradguard.core.supervisor import internal_error
 from lightning_gradguard.finding import Finding, Span
 from lightning_gradguard.frontends.lightning import lightning_private
@@ -15,6 +14,7 @@ from lightning_gradguard.frontends.lightning.coverage import coverage_of
 from lightning_gradguard.frontends.lightning.packages import Callback, callbacks_of
 from lightning_gradguard.frontends.lightning.safe_loading import allow_loading
 from lightning_gradguard.frontends.lightning.session import Session
+from lightning_gradguard.frontends.lightning.validation import Validation
 from lightning_gradguard.frontends.listeners import Listeners
 from lightning_gradguard.kinds import INTERNAL, kinds_in
 from lightning_gradguard.report import files
@@ -140,9 +140,33 @@ class Guard(Callback):
                     {f"gradguard/{k}": v for k, v in values.items()}, lightning_private.logged_step(trainer)
                 )
 
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._session is not None:
+            self._session.begin_validation()
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self._session is not None:
+            self._session.note_validation(Validation.note_batch, batch_idx, dataloader_idx)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._session is not None:
+            self._session.note_validation(Validation.before_closing)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._session is not None:
+            self._session.end_validation()
+
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._session is not None:
-            self._session.engine.notify(Check.end_fit)
+            self._session.engine.end_fit()
             self._close()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:

@@ -85,3 +85,31 @@ def logged_metrics(trainer: Trainer) -> list[Any]:
 def end_of_batch(trainer: Trainer) -> tuple[object, str]:
     """The method that hands a batch's logged values on to callbacks and loggers."""
     return attribute(trainer, "_logger_connector"), "on_batch_end"
+
+
+def logged_by_name(trainer: Trainer) -> dict[str, Any]:
+    """The running sum, or the metric, behind each name that the running loop has logged."""
+    named = {}
+    for logged in logged_metrics(trainer):
+        meta = logged.meta
+        suffix = (
+            f"/dataloader_idx_{meta.dataloader_idx}"
+            if meta.add_dataloader_idx and meta.dataloader_idx is not None
+            else ""
+        )
+        named[meta.name + suffix] = getattr(logged, "value", None)
+    return named
+
+
+def validation_arguments(trainer: Trainer, batch_idx: int, loader_idx: int) -> tuple[int, ...]:
+    """Those that `validation_step` takes after the batch."""
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    given = attribute(loop, "_build_kwargs")(None, batch_idx, loader_idx if loop.num_dataloaders > 1 else None)
+    return tuple(attribute(loop, "_build_step_args_from_hook_kwargs")(given, "validation_step"))[1:]
+
+
+def transfer(trainer: Trainer, batch: Any, loader_idx: int) -> Any:
+    """A batch as a step gets it: converted, through the user's hooks, and on the device."""
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = attribute(trainer.lightning_module, "_on_before_batch_transfer")(batch, dataloader_idx=loader_idx)
+    return trainer.strategy.batch_to_device(batch, dataloader_idx=loader_idx)

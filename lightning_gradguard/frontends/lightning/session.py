@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lightning_gradguard.core.check import Check
 from lightning_gradguard.distributed.connect import connect
 from lightning_gradguard.engine import Engine
 from lightning_gradguard.finding import Finding
@@ -14,6 +15,7 @@ from lightning_gradguard.frontends.lightning.checkpoints import CheckpointShield
 from lightning_gradguard.frontends.lightning.coverage import Coverage
 from lightning_gradguard.frontends.lightning.hooks import LightningHooks
 from lightning_gradguard.frontends.lightning.loggers import log_finding
+from lightning_gradguard.frontends.lightning.validation import Validation
 from lightning_gradguard.frontends.listeners import Listeners
 from lightning_gradguard.kinds import INTERNAL
 from lightning_gradguard.options import Options, Policy
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
 STATE_VERSION = 1
+_VALIDATION = "noting the validation"
 
 
 class Session:
@@ -50,6 +53,7 @@ class Session:
         if listeners.failure is not None:
             self.engine.supervisor.note("listening to the loaders", listeners.failure)
         self.hooks = LightningHooks(trainer, self.engine, self.adapter)
+        self.validation: Validation | None = None
         self._shield = CheckpointShield(trainer, self.engine)
 
     def open(self, state: dict[str, Any] | None) -> None:
@@ -66,6 +70,22 @@ class Session:
     def begin_batch(self, batch_idx: int) -> None:
         self.adapter.batch_idx = batch_idx
         self.hooks.begin_batch()
+
+    def begin_validation(self) -> None:
+        if self._policy.wants("nonfinite_validation") and not self._trainer.sanity_checking:
+            self.validation = self.engine.attempt(
+                _VALIDATION, Validation, self._trainer, self.adapter, self.engine.replayer
+            )
+
+    def note_validation(self, method: Callable[..., None], *args: object) -> None:
+        """Tell the running validation, if one is being noted."""
+        if self.validation is not None:
+            self.engine.attempt(_VALIDATION, method, self.validation, *args)
+
+    def end_validation(self) -> None:
+        validation, self.validation = self.validation, None
+        if validation is not None and not self.engine.control.is_muted:
+            self.engine.notify(Check.after_validation, validation)
 
     def close(self) -> None:
         self.hooks.remove()

@@ -1,0 +1,98 @@
+"""`inference_tensor`: a tensor that was made in inference mode is used in training."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+
+import torch
+from torch import Tensor
+
+from lightning_gradguard.checks.wording import with_statement
+from lightning_gradguard.core.check import Check
+from lightning_gradguard.finding import Finding, with_notes
+from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.replay.step import Step
+from lightning_gradguard.support.tensors import IdentityMap, storage_of, tensors_in
+from lightning_gradguard.trace import syntax
+from lightning_gradguard.trace.observer import FunctionCall, Observer
+from lightning_gradguard.trace.places import Place
+from lightning_gradguard.trace.program import stores_to
+from lightning_gradguard.trace.stack import Stack
+
+KIND = "inference_tensor"
+
+_MESSAGE = re.compile(r"[Ii]nference tensor")
+_HELP = "make it under `torch.no_grad()` in place of `torch.inference_mode()`, or `.clone()` it outside that block"
+_IN_LIGHTNING = (
+    "`trainer.validate`, `test` and `predict` run in inference mode, unless the Trainer has `inference_mode=False`"
+)
+
+
+class _InferenceTensors(Observer):
+    """Notes where the step makes such tensors, and which of them the last call outside that mode was given."""
+
+    def __init__(self) -> None:
+        self.made: IdentityMap[Stack] = IdentityMap()  # by storage
+        self.given: list[Tensor] = []
+
+    def before_function(self, call: FunctionCall) -> None:
+        if not torch.is_inference_mode_enabled():
+            self.given = [tensor for tensor in tensors_in((call.args, call.kwargs)) if tensor.is_inference()]
+
+    def after_function(self, call: FunctionCall) -> None:
+        inputs = [storage_of(tensor) for tensor in tensors_in((call.args, call.kwargs))]
+        for result in tensors_in(call.result) if torch.is_inference_mode_enabled() else ():
+            if result.is_inference() and not any(storage_of(result) is storage for storage in inputs):
+                self.made.set(storage_of(result), Stack.here(modules=True))
+
+
+class InferenceTensorCheck(Check):
+    """Replays the step that raised. A tensor that is older than the step is looked up in the source."""
+
+    name = "the search for an inference tensor"
+
+    def __init__(self, replayer: Replayer) -> None:
+        self._replayer = replayer
+
+    def explain_error(self, error: Exception, in_step: bool) -> Finding | None:
+        replayer, step = self._replayer, self._replayer.kept.latest
+        if not isinstance(error, RuntimeError) or not _MESSAGE.search(str(error)):
+            return None
+        can_replay = in_step and step is not None and replayer.why_not(step) is None
+        place, made = (can_replay and step and replayer.search(KIND, self._culprit, step)) or (None, None)
+        used = replayer.locator.related(Stack.of_error(error, modules=True), "training needs it here", "used")
+        finding = Finding(
+            KIND, "error", f"{place or 'a tensor'} was made in inference mode", _HELP, "observed", related=used
+        )
+        if made is not None:
+            return self._made_in_step(finding, made)
+        program = replayer.program()
+        blocks = program.blocks("inference_mode")
+        is_attribute = place is not None and place.role != "batch field"
+        name = re.findall(r"\w+", place.name.partition("[")[0])[-1] if place is not None and is_attribute else ""
+        writers = program.statements(stores_to(name)) if name else []
+        if len(writers) == 1 or len(blocks) != 1:
+            shown = [dataclasses.replace(block, label="inference mode", role="block") for block in blocks[:2]]
+            finding = with_statement(dataclasses.replace(finding, related=(*shown, *used)), writers, "this makes it")
+        elif place is not None:
+            finding = with_statement(finding, blocks, "it is made inside this block, and kept")
+        if not blocks:
+            finding = with_notes(finding, _IN_LIGHTNING)
+        return dataclasses.replace(finding, certainty="unlocated" if finding.origin is None else "observed")
+
+    def _made_in_step(self, finding: Finding, stack: Stack) -> Finding:
+        """Blames the call inside the block, since every op below it makes such tensors."""
+        blocks = [(depth, syntax.no_grad_block(frame)) for depth, frame in enumerate(stack.frames)]
+        depth, block = next(((depth, block) for depth, block in reversed(blocks) if block), (0, None))
+        origin = self._replayer.locator.span(stack.outside(depth), "this makes it")
+        shown = [] if block is None else [dataclasses.replace(block, label="inference mode", role="block")]
+        return dataclasses.replace(finding, origin=origin, related=(*shown, *finding.related), certainty="reproduced")
+
+    def _culprit(self, step: Step) -> tuple[Place | None, Stack | None]:
+        with self._replayer.open(step) as stage:
+            stage.observe(seen := _InferenceTensors())
+            places = stage.places
+            if not _MESSAGE.search(str(stage.run())) or not seen.given:
+                return None, None
+            return places.of(seen.given[0]), seen.made.get(storage_of(seen.given[0]))

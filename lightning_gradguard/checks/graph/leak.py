@@ -1,0 +1,156 @@
+"""`graph_leak`: autograd graphs outlive their steps, and pile up."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from lightning_gradguard.checks.wording import with_ignore_note, with_statement
+from lightning_gradguard.core.check import Check
+from lightning_gradguard.finding import Finding, Span
+from lightning_gradguard.replay.reachable import Limits, reachable
+from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.support import torch_private
+from lightning_gradguard.trace.graph import nodes_of
+from lightning_gradguard.trace.program import Program, is_call_of, last_name, stores_to
+
+KIND = "graph_leak"
+
+_LIMITS = Limits(objects=50_000, width=50_000, largest=0, total=0)
+_MOST_NODES = 4000  # that are counted for one holder
+_LASTING, _LASTING_IF_TRIMMED = 40, 300  # batches of growth
+_EPOCHS_IF_RESET = 2
+
+
+@dataclass
+class _Growth:
+    """What one holder's graphs have done since they began to pile up."""
+
+    batches: int
+    epoch: int
+    first_node: int  # the number that the next node would have got then
+    first_size: int
+    size: int
+
+
+class GraphLeakCheck(Check):
+    """Counts the nodes behind each attribute at the checkups. A graph that is cut now and then is no leak."""
+
+    name = "the check for leaking graphs"
+    due = False
+
+    def __init__(self, replayer: Replayer) -> None:
+        self._replayer, self._host = replayer, replayer.host
+        self._growing: dict[str, _Growth] = {}
+        self._is_reported = False
+
+    def checkup(self, batches: int) -> Iterator[Finding]:
+        if self._is_reported:
+            return
+        holders: defaultdict[str, list[Tensor]] = defaultdict(list)
+        for path, tensor in reachable(
+            self._host.stateful(), self._replayer.module_index.ownership, _LIMITS
+        ).tensors.values():
+            if tensor.grad_fn is not None:
+                holders[path.partition("[")[0]].append(tensor)
+        before, self._growing, epoch = self._growing, {}, self._host.moment().epoch
+        for name, tensors in holders.items():
+            nodes = itertools.islice(nodes_of(tensors[:_MOST_NODES]), _MOST_NODES)
+            numbers = [torch_private.node_number(node) for node in nodes if not hasattr(node, "variable")]
+            size, growth, is_full = len(numbers), before.get(name), len(numbers) > _MOST_NODES // 2
+            # A chain that is too long to walk does not show its oldest node.
+            keeps_old = growth is not None and (min(numbers, default=0) < growth.first_node or is_full)
+            if growth is None or not keeps_old or not (size > growth.size or (is_full and growth.first_size < size)):
+                growth = _Growth(batches, epoch, torch_private.next_node_number(), size, size)
+            growth.size, self._growing[name] = size, growth
+        leaks = {
+            name: g
+            for name, g in self._growing.items()
+            if batches - g.batches >= _LASTING and g.size > 2 * g.first_size
+        }
+        program = self._replayer.program() if leaks else None
+        names = [
+            name
+            for name, g in leaks.items()
+            if program and self._is_unbounded(program, name, batches - g.batches, epoch - g.epoch)
+        ]
+        if names and program is not None:
+            self._is_reported = True
+            yield _finding_for(names, leaks[names[0]], batches, program)
+
+    def _is_unbounded(self, program: Program, name: str, batches: int, epochs: int) -> bool:
+        """Whether it has grown for longer than anything that the source does to it would explain."""
+        parts = set(re.findall(r"\w+", name))
+
+        def is_on_it(node: ast.AST, *methods: str) -> bool:
+            return (
+                is_call_of(node, *methods) and last_name(getattr(getattr(node, "func", None), "value", node)) in parts
+            )
+
+        def trims(node: ast.AST) -> bool:
+            is_slice = isinstance(node, ast.Subscript) and (
+                isinstance(node.slice, ast.Slice) or isinstance(node.ctx, ast.Del)
+            )
+            return is_on_it(node, "pop", "popleft") or (is_slice and last_name(node) == name.rpartition(".")[2])
+
+        def resets(node: ast.AST) -> bool:
+            if isinstance(node, ast.Assign) and any(
+                last_name(p) in parts for t in node.targets for p in getattr(t, "elts", [t])
+            ):
+                return not any(last_name(part) in parts for part in ast.walk(node.value)) or "detach" in ast.unparse(
+                    node
+                )
+            return is_on_it(node, "clear", "reset", "detach_")
+
+        is_ring = bool(program.statements(_is_bounded_queue(name), builders=True))
+        least = _LASTING_IF_TRIMMED if is_ring or program.statements(trims) else _LASTING
+        return batches >= least and (epochs >= _EPOCHS_IF_RESET or not program.statements(resets))
+
+
+def _is_bounded_queue(name: str) -> Callable[[ast.AST], bool]:
+    """Matches the assignment of a `deque` that may be short."""
+
+    def matches(node: ast.AST) -> bool:
+        if not (isinstance(node, ast.Assign) and stores_to(name.rpartition(".")[2])(node)):
+            return False
+        limits = [
+            k.value for call in ast.walk(node) if isinstance(call, ast.Call) for k in call.keywords if k.arg == "maxlen"
+        ]
+        return any(not isinstance(limit, ast.Constant) or int(str(limit.value)) < 1000 for limit in limits)
+
+    return matches
+
+
+def _finding_for(names: list[str], growth: _Growth, batches: int, program: Program) -> Finding:
+    more = " or more" * (growth.size > _MOST_NODES // 2)
+    finding = Finding(
+        KIND,
+        "warning",
+        f"`{names[0]}` keeps the graph of every step, so memory grows without bound",
+        "store `x.detach()`, or `x.item()` for a number; update running statistics under `torch.no_grad()`",
+        "observed",
+        parameters=tuple(names),
+        evidence={
+            "nodes": f"{growth.first_size} after {growth.batches} batches, and {growth.size}{more} after {batches}"
+        },
+    )
+    attributes = re.findall(r"\w+", names[0])
+    writers = [
+        span for span in program.statements(stores_to(attributes[-1])) if span.function not in ("reset", "clear")
+    ]
+    if len(writers) > 1:
+        writers = [span for span in writers if _may_keep_a_graph(span)] or writers
+    return with_ignore_note(with_statement(finding, writers, "this keeps the graph"))
+
+
+def _may_keep_a_graph(span: Span) -> bool:
+    text = span.source[(span.line or 0) - (span.source_start or 0)] if span.source else ""
+    return not re.search(
+        r"\.detach\(\)\)?$|\.item\(\)|= *(\[\]|torch\.(zeros|ones|tensor)\()", text.partition("  #")[0]
+    )

@@ -1,0 +1,213 @@
+"""`divergence`: the loss runs away over many steps. It also tells any error's story from its first sign."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from lightning_gradguard.checks.wording import with_ignore_note
+from lightning_gradguard.core.check import Check
+from lightning_gradguard.finding import FIRST_SIGN, POISONED, Finding, Severity, with_evidence, with_notes
+from lightning_gradguard.kinds import VALUE_KINDS
+from lightning_gradguard.monitor.history import Entry, History
+from lightning_gradguard.monitor.norms import read_norms
+from lightning_gradguard.monitor.trend import BLOCK, Level, Trend
+from lightning_gradguard.options import Policy
+from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.replay.step import Step
+
+KIND = "divergence"
+
+# How many times its untrained size a loss must reach: whatever the program, and if its objective cannot change.
+_FAR, _FAR_IF_FIXED = 3000, 30
+_BEFORE_A_NAN = 100
+_RELAPSE = 12  # blocks for which a loss that had fallen must be back above its untrained value
+_SUDDEN_GROWTH, _SUDDEN, _LEAST_WEIGHTS = 3, 20, 100  # times the weights' norm; in so many steps; of so many values
+
+_HELP = (
+    "lower the learning rate, or warm it up for longer, and clip gradients; check that the schedule does not grow, "
+    "that the loss has the right sign and a floor, and that targets made by the model are detached and held still"
+)
+
+
+class DivergenceCheck(Check):
+    """Reads only the history. A loss may rise on purpose, so what the program could be doing sets the bar."""
+
+    name = "the check for divergence"
+    due = False
+
+    def __init__(self, policy: Policy, replayer: Replayer, history: History) -> None:
+        self._policy, self._replayer, self._history = policy, replayer, history
+        self._trends: defaultdict[int, Trend] = defaultdict(Trend)
+        self._reported: set[tuple[int, Severity]] = set()
+        self._weights_at_start: float | None = None
+        self._last_seen: Entry | None = None
+        self._is_fixed: bool | None = None
+
+    def begin_step(self, step: Step) -> None:
+        if self._weights_at_start is None:
+            self._weights_at_start = self._weights()
+
+    def is_running_away(self, index: int) -> bool:
+        """Whether an optimizer's last losses are far above their untrained size."""
+        trend = self._trends[index]
+        return bool(trend.recent) and abs(Level.of(list(trend.recent)[-3:]).loss) > 10 * trend.size
+
+    def has_reported(self, index: int) -> bool:
+        return (index, "warning") in self._reported
+
+    def review_history(self, entries: Sequence[Entry]) -> Iterator[Finding]:
+        for index in self._take(entries):
+            yield from self._once(index, self._judge(index, has_ended=False))
+
+    def end_fit(self) -> Iterator[Finding]:
+        for index, trend in list(self._trends.items()):
+            yield from self._once(index, self._judge(index, has_ended=True) if trend.blocks else None)
+
+    def in_view_of_history(self, finding: Finding) -> Finding | None:
+        if finding.kind == KIND or (finding.severity != "error" and finding.kind not in VALUE_KINDS):
+            return None
+        self._take(self._history.unreviewed)
+        index = finding.optimizer or 0
+        trend, growth = self._trends[index], self._sudden_growth()
+        if not trend.recent:
+            return None
+        peak = max(list(trend.recent)[-3:], key=lambda point: abs(point.loss))
+        has_run_off = abs(peak.loss) > _BEFORE_A_NAN * trend.size
+        if not (has_run_off or growth or self.has_reported(index)):
+            return None
+        onset = trend.onset(rising=peak.loss > 0) if has_run_off or not growth else trend.first[0]
+        story = self._story(index, onset, peak) if has_run_off or not growth else f"the weights grew {growth:.3g}-fold"
+        finding = with_evidence(
+            finding, **{FIRST_SIGN: {"text": f"step {onset.global_step}: {story}", "global_step": onset.global_step}}
+        )
+        is_made = finding.kind in VALUE_KINDS and "field" not in finding.evidence and finding.weights != POISONED
+        if is_made and (has_run_off or growth) and self._may_replace(finding):
+            return _in_place_of(finding, onset, peak.rate)
+        return finding
+
+    def _may_replace(self, finding: Finding) -> bool:
+        """The other kind's options protect the run, and must go on doing so."""
+        policy = self._policy
+        return (
+            policy.wants(KIND) and policy.options(KIND) is policy.options(finding.kind) and not policy.ignores(finding)
+        )
+
+    def _take(self, entries: Sequence[Entry]) -> set[int]:
+        """Add those that are new. Returns the optimizers that have completed a block."""
+        start = next((at + 1 for at, entry in enumerate(entries) if entry is self._last_seen), 0)
+        self._last_seen = entries[-1] if entries else self._last_seen
+        return {entry.optimizer for entry in entries[start:] if self._trends[entry.optimizer].add(entry)}
+
+    def _once(self, index: int, finding: Finding | None) -> Iterator[Finding]:
+        if finding is not None and not self.has_reported(index) and (index, finding.severity) not in self._reported:
+            self._reported.add((index, finding.severity))
+            yield finding
+
+    def _judge(self, index: int, *, has_ended: bool) -> Finding | None:
+        trend = self._trends[index]
+        start, now, blocks = trend.untrained, trend.last(1 if has_ended else 3), len(trend.blocks)
+        if self.has_reported(index) or (now.loss <= start.loss and now.loss > -_FAR_IF_FIXED * trend.size):
+            return None
+        times, has_seen_the_data = abs(now.loss) / trend.size, now.epoch > start.epoch
+        if now.loss < 0 and times > _FAR_IF_FIXED:
+            # A likelihood may fall far, but ever more slowly.
+            earlier = [trend.last(1, before).loss for before in (blocks // 2, blocks // 4)]
+            speeds_up = blocks >= 8 and now.loss - earlier[1] <= earlier[1] - earlier[0] < 0
+            is_sure = now.norm > 3 * start.norm and (
+                times > _FAR or (times > _BEFORE_A_NAN and self._has_fixed_objective())
+            )
+            return self._finding(index, now, "keeps falling with no floor", is_sure) if speeds_up else None
+        if times > _FAR_IF_FIXED and blocks >= 3:
+            is_new = has_seen_the_data and now.loss > _FAR_IF_FIXED * trend.first_epoch_peak
+            was_learning = trend.best is not None and now.rate > 2 * trend.best.rate
+            is_sure = self._has_fixed_objective() and (is_new or was_learning or self._has_blown_up(trend))
+            is_sure |= times > _FAR and (self._has_fixed_objective() or self._keeps_growing(trend))
+            return self._finding(index, now, "has run away", is_sure)
+        return self._relapse(index)
+
+    def _has_blown_up(self, trend: Trend) -> bool:
+        """Whether the weights have grown with the loss, which a change in the data alone does not do so fast."""
+        return trend.updates <= 5 * BLOCK and bool(self._sudden_growth(5 * BLOCK))
+
+    @staticmethod
+    def _keeps_growing(trend: Trend) -> bool:
+        """Through several orders of magnitude, one after another. A new stage or a new weight makes one jump."""
+        points = (*trend.first, *trend.blocks, *trend.recent)
+        return len({int(math.log10(point.loss / trend.size)) for point in points if point.loss > 10 * trend.size}) >= 3
+
+    def _relapse(self, index: int) -> Finding | None:
+        trend = self._trends[index]
+        start, best, half = trend.untrained, trend.best, _RELAPSE // 2
+        if best is None or len(trend.blocks) < _RELAPSE + 2 or best.loss > start.loss - 0.3 * abs(start.loss):
+            return None
+        before, now = trend.last(half, half), trend.last(half)
+        is_recovering = now.loss < before.loss - 0.2 * (before.loss - best.loss)
+        if min(before.loss, now.loss) <= start.loss or is_recovering or len(self._replayer.host.optimizers) > 1:
+            return None
+        is_same_data = best.epoch > start.epoch and now.epoch > before.epoch > best.epoch
+        is_sure = self._has_fixed_objective() and (now.rate > 2 * best.rate or is_same_data)
+        what = f"fell to {best.loss:.3g}, and has climbed back past its untrained value"
+        return self._finding(index, now, what, is_sure or now.rate > 30 * best.rate > 0)
+
+    def _has_fixed_objective(self) -> bool:
+        """Whether nothing in the program reweights its loss over time, or makes its own data."""
+        if self._is_fixed is None:
+            program, replayer = self._replayer.program(), self._replayer
+            keeps_time = program.reads_the_clock or bool(replayer.assignments().counters)
+            self._is_fixed = len(replayer.host.optimizers) == 1 and replayer.host.automatic
+            self._is_fixed &= not (keeps_time or program.samples)
+        return self._is_fixed
+
+    def _finding(self, index: int, now: Level, what: str, is_sure: bool) -> Finding:
+        trend = self._trends[index]
+        onset = trend.onset(rising=now.loss > 0 or now.loss > trend.untrained.loss)
+        sign = {"text": f"step {onset.global_step}: {self._story(index, onset, now)}", "global_step": onset.global_step}
+        summary = f"the loss {what}: it began at step {onset.global_step}, at a learning rate of {onset.rate:.3g}"
+        finding = Finding(KIND, "warning" if is_sure else "info", summary, _HELP, "observed", optimizer=index)
+        finding = dataclasses.replace(finding, epoch=onset.epoch, global_step=onset.global_step)
+        return with_ignore_note(with_evidence(finding, **{FIRST_SIGN: sign}))
+
+    def _story(self, index: int, onset: Level, now: Level) -> str:
+        start = self._trends[index].untrained
+        spiked = any(e.event == "spike" and e.global_step == onset.global_step for e in self._history.entries)
+        return (
+            f"{'after a gradient spike there, ' * spiked}the loss went from {start.loss:.3g} untrained to "
+            f"{now.loss:.3g}, the gradient norm from {start.norm:.3g} to {now.norm:.3g}, and the learning rate from "
+            f"{start.rate:.3g} to {now.rate:.3g}"
+        )
+
+    def _weights(self) -> float:
+        parameters = [p for p in self._replayer.module_index.parameters.values() if p.requires_grad]
+        return math.hypot(*read_norms(parameters)[0])
+
+    def _sudden_growth(self, within: int = _SUDDEN) -> float:
+        """How many times the weights' norm has grown, if that is very much for the run's first steps; else 0."""
+        updates, start = max((trend.updates for trend in self._trends.values()), default=0), self._weights_at_start
+        if not 0 < updates <= within or not start or not math.isfinite(start):
+            return 0
+        size = sum(p.numel() for entry in list(self._history.entries)[:1] for p in entry.parameters)
+        growth = self._weights() / start if size >= _LEAST_WEIGHTS else 0
+        return growth if _SUDDEN_GROWTH < growth < math.inf else 0
+
+
+def _in_place_of(finding: Finding, onset: Level, rate: float) -> Finding:
+    """The op that happened to overflow first is not to blame."""
+    kept = {key: value for key, value in finding.evidence.items() if key == FIRST_SIGN}
+    return dataclasses.replace(
+        with_notes(
+            dataclasses.replace(finding, notes=()), f"in the end, at step {finding.global_step}, {finding.summary}"
+        ),
+        kind=KIND,
+        summary=f"training has diverged: it began at step {onset.global_step}, at a learning rate of {onset.rate or rate:.3g}",
+        help=_HELP,
+        certainty="observed",
+        origin=None,
+        related=(),
+        samples=(),
+        records=(),
+        parameters=(),
+        evidence=kept,
+    )

@@ -1,0 +1,101 @@
+"""`reduction_conflict`: DDP is told twice that a parameter's gradient is finished."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from lightning_gradguard.core.check import Check
+from lightning_gradguard.finding import Finding
+from lightning_gradguard.monitor.module_index import ModuleIndex
+from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.replay.stage import stop
+from lightning_gradguard.replay.step import Step
+from lightning_gradguard.support import torch_private, words
+from lightning_gradguard.support.tensors import tensors_in
+from lightning_gradguard.trace.observer import FunctionCall, Observer
+from lightning_gradguard.trace.stack import Stack
+
+KIND = "reduction_conflict"
+
+_MESSAGE = "mark a variable ready only once"
+_OUTSIDE = -1
+
+
+class _Uses(Observer):
+    """For each parameter, its first use in each reentrant checkpoint and outside them all. Each has its own pass."""
+
+    def __init__(self, module_index: ModuleIndex) -> None:
+        self._index = module_index
+        self.uses: defaultdict[str, dict[int, Stack]] = defaultdict(dict)
+
+    def after_function(self, call: FunctionCall) -> None:
+        names = self._index.names_of(tensor for tensor in tensors_in((call.args, call.kwargs)) if tensor.requires_grad)
+        if not names or not any(result.is_floating_point() for result in tensors_in(call.result)):
+            return
+        stack = Stack.here(modules=True)
+        applied = None if torch.is_grad_enabled() else stack.function_call()
+        for name in names if applied is not None or torch.is_grad_enabled() else ():
+            # A custom function makes its node before it runs, and none while it does.
+            self.uses[name].setdefault(
+                _OUTSIDE if applied is None else torch_private.next_node_number(), applied or stack
+            )
+
+    def on_loss(self, loss: Tensor) -> None:
+        stop()
+
+
+class ReductionConflictCheck(Check):
+    """Replays the forward pass of the step that raised."""
+
+    name = "the search for a parameter that is reduced twice"
+
+    def __init__(self, replayer: Replayer) -> None:
+        self._replayer = replayer
+
+    def explain_error(self, error: Exception, in_step: bool) -> Finding | None:
+        replayer, step = self._replayer, self._replayer.kept.latest
+        if _MESSAGE not in str(error):
+            return None
+        found = None if step is None or replayer.why_not(step) else replayer.search(KIND, self._search, step)
+        help = (
+            "call backward once for each forward pass through the wrapped model, use every parameter inside that "
+            "pass, and give each `checkpoint` the argument `use_reentrant=False`"
+        )
+        failed = replayer.locator.related(Stack.of_error(error), "this backward reaches it again", "failed")
+        return found or Finding(
+            KIND, "error", "DDP is told twice that a gradient is finished", help, "unlocated", related=failed
+        )
+
+    def _search(self, step: Step) -> Finding | None:
+        with self._replayer.open(step) as stage:
+            stage.observe(seen := _Uses(self._replayer.module_index))
+            stage.run()
+        twice = {name: uses for name, uses in seen.uses.items() if len(uses) > 1}
+        if not twice:
+            return None
+        locator, uses = self._replayer.locator, next(iter(twice.values()))
+        checkpoint, other = (
+            next(s for key, s in uses.items() if key != _OUTSIDE),
+            uses.get(_OUTSIDE) or [*uses.values()][-1],
+        )
+        origin = locator.span(checkpoint, "this reentrant checkpoint runs a backward of its own")
+        again = locator.related(_where_they_part(other, checkpoint), "they are used again here", "second use")
+        return Finding(
+            KIND,
+            "error",
+            f"{words.counted(len(twice), 'parameter')} get their gradients in two backward passes, and DDP allows one",
+            "pass `use_reentrant=False` to `checkpoint`, or use `DDPStrategy(static_graph=True)`",
+            "reproduced" if origin is not None else "unlocated",
+            origin=origin,
+            related=again,
+            parameters=tuple(twice),
+        )
+
+
+def _where_they_part(second: Stack, first: Stack) -> Stack:
+    """The second stack from the innermost frame in which it differs from the first."""
+    pairs = enumerate(zip(second.frames, first.frames, strict=False))
+    return second.outside(next((depth for depth, (mine, theirs) in pairs if mine != theirs), 0))

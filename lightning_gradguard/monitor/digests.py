@@ -1,0 +1,39 @@
+"""A few numbers for each trainable weight, which change whenever it does."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from lightning_gradguard.monitor.module_index import ModuleIndex
+from lightning_gradguard.monitor.norms import read_norms
+from lightning_gradguard.support.tensors import floats_of
+
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Digest(NamedTuple):
+    """The norm alone would round a small step away."""
+
+    norm: float
+    bits: float  # the sum of the values' bit patterns, in a few digits
+
+
+class Digests:
+    """Takes them once for each checkup, however many checks ask."""
+
+    def __init__(self, module_index: ModuleIndex) -> None:
+        self._module_index = module_index
+        self._taken: tuple[int, dict[str, Digest]] = -1, {}
+
+    def after(self, batches: int) -> dict[str, Digest]:
+        if self._taken[0] != batches:
+            named = {name: floats_of(p) for name, p in self._module_index.parameters.items() if p.requires_grad}
+            values = {name: v.detach() for name, v in named.items() if v is not None and not v.is_complex()}
+            views = [v.view(_INTEGERS[v.element_size()]) for v in values.values()]
+            # In their own type, since a wider sum would copy them; it wraps around.
+            sums = [(view.sum(dtype=view.dtype).long() % 2**24).float() for view in views]
+            norms, bits = read_norms(list(values.values()), sums) if values else ([], [])
+            self._taken = batches, dict(zip(values, map(Digest, norms, bits), strict=True))
+        return self._taken[1]

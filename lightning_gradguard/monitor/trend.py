@@ -1,0 +1,86 @@
+"""The course of one optimizer's loss: where it started, how far it fell, and since when it has been running away."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lightning_gradguard.monitor.history import Entry
+
+BLOCK = 8  # updates
+_MOST_BLOCKS = 256
+_RECENT = 4 * BLOCK
+
+
+class Level(NamedTuple):
+    """The medians of a few updates, and where the first of them was."""
+
+    global_step: int
+    epoch: int
+    loss: float
+    norm: float
+    rate: float
+
+    @classmethod
+    def of(cls, points: Sequence[Level]) -> Level:
+        losses, norms, rates = (statistics.median(column) for column in list(zip(*points, strict=True))[2:])
+        return cls(points[0].global_step, points[0].epoch, losses, norms, rates)
+
+
+class Trend:
+    """Medians, so that no single batch counts."""
+
+    def __init__(self) -> None:
+        self.first: list[Level] = []  # the very first updates, one by one
+        self.recent: deque[Level] = deque(maxlen=_RECENT)  # the last ones, likewise
+        self.blocks: deque[Level] = deque(maxlen=_MOST_BLOCKS)
+        self.best: Level | None = None
+        self.first_epoch_peak = 0.0  # the largest size of a block's loss while the data was new
+        self.updates = 0
+
+    def add(self, entry: Entry) -> bool:
+        """Whether this has completed a block."""
+        if entry.loss is None or not entry.was_applied or not math.isfinite(entry.loss):
+            return False
+        self.recent.append(Level(entry.global_step, entry.epoch, entry.loss, entry.norm, max(entry.rates, default=0)))
+        self.updates += 1
+        if self.updates <= BLOCK:
+            self.first.append(self.recent[-1])
+        if self.updates % BLOCK:
+            return False
+        self.blocks.append(block := Level.of(list(self.recent)[-BLOCK:]))
+        if block.epoch == self.first[0].epoch:
+            self.first_epoch_peak = max(self.first_epoch_peak, abs(block.loss))
+        if len(self.blocks) > 1 and (level := self.last(2)).loss < (math.inf if self.best is None else self.best.loss):
+            self.best = level
+        return True
+
+    @property
+    def untrained(self) -> Level:
+        """The first update; or the median of the first three, unless they already run away."""
+        three = self.first[:3]
+        return three[0] if abs(three[-1].loss) > 10 * abs(three[0].loss) else Level.of(three)
+
+    @property
+    def size(self) -> float:
+        """What a large loss is measured against. One that starts near zero may grow to 1 and mean nothing by it."""
+        return max(abs(self.untrained.loss), 1.0)
+
+    def last(self, count: int, before: int = 0) -> Level:
+        """The medians of so many blocks, which end so many ``before`` the newest."""
+        end = len(self.blocks) - before
+        return Level.of([self.blocks[index] for index in range(max(end - count, 0), end)])
+
+    def onset(self, *, rising: bool = True) -> Level:
+        """Where the present excursion began: the first point after the last at which the loss was ordinary."""
+        singles = [*self.first, *self.recent] if self.updates <= BLOCK + _RECENT else list(self.recent)
+        points = sorted({*singles, *(block for block in self.blocks if block.global_step < singles[0].global_step)})
+        start, best = self.untrained.loss, self.best.loss if self.best is not None else self.untrained.loss
+        limit = (start + best) / 2 if best < start - abs(start) / 4 else start + abs(start)
+        if self.recent[-1].loss > 10 * self.size:
+            limit = max(limit, start + abs(start))
+        ordinary = [at for at, p in enumerate(points) if (p.loss <= limit if rising else p.loss > -3 * self.size)]
+        return points[min(max(ordinary, default=0) + 1, len(points) - 1)]

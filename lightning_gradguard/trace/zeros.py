@@ -1,0 +1,98 @@
+"""Where a gradient turns to exactly zero on its way to some parameters, seen by hooks on one backward pass."""
+
+from __future__ import annotations
+
+import bisect
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from lightning_gradguard.support import torch_private
+from lightning_gradguard.support.tensors import values_of
+from lightning_gradguard.trace.graph import nodes_of
+from lightning_gradguard.trace.observer import FunctionCall, Observer
+from lightning_gradguard.trace.stack import Stack
+
+# What a loss is summed up with.
+_REDUCING = re.compile(r"Mean|Sum|Add$|Mul$|Div$|Neg|Stack|Cat|ToCopy|.*View|.*queeze|Reshape|Select|Slice|Clone|Alias")
+
+
+@dataclass
+class Zeroing:
+    """An op that got a gradient, and passed on zeros."""
+
+    name: str  # of its derivative, such as `Relu`
+    stack: Stack | None
+    parameters: set[int]  # the ids of the suspects behind it
+    is_loss_term: bool  # nothing lies between it and the loss but sums and factors
+
+
+class Zeros(Observer):
+    """As a listener to backward it finds the ops. As an observer of the forward calls it also knows their lines."""
+
+    def __init__(self, suspects: Sequence[Tensor]) -> None:
+        self._suspects = {id(parameter) for parameter in suspects}
+        self._numbers: list[int] = []
+        self._stacks: list[Stack] = []
+        self.found: list[Zeroing] = []
+        self.passes = 0  # that reached a suspect
+
+    def before_function(self, call: FunctionCall) -> None:
+        self._next = torch_private.next_node_number()
+
+    def after_function(self, call: FunctionCall) -> None:
+        if torch_private.next_node_number() > self._next:
+            self._numbers.append(self._next)
+            self._stacks.append(Stack.here(modules=True))
+
+    def listen(self, roots: Sequence[Any]) -> Callable[[], None]:
+        nodes, parents = list(nodes_of(roots)), defaultdict[Any, list[Any]](list)
+        for node in nodes:
+            for child, _ in node.next_functions:
+                parents[child].append(node)
+        behind: defaultdict[Any, set[int]] = defaultdict(set)
+        inner = sorted((node for node in nodes if not hasattr(node, "variable")), key=torch_private.node_number)
+        for node in nodes:
+            behind[node] = {id(getattr(node, "variable", None))} & self._suspects
+        for node in inner:
+            behind[node] = set().union(*(behind[child] for child, _ in node.next_functions))
+        last: set[Any] = set()
+        for node in reversed(inner):
+            if all(parent in last and _REDUCING.match(_name_of(parent)) for parent in parents[node]):
+                last.add(node)
+        handles = []
+        for node in (node for node in inner if behind[node]):
+            edges = [behind[child] for child, _ in node.next_functions]
+            known = _name_of(node), self._stack_of(torch_private.node_number(node)), node in last
+            handles.append(node.register_hook(partial(self._compare, known, edges)))
+        self.passes += bool(handles)
+
+        def remove() -> None:
+            for handle in handles:
+                handle.remove()
+
+        return remove
+
+    def _stack_of(self, number: int) -> Stack | None:
+        position = bisect.bisect_right(self._numbers, number)
+        return self._stacks[position - 1] if position else None
+
+    def _compare(self, known: tuple[str, Stack | None, bool], edges: list[set[int]], given: Any, got: Any) -> None:
+        with torch_private.without_modes():
+            if any(_is_zero(gradient) is False for gradient in got):
+                lost = [behind for behind, gradient in zip(edges, given, strict=False) if behind and _is_zero(gradient)]
+                self.found += [Zeroing(known[0], known[1], set().union(*lost), known[2])] if lost else []
+
+
+def _name_of(node: Any) -> str:
+    return re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])
+
+
+def _is_zero(gradient: Tensor | None) -> bool | None:
+    values = None if gradient is None else values_of(gradient)
+    return None if values is None else not values.detach().ne(0).any()
