@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import torch
@@ -16,11 +17,13 @@ from lightning_gradguard.checks import make_checks
 from lightning_gradguard.core.adapter import Adapter
 from lightning_gradguard.core.check import Check
 from lightning_gradguard.core.control import UpdateControl
+from lightning_gradguard.core.deferral import Deferral, suits
 from lightning_gradguard.core.dispatch import Checks
 from lightning_gradguard.core.events import event
 from lightning_gradguard.core.follower import Follower
 from lightning_gradguard.core.responder import Responder
 from lightning_gradguard.core.rollback import Rollback
+from lightning_gradguard.core.routine import Routine
 from lightning_gradguard.core.update import PendingUpdate
 from lightning_gradguard.distributed.communicator import Communicator
 from lightning_gradguard.finding import Finding, GradGuardError
@@ -41,7 +44,7 @@ _FIRST_INSPECTED = 3  # steps
 _INSPECT_AGAIN = 100, 1000  # at this step, and at every multiple of that
 _REVIEWED_TOGETHER = 16  # updates
 _CHECKUP_GAPS = 20, 1000  # steps: the least and the most
-_NOWHERE = Stack()
+_NOWHERE, _PARAMETERS = Stack(), itemgetter("params")
 _SNAPSHOT, _READING, _FOLLOWING = "its snapshot", "reading the gradients", "following a live step"
 
 
@@ -57,6 +60,15 @@ class Engine:
         checks = make_checks(adapter, policy, peers, self.replayer, self.follower, self.responder)
         self.checks = Checks(checks, supervisor, self.responder.report)
         self.control = UpdateControl(adapter, policy, peers, self.checks, self.responder, self.replayer)
+        self.routine = Routine(self.checks, self.responder.history, self.control.skips, peers.world_size)
+        kept, is_plain = self.replayer.kept, adapter.automatic and not (adapter.handles_gradients or adapter.sharded)
+        self._may_be_routine = is_plain
+        self._logs = any(guard.log_statistics for guard in policy.guards)
+        self._deferral = (
+            Deferral(adapter, policy, self.checks, kept, peers.world_size) if suits(adapter, policy) else None
+        )
+        self.may_defer = self._deferral is not None
+        self.copies_of: Callable[[Tensor], int] | None = None  # how many ranks hold a gradient of a sharded model
         self.update: PendingUpdate | None = None
         self.on_scaler: Callable[[GradScaler], None] = lambda scaler: None  # told of those that the program owns
         self.resumed_from: str | None = None
@@ -64,6 +76,7 @@ class Engine:
         self._kept, self._attempt = self.replayer.kept, supervisor.attempt
         self._steps = self._failures_logged = self._last_checkup = 0
         self._next_checkup = 1
+        self._is_inspected = False
         self.responder.in_view_of_history = self._in_view_of_history
         self._sizes: list[int] = []
         self._borrowed: dict[int, list[Tensor]] = {}
@@ -78,7 +91,9 @@ class Engine:
         number = self._steps
         self._steps += 1
         due = number < _FIRST_INSPECTED or number == _INSPECT_AGAIN[0] or number % _INSPECT_AGAIN[1] == 0
-        step = None
+        step, checks, deferral = None, self.checks, self._deferral
+        if deferral is not None and (due or not deferral.may_outlast_batch or self._logs_this_batch()):
+            self.read_pending()
         try:
             self._snapshot(step := self._kept.begin(), arguments, due)
         except Exception as error:
@@ -87,7 +102,11 @@ class Engine:
             self._kept.clear()  # or an earlier step would be taken for this one
             return
         self.follower.batch = arguments[0] if arguments else None
-        self.checks.notify(Check.begin_step, step)
+        if self._is_inspected or not checks.are_asleep:
+            checks.notify(Check.begin_step, step)
+            is_plain = self._may_be_routine and self.control.agreement.is_implied and self.follower.tracer is None
+            may_pass = is_plain and not (self._is_inspected or self.control.is_muted)
+            self.routine.limit = checks.ordinary_up_to() if may_pass else 0.0
         self.observes_end_of_step = (
             self._kept.recorder.is_comparing or self.follower.tracer is not None or not self.adapter.automatic
         )
@@ -97,23 +116,25 @@ class Engine:
     def _snapshot(self, step: Step, arguments: tuple[Any, ...], due: bool) -> None:
         """The most needed part comes first, since a failure costs those after it."""
         recorder = self._kept.recorder
-        self.checks.inspect(inspecting := self._has_grown() or due)
+        # A replaced optimizer, or more parameters, often come with new layers.
+        before, self._sizes = self._sizes, []
+        for optimizer in self.adapter.optimizers:
+            self._sizes += id(optimizer), *map(len, map(_PARAMETERS, optimizer.param_groups))
+        if (inspecting := due or before != self._sizes) != self._is_inspected:
+            self._is_inspected = inspecting
+            self.checks.inspect(inspecting)
         if inspecting:
             self._attempt(_SNAPSHOT, self._inspect)
         recorder.keep_state(step)
-        step.draws = self._attempt("noting the batch's indices", self.adapter.draws) or ()
+        try:
+            step.draws = self.adapter.draws()
+        except Exception as error:
+            self.supervisor.note("noting the batch's indices", error)
         if self.adapter.unreplayable is None:
             recorder.keep_arguments(step, arguments)
 
-    def _has_grown(self) -> bool:
-        """Whether an optimizer has been replaced or given more parameters, which often come with new layers."""
-        sizes = []
-        for optimizer in self.adapter.optimizers:
-            sizes.append(id(optimizer))
-            for group in optimizer.param_groups:
-                sizes.append(len(group["params"]))
-        before, self._sizes = self._sizes, sizes
-        return before != sizes
+    def _logs_this_batch(self) -> bool:
+        return self._logs and self.adapter.logs_this_batch()
 
     def _inspect(self) -> None:
         index, optimizers, recorder = self.adapter.module_index, self.adapter.optimizers, self._kept.recorder
@@ -202,7 +223,8 @@ class Engine:
         self, handle: Optimizer, scaler: GradScaler | None, *, can_veto: bool = True
     ) -> PendingUpdate | None:
         """None if this call belongs to an update that has begun already, or to an optimizer that is not ours."""
-        optimizer, optimizers = raw_optimizer(handle), self.adapter.optimizers
+        optimizers = self.adapter.optimizers
+        optimizer = handle if handle in optimizers else raw_optimizer(handle)
         if optimizer not in optimizers or (self.update is not None and not self.update.is_apart_from(optimizer)):
             return None
         site, borrowed = Stack.here() if self.adapter.user_steps else _NOWHERE, self._borrowed.get(id(optimizer), ())
@@ -211,23 +233,66 @@ class Engine:
         )
         if isinstance(optimizer, torch.optim.LBFGS):
             update.rollback = self._attempt(_SNAPSHOT, Rollback, optimizer)
-        update.outer, self.update = self.update, update
+        update.outer, update.copies_of, self.update = self.update, self.copies_of, update
         return update
 
     @event
     def measure(self, update: PendingUpdate, *, before_hooks: bool = False) -> None:
         """After backward and unscaling; before the user's hooks, and before clipping hides what the gradients were."""
         update.begin_evaluation(unscaled=id(update.optimizer) in self._unscaled)
-        self.checks.notify(Check.before_read, update)
+        kept, deferral, update.is_inspected = self._kept, self._deferral, self._is_inspected
+        if deferral is not None:
+            self._read_pending()
+        if not self.checks.are_asleep or kept.recorder.copied_buffers:
+            was_asleep = self.checks.are_asleep
+            self.checks.notify(Check.before_read, update)
+            self.checks.are_asleep = was_asleep
         try:
-            update.steps = self._kept.feeding(update.index)
-            read = update.launch(self._kept.steps)
-            read()
-            if before_hooks and self.adapter.edits_before_step:
+            update.waiting = kept.steps[:]
+            update.steps = kept.steps[:] if self._may_be_routine else kept.feeding(update.index)
+            if deferral is not None and before_hooks and self._may_defer() and deferral.admits(update):
+                deferral.launch(update)
+            else:
+                update.take(update.launch()())
+                update.is_settled = before_hooks and self.control.skipped is None and self.routine.passes(update)
+            if update.is_settled:
+                kept.stepped.add(update.index)
+            elif before_hooks and self.adapter.edits_before_step:
                 update.note_edits(counting=False)
         except Exception as error:
             self.supervisor.note(_READING, error)
             update.stats = None
+
+    def _may_defer(self) -> bool:
+        is_special = self._is_inspected or self.control.skipped is not None or self._logs_this_batch()
+        return self.control.agreement.is_implied and not (is_special or self.control.is_muted)
+
+    @event
+    def read_pending(self) -> None:
+        """Judge a deferred update. It comes before anything that shows the state to others."""
+        self._read_pending()
+
+    def _read_pending(self) -> None:
+        if self._deferral is None or not self._deferral.is_waiting:
+            return
+        try:
+            update = self._attempt(_READING, self._deferral.read)
+            if update is not None and not (update.was_applied and self.routine.passes(update)):
+                self._judge_late(update)
+        finally:
+            self._kept.stop_holding()
+
+    def _judge_late(self, update: PendingUpdate) -> None:
+        if not update.was_applied and self._kept.previous in update.steps:
+            self._attempt("putting buffers back", self._kept.restore_buffers)  # a later forward pass has moved them
+        with self._kept.as_of(update.steps):
+            self._judge(update)
+            if not (update.vetoed or update.overflowed):
+                update.steps[-1].updates.append(update.index)
+            self.checks.notify(Check.after_update, update)
+        if not self.control.is_ending:
+            self.control.end_batch()  # a skip does not reach into the running batch
+        self.routine.limit = 0.0
 
     @event
     def note_edits(self, update: PendingUpdate, *, counting: bool) -> None:
@@ -246,6 +311,10 @@ class Engine:
             update.stats = None  # they may be out of date
         if self.follower.tracer is not None:
             self.announce("on_optimizer_step", update.optimizer)
+        self._judge(update)
+
+    def _judge(self, update: PendingUpdate) -> None:
+        self.routine.before_judging(update)
         try:
             self.checks.notify(Check.review, update)
             self.control.decide(update, (self._steps * 16 + update.index) % 2**16)
@@ -263,7 +332,9 @@ class Engine:
     @event
     def end_update(self, update: PendingUpdate, *, completed: bool) -> None:
         self.update, update.outer = update.outer, None
-        if not completed:
+        if update.after_step is not None:
+            self._attempt("taking back a step", update.after_step)
+        if update.is_settled or not completed:
             return
         if update.vetoed:
             self._attempt("clearing the gradients", update.zero_gradients)
@@ -281,7 +352,10 @@ class Engine:
         """
         if error is self._last_error or isinstance(error, GradGuardError | StopIteration):
             return False
+        if not devices.has_failed(self.adapter.device):
+            self._read_pending_for(error)
         self._last_error, step = error, self._kept.latest
+        self.routine.catch_up()
         if devices.is_kernel_failure(error) or devices.has_failed(self.adapter.device):
             answers = self.checks.ask(Check.explain_device_error, error)
         else:
@@ -301,6 +375,16 @@ class Engine:
                     self.supervisor.note("the explanation of errors", failure)
         return False
 
+    def _read_pending_for(self, error: Exception) -> None:
+        """An unread fault may be what the program has tripped over. Peers cannot be asked, since they have not."""
+        if self.peers.world_size > 1:
+            self._deferral = None
+            return
+        try:
+            self._read_pending()
+        except GradGuardError as earlier:
+            raise earlier from error
+
     @event
     def skip_failed_step(self) -> None:
         """After `on_error` has said so, where the program steps its optimizers itself."""
@@ -312,30 +396,40 @@ class Engine:
         self.control.skip_failed(step)
 
     @event
-    def end_batch(self) -> None:
-        self.update = None
+    def end_batch(self, *, is_last: bool = False) -> None:
+        """``is_last`` of an epoch."""
+        self.update, checks = None, self.checks
         if self.control.skipped is not None:
             self.control.end_batch()
         try:
-            self.checks.notify(Check.end_batch)
+            if not checks.are_asleep:
+                checks.notify(Check.end_batch)
+            if is_last:
+                self._read_pending()
             if self._steps >= self._next_checkup:
                 self._checkup()
             elif len(self.responder.history.unreviewed) >= _REVIEWED_TOGETHER:
                 self._review_history()
         finally:
-            self.follower.end_batch()
+            if checks.are_asleep:  # then none has asked it for anything
+                self.follower.batch = None
+            else:
+                self.follower.end_batch()
 
     @event
     def end_fit(self) -> None:
         """After the last step."""
+        self._read_pending()
         if self._steps > self._last_checkup:
             self._checkup()
         self.checks.notify(Check.end_fit)
 
     def _review_history(self) -> None:
+        self.routine.catch_up()
         self.checks.notify(Check.review_history, self.responder.history.take_unreviewed())
 
     def _checkup(self) -> None:
+        self._read_pending()
         least, most = _CHECKUP_GAPS
         self._last_checkup = steps = self._steps
         self._next_checkup = least if steps < least else steps + min(max(least, steps // 2), most)
@@ -348,6 +442,7 @@ class Engine:
     @event
     def scan_state(self) -> bool | None:
         """Report new poison in the weights. Returns whether they are sound, or None if no check has looked."""
+        self._read_pending()
         if self._steps:
             self.checks.notify(Check.scan_state)
         return next(self.checks.ask(Check.state_is_sound), None)
@@ -362,6 +457,7 @@ class Engine:
         return {name: float(value) for name, value in values.items()} | {"active": float(active)}
 
     def state_dict(self) -> dict[str, Any]:
+        self.routine.catch_up()
         parts = [*self.checks.ask(Check.state_dict), self.control.skips.state_dict()]
         return {key: value for part in parts for key, value in part.items()}
 

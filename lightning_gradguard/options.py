@@ -16,6 +16,7 @@ from lightning_gradguard.finding import Finding
 from lightning_gradguard.kinds import INTERNAL, KINDS
 
 ACTIONS = ("raise", "skip", "stop", "warn")
+SYNC_MODES = ("auto", "eager", "deferred")
 _FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -40,6 +41,7 @@ class Options:
     log_statistics: bool = False
     log_depth: int = 0
     replay: bool = True
+    sync: str = "auto"
 
 
 class Policy:
@@ -49,6 +51,7 @@ class Policy:
         self.guards = guards
         self._by_kind = {kind: guard for guard in reversed(guards) for kind in (*guard.kinds, INTERNAL)}
         self.replays = all(guard.replay for guard in guards)
+        self.defers = {guard.sync for guard in guards} - {"auto"} == {"deferred"}
 
     def options(self, kind: str) -> Options:
         return self._by_kind.get(kind, self.guards[0])
@@ -84,12 +87,12 @@ def reject_unknown(owner: str, unknown: Mapping[str, object], valid: Collection[
         raise TypeError(not_one_of(f"an option of {owner}", name, valid))
 
 
-def parse_action(value: object) -> str:
-    action = value.strip().lower() if isinstance(value, str) else value
-    if not isinstance(action, str) or action not in ACTIONS:
+def parse_choice(what: str, value: object, valid: Collection[str]) -> str:
+    word = value.strip().lower() if isinstance(value, str) else value
+    if not isinstance(word, str) or word not in valid:
         yaml = " YAML reads a bare on, off, yes or no as a boolean." if isinstance(value, bool) else ""
-        raise ValueError(not_one_of("a valid action", value, ACTIONS) + yaml)
-    return action
+        raise ValueError(not_one_of(what, value, valid) + yaml)
+    return word
 
 
 def parse_flag(name: str, value: object) -> bool:
@@ -180,7 +183,7 @@ def _parse_rule(text: str) -> tuple[str, str | None]:
 
 
 PARSERS: dict[str, Callable[[str, object], Any]] = {
-    "action": lambda name, value: parse_action(value),
+    "action": lambda name, value: parse_choice("a valid action", value, ACTIONS),
     "report_dir": parse_directory,
     "ignore": lambda name, value: parse_ignore(value),
     "save_repro": parse_flag,
@@ -195,6 +198,7 @@ PARSERS: dict[str, Callable[[str, object], Any]] = {
     "log_statistics": parse_flag,
     "log_depth": partial(parse_count, least=0),
     "replay": parse_flag,
+    "sync": lambda name, value: parse_choice("a mode of sync", value, SYNC_MODES),
 }
 
 

@@ -1,6 +1,8 @@
 """On a GPU the cost is in launches and waits, and those can be counted anywhere."""
 
 import itertools
+import statistics
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -11,10 +13,12 @@ from torch import nn
 from torch._dynamo.utils import counters
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import DataLoader, TensorDataset
 
+import lightning_gradguard
 from lightning_gradguard import GradGuard
 from lightning_gradguard.trace.tracer import Tracer
-from tests.harness import Model, batches, fit, fp16, mse, normed, one_each, state_of
+from tests.harness import Model, adam, batches, fit, fp16, mse, normed, one_each, state_of
 
 READS = ("item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__", "__index__", "equal")
 
@@ -169,3 +173,30 @@ def test_one_wait_on_cuda():
         return marks[16] - marks[8]
 
     assert waits(GradGuard()) - waits(False) == 8
+
+
+def calls_per_batch(guard, depth):
+    """Python calls into the package, for each of batches 40 to 99."""
+    package, counts = str(Path(lightning_gradguard.__file__).parent), []
+
+    def profile(frame, event, argument):
+        counts[-1] += event == "call" and frame.f_code.co_filename.startswith(package)
+
+    def next_batch(trainer, module, batch, batch_idx):
+        counts.append(0)
+        sys.setprofile(profile if 40 <= batch_idx < 100 else None)
+
+    net = nn.Sequential(*(nn.Linear(4, 4) for _ in range(depth)), nn.Linear(4, 1))
+    data = DataLoader(TensorDataset(torch.randn(808, 4), torch.randn(808, 1)), 8)
+    fit(Model(optimizers=adam, net=net), data, guard, [LambdaCallback(on_train_batch_start=next_batch)]).assert_silent()
+    return counts[40:100]
+
+
+def test_an_ordinary_step_makes_at_most_sixty_python_calls():
+    assert statistics.median(calls_per_batch(GradGuard(), 2)) <= 60
+
+
+@pytest.mark.parametrize("sync", ["eager", "deferred"])
+def test_the_calls_do_not_grow_with_the_model(sync):
+    small, large = (statistics.median(calls_per_batch(GradGuard(sync=sync), depth)) for depth in (1, 6))
+    assert large == small

@@ -58,6 +58,7 @@ CONTENDERS: dict[str, Callable[[pl.LightningModule], dict[str, Any]]] = {
     BASELINE: lambda _: {},
     CONTROL: lambda _: {},
     GUARD: lambda _: {"callbacks": [GradGuard()]},
+    "deferred": lambda _: {"callbacks": [GradGuard(sync="deferred")]},
     "norm-check": lambda _: {"callbacks": [NormCheck()]},
     "isfinite-loop": lambda _: {"callbacks": [IsFiniteLoop()]},
     "detect-anomaly": lambda _: {"detect_anomaly": True},

@@ -24,13 +24,14 @@ class Classifier(pl.LightningModule):
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = network
+        self.fused: bool | None = None
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         inputs, labels = batch
         return F.cross_entropy(self.network(inputs).flatten(0, -2), labels.flatten())
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), lr=3e-4)
+        return torch.optim.AdamW(self.parameters(), lr=3e-4, fused=self.fused)
 
 
 class GAN(pl.LightningModule):
@@ -92,6 +93,15 @@ def _tokens(shape: Shape) -> Tensor:
     return torch.randint(_TOKENS_PER_WIDTH * shape.width, (shape.batch, shape.extent))
 
 
+def _fused(workload: Workload) -> Workload:
+    def build(shape: Shape) -> pl.LightningModule:
+        module = workload.build(shape)
+        module.fused = True
+        return module
+
+    return replace(workload, build=build)
+
+
 _TRANSFORMER = Workload(
     lambda shape: Classifier(networks.GPT(_TOKENS_PER_WIDTH * shape.width, shape.extent, shape.width, shape.depth)),
     lambda shape: (_tokens(shape), _tokens(shape)),
@@ -112,6 +122,7 @@ WORKLOADS = {
         {"toy": Shape(4, 1, 2, 8), "cpu": Shape(16, 3, 12, 32), "cuda": Shape(64, 3, 512, 64)},
     ),
     "transformer": _TRANSFORMER,
+    "transformer-fused": _fused(_TRANSFORMER),
     "transformer-compiled": replace(_TRANSFORMER, compiled=True),
     "gan": Workload(
         lambda shape: GAN(shape.width, shape.depth),

@@ -47,12 +47,27 @@ class Check:
 
     name = "a check"  # as in "the guard could not finish ..."
     width = 0  # how many numbers `measure` gives, the same on all ranks
+    is_local = False  # those numbers may stay on a rank whose gradients are sound; they are 0 unless something is wrong
     # While it is not due, it is sent the `ROUTINE` events only in inspected batches.
     due = True
+    sees_every_batch = False  # `begin_step` and `end_batch` are sent to it around ordinary updates too
     inspecting = False  # set for it: this batch is the time for what costs more than every batch may
 
     def begin_step(self, step: Step) -> Findings:
         """Before `training_step`."""
+
+    def ordinary_up_to(self) -> float:
+        """While it is due: the gradient norm up to which the next updates may pass without its events.
+
+        Such an update is all finite, with as many gradients as the last, and rates that add up to at most 1.
+        """
+        return 0.0
+
+    def after_ordinary(self, entries: Sequence[Entry], members: int) -> None:
+        """The updates that have passed so, with the job's count of parameters that had a gradient."""
+
+    def suits_a_flag(self, update: PendingUpdate) -> bool | None:
+        """Whether any non-finite value in what it has included would be an error, so that no host need judge it."""
 
     def before_scaled_backward(self) -> None: ...
 
@@ -136,3 +151,4 @@ class Check:
 
 
 ROUTINE = frozenset({Check.begin_step, Check.after_backward, Check.before_read, Check.after_update, Check.end_batch})
+PER_BATCH = ROUTINE | {Check.review, Check.measure, Check.judge}

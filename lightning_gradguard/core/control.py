@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Sequence
 from functools import partial
 
 from lightning_gradguard.core.adapter import Adapter
+from lightning_gradguard.core.agreement import Agreement
 from lightning_gradguard.core.check import Alarm, Check
 from lightning_gradguard.core.decide import Situation, Verdict, decide
 from lightning_gradguard.core.dispatch import Checks
@@ -17,7 +17,7 @@ from lightning_gradguard.core.responder import Responder, qualified
 from lightning_gradguard.core.skips import Skips
 from lightning_gradguard.core.symptoms import Symptoms, assess, assess_plainly
 from lightning_gradguard.core.update import PendingUpdate
-from lightning_gradguard.distributed.communicator import ChannelLost, Communicator, PeerFailed
+from lightning_gradguard.distributed.communicator import ChannelLost, Communicator
 from lightning_gradguard.finding import POISONED, Finding, GradGuardError, with_notes
 from lightning_gradguard.monitor.history import Entry, Event
 from lightning_gradguard.options import Policy
@@ -27,7 +27,6 @@ from lightning_gradguard.support import signals, words
 from lightning_gradguard.support.patches import Patches
 
 _READING = "reading the gradients"
-_WIDTH = len(Symptoms._fields)
 
 
 class UpdateControl:
@@ -45,8 +44,12 @@ class UpdateControl:
         self._adapter, self._policy, self._peers, self._checks = adapter, policy, peers, checks
         self._responder, self._replayer, self._attempt = responder, replayer, responder.supervisor.attempt
         self._explanations = Explanations(peers, responder)
+        self._own_explanations = Explanations(Communicator(), responder)
+        self.agreement = Agreement(adapter, peers, responder, replayer.kept)
+        self._sum = self.agreement.total
         self.skips = Skips([guard.max_skip_share for guard in policy.guards])
         self.skipped: list[Step] | None = None  # the steps that the running batch has given up
+        self.is_ending = False  # the fit, with no further update
         self.is_muted = False  # under "warn", all that follows a harmful update has that one cause
         self._until_batch_end = Patches()
         responder.end_fit = self._end_fit
@@ -62,9 +65,17 @@ class UpdateControl:
         update.vetoed |= self.skipped is not None and update.can_veto  # the rest of a skipped batch goes with it
         try:
             sums = self._checks.measure(update)
+            own, own_sums, is_implied = total, sums, False
             if self._peers.world_size > 1:
-                total, sums = self._agree_on(total, sums, occasion)
+                agreement, was_read = self.agreement, update.stats is not None
+                is_implied = not (update.is_inspected or agreement.needs_exchange(own, sums, was_read=was_read))
+                total, sums = agreement.implied(own, sums) if is_implied else agreement.exchange(own, sums, occasion)
             self._act(update, total, self._checks.judge(update, total, sums), occasion)
+            has_own_trouble = is_implied and (not own.is_finite or any(itertools.chain(*own_sums.values())))
+            if has_own_trouble and not (update.vetoed or self.is_muted):
+                total = own._replace(members=0)  # its gradients have been judged
+                for alarm in self._checks.judge(update, total, own_sums)[:1]:
+                    self._act_alone(update, total, alarm)
         except Exception as error:
             self._responder.supervisor.note("deciding on an update", error)
             finding = total.finding("the guard itself failed before it could say more")
@@ -92,27 +103,28 @@ class UpdateControl:
         self.skipped = None
         self._until_batch_end.undo()
 
-    def _agree_on(
-        self, local: Symptoms, numbers: dict[Check, Sequence[float]], occasion: int
-    ) -> tuple[Symptoms, dict[Check, Sequence[float]]]:
-        sums = iter(self._sum([*local, *itertools.chain(*numbers.values())], occasion))
-        total = Symptoms(*itertools.islice(sums, _WIDTH))
-        return total, {check: list(itertools.islice(sums, len(own))) for check, own in numbers.items()}
-
-    def _sum(self, values: list[float], occasion: int) -> Sequence[float]:
-        try:
-            return self._peers.total(values, occasion)
-        except PeerFailed as failure:
-            self._attempt("putting buffers back", self._replayer.kept.restore_buffers)
-            self._responder.stop_with(failure.finding)
-        except ChannelLost as error:
-            self._responder.supervisor.note("agreeing with the other ranks", error)
-            return values
+    def _act_alone(self, update: PendingUpdate, own: Symptoms, alarm: Alarm) -> None:
+        """On a loss, buffer or rate that is bad on this rank, while the others go on with the sound gradients."""
+        with signals.held():
+            finding, _ = self._own_explanations.of(alarm, alarm.signature, lambda known: alarm.harmful)
+        if finding is None or self._policy.ignores(finding):
+            list(self._checks.ask(Check.settle, update, own, None, False))
+            return
+        action, is_error = self._policy.options(finding.kind).action, finding.severity == "error"
+        undo = action == "skip" or (action != "warn" and is_error)
+        if undo:
+            self._attempt("putting buffers back", self._replayer.kept.restore_buffers, update.steps)
+        phrases = itertools.chain(*self._checks.ask(Check.settle, update, own, finding, undo))
+        weights = "; ".join(["the gradients are finite, and the other ranks apply them", *phrases])
+        if action == "skip" and not alarm.harmful and finding.weights != POISONED:
+            self._checks.notify(Check.after_skip, update.steps)
+            finding = dataclasses.replace(finding, severity="warning") if is_error else finding
+        self._responder.report(dataclasses.replace(finding, weights=finding.weights or weights))
 
     def _act(self, update: PendingUpdate, total: Symptoms, alarms: list[Alarm], occasion: int) -> None:
         update.overflowed = bool(total.overflow)
         if total.is_finite and not (alarms or update.vetoed or self.is_muted):
-            self.skips.note_clean_step()
+            self.skips.note_clean_steps()
             self._record(update, total, None)
             return
         if total.harmful and not any(alarm.harmful for alarm in alarms) and self._policy.protects_from(total.finding()):
@@ -134,7 +146,7 @@ class UpdateControl:
         if entry is not None and update.vetoed:
             entry.event = "skipped"
         elif not (update.vetoed or update.overflowed):
-            self.skips.note_clean_step()
+            self.skips.note_clean_steps()
 
     def _record(self, update: PendingUpdate, total: Symptoms, event: Event | None) -> Entry | None:
         if (stats := update.stats) is None or not update.steps:
@@ -180,6 +192,7 @@ class UpdateControl:
 
     def _end_fit(self) -> None:
         self.skipped = self.skipped or []  # what is left of the batch goes with it
+        self.is_ending = True
         self._adapter.end_fit()
 
     def _note_skip(self, finding: Finding, steps: list[Step], *, by_scaler_too: bool) -> None:
@@ -233,7 +246,9 @@ def _consequence(finding: Finding, update: PendingUpdate, verdict: Verdict, soun
         return "; ".join(['`action="warn"` only reports: the update goes ahead', *phrases])
     what = {"stop": "stopped before the update", "skip": "the update is skipped", "apply": "training goes on"}
     outcome = what[verdict.action]
-    untouched = (cancelled or update.overflowed) and not update.is_partly_applied
+    untouched = (cancelled or update.overflowed) and not (update.is_partly_applied or update.was_applied)
+    if cancelled and update.was_applied:
+        outcome = "stopped after the update"
     if cancelled and update.is_partly_applied:
         outcome = "the update is cut short, and what the optimizer did before this evaluation stands"
     parts = [f"weights are {'intact' if untouched else 'finite'}: {outcome}" if sound else outcome, *phrases]

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from lightning_gradguard.core.check import ROUTINE, Alarm, Check, Findings
+from lightning_gradguard.core.check import PER_BATCH, ROUTINE, Alarm, Check, Findings
 from lightning_gradguard.core.supervisor import Supervisor
 from lightning_gradguard.core.symptoms import Symptoms
 from lightning_gradguard.core.update import PendingUpdate
@@ -26,17 +27,33 @@ class Checks:
             for name, event in vars(Check).items()
             if callable(event)
         }
+        self._per_batch = list({check: None for event in PER_BATCH for check, _ in self._observers[event]})
+        self.are_asleep = False  # none needs `begin_step` or `end_batch`, and none has been called since it said so
+
+    def ordinary_up_to(self) -> float:
+        """The lowest that any check gives."""
+        limit, may_sleep = math.inf, True
+        for check in self._per_batch:
+            if check.due:
+                try:
+                    limit, may_sleep = min(limit, check.ordinary_up_to()), may_sleep and not check.sees_every_batch
+                except Exception as error:
+                    self._fail(check, error)
+                    limit = 0.0
+                if not limit:
+                    break
+        self.are_asleep = may_sleep and limit > 0
+        return limit
 
     def inspect(self, inspecting: bool) -> None:
         """Say whether the running batch is an inspected one."""
-        if inspecting != self._inspecting:
-            self._inspecting = inspecting
-            for check in self._checks:
-                check.inspecting = inspecting
+        self._inspecting, self.are_asleep = inspecting, False
+        for check in self._checks:
+            check.inspecting = inspecting
 
     def notify(self, event: Callable[Concatenate[Check, _P], Findings], *args: _P.args, **kwargs: _P.kwargs) -> None:
         """Report what the checks return. An error ends the run."""
-        to_all = self._inspecting or event not in ROUTINE
+        to_all, self.are_asleep = self._inspecting or event not in ROUTINE, False
         for check, method in self._observers[event]:
             if to_all or check.due:
                 try:
@@ -53,6 +70,7 @@ class Checks:
         self, event: Callable[Concatenate[Check, _P], _R | None], *args: _P.args, **kwargs: _P.kwargs
     ) -> Iterator[_R]:
         """The answers other than None. A check is asked only when its answer is wanted."""
+        self.are_asleep = False
         for check, method in self._observers[event]:
             try:
                 answer = method(*args, **kwargs)

@@ -35,9 +35,9 @@ class Skips:
     def total(self) -> int:
         return self.by_cause.total()
 
-    def note_clean_step(self) -> None:
+    def note_clean_steps(self, count: int = 1) -> None:
         self._in_a_row = 0
-        self._recent.append(False)
+        self._recent.extend([False] * count)
 
     def refusal(self, options: Options) -> str | None:
         """Why one more step may not be skipped, if it may not."""

@@ -12,8 +12,9 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_gradguard.core.rollback import Rollback
-from lightning_gradguard.monitor.grad_stats import GradStats, Stamp, launch_stats, stamp_of
+from lightning_gradguard.monitor.grad_stats import GradStats, Launch, Stamp, launch_stats, stamp_of
 from lightning_gradguard.monitor.module_index import parameters_of
+from lightning_gradguard.monitor.norms import launch_norms
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support.tensors import values_of
 from lightning_gradguard.trace.stack import Stack
@@ -46,7 +47,13 @@ class PendingUpdate:
         self.overflowed = False  # on some rank, so that the scaler skips it
         self.evaluations = 0  # of its closure, which a line search or SAM calls more than once
         self.steps: list[Step] = []
+        self.waiting: Sequence[Step] = ()  # those whose unread losses are read with it
         self.stats: GradStats | None = None
+        self.is_inspected = False
+        self.is_settled = False  # it is ordinary, or will be judged later, so its step goes ahead with no more events
+        self.was_applied = False  # before it was judged
+        self.after_step: Callable[[], None] | None = None
+        self.copies_of: Callable[[Tensor], int] | None = None  # where the model is sharded
 
     def begin_evaluation(self, *, unscaled: bool) -> None:
         """The gradients are there, and no hook has touched them yet."""
@@ -55,7 +62,7 @@ class PendingUpdate:
         self.edited_late = False  # by a hook, after ``stats`` were read
         self._final: GradStats | None = None
         self._scale_of = self.scaler
-        self._included: list[Tensor] = []
+        self.included: list[Tensor] = []
         self._stamp: Stamp | None = None
 
     @property
@@ -78,32 +85,37 @@ class PendingUpdate:
 
     def include(self, tensors: Sequence[Tensor]) -> slice:
         """Have the norms of other tensors read with the gradients. Returns their place in ``stats.other_norms``."""
-        self._included += tensors
-        return slice(len(self._included) - len(tensors), len(self._included))
+        self.included += tensors
+        return slice(len(self.included) - len(tensors), len(self.included))
 
     def carries_scale_of(self, scaler: GradScaler) -> None:
         """For gradients that were scaled, though no scaler takes the step."""
         self._scale_of = scaler
 
-    def launch(self, waiting: Sequence[Step]) -> Callable[[], None]:
-        """Queue the statistics, with the unread losses of the ``waiting`` steps. Returns the function that reads."""
+    def launch(self, launch: Launch = launch_norms) -> Callable[[], GradStats]:
+        """Queue the statistics. What the returned function reads is for `take`."""
         losses: list[Tensor] = []
-        for step in waiting:
+        for step in self.waiting:
             losses += step.unread_losses
-        read_stats = launch_stats(
-            self.optimizer, self.borrowed, losses, self._included, self._scale_of, still_scaled=not self.unscaled
+        return launch_stats(
+            self.optimizer,
+            self.borrowed,
+            losses,
+            self.included,
+            self._scale_of,
+            still_scaled=not self.unscaled,
+            launch=launch,
+            copies_of=self.copies_of,
         )
 
-        def read() -> None:
-            self.stats = stats = read_stats()
-            if stats.found_inf is None:
-                stats.found_inf = self.unscaled and not math.isfinite(stats.norm)
-            values = iter(stats.losses)
-            for step in waiting:
-                step.losses += itertools.islice(values, len(step.unread_losses))
-                step.unread_losses.clear()
-
-        return read
+    def take(self, stats: GradStats) -> None:
+        self.stats, self.included = stats, []
+        if stats.found_inf is None:
+            stats.found_inf = self.unscaled and not math.isfinite(stats.norm)
+        values = iter(stats.losses)
+        for step in self.waiting:
+            step.losses += itertools.islice(values, len(step.unread_losses))
+            step.unread_losses.clear()
 
     def note_edits(self, *, counting: bool) -> None:
         """Whether the gradients have been written to since the last call, with no read. Only a hook's edits count."""
@@ -118,7 +130,9 @@ class PendingUpdate:
             self.note_edits(counting=True)
         if stats is not None and (self.edited_late or not (math.isfinite(stats.norm) or stats.found_inf)):
             self.unscaled = unscaled
-            final = launch_stats(self.optimizer, self.borrowed, (), (), self.scaler, still_scaled=not unscaled)()
+            final = launch_stats(
+                self.optimizer, self.borrowed, (), (), self.scaler, still_scaled=not unscaled, copies_of=self.copies_of
+            )()
             final.found_inf = stats.found_inf if final.found_inf is None else final.found_inf
             self._final = final
             self.edited_late |= by_hooks

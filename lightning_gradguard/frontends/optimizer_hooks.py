@@ -135,7 +135,10 @@ class OptimizerHooks:
             self._note_error(error)
             raise
         finally:
-            self._engine.end_update(update, completed=completed)
+            if update.is_settled and update.after_step is None:
+                self._engine.update = update.outer
+            else:
+                self._engine.end_update(update, completed=completed)
         if stop is not None:
             raise stop
         return result

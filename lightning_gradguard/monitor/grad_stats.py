@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.monitor.norms import as_scalar, launch_norms
+from lightning_gradguard.monitor.shards import reduced
 from lightning_gradguard.support import torch_private
 
 
@@ -36,6 +36,9 @@ class GradStats:
         return [p for p, norm in zip(self.parameters, self.norms, strict=True) if not math.isfinite(norm)]
 
 
+Launch = Callable[[Sequence[Tensor], Sequence[Tensor]], Callable[[], tuple[list[float], list[float]]]]
+
+
 def launch_stats(
     optimizer: Optimizer,
     borrowed: Sequence[Tensor],
@@ -44,46 +47,56 @@ def launch_stats(
     scaler: GradScaler | None,
     *,
     still_scaled: bool,
+    launch: Launch = launch_norms,
+    copies_of: Callable[[Tensor], int] | None = None,
 ) -> Callable[[], GradStats]:
-    """Queue the measurement on the device, and return the function that reads it."""
+    """Queue the measurement on the device, and return the function that reads it.
+
+    With ``copies_of``, each norm is cut to this rank's share, so that the ranks' squares add up to the whole.
+    """
     parameters, gradients, missing = [], [], []
-    for parameter in parameters_of(optimizer):
-        gradient = parameter.grad
-        if gradient is not None:
-            parameters.append(parameter)
-            gradients.append(gradient)
-        elif parameter.requires_grad:
-            missing.append(parameter)
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if (gradient := parameter.grad) is not None:
+                parameters.append(parameter)
+                gradients.append(gradient)
+            elif parameter.requires_grad:
+                missing.append(parameter)
     is_empty = not parameters
     for parameter in borrowed:
         if parameter.grad is not None:
             parameters.append(parameter)
             gradients.append(parameter.grad)
+    copies: list[int] = []
+    if copies_of is not None:
+        gradients, copies = list(map(reduced, gradients)), list(map(copies_of, gradients))
     rates, tensor_rates = _learning_rates(optimizer)
     scale = None if scaler is None else torch_private.scale_tensor(scaler)
     record = [] if scaler is None or scale is None else torch_private.inf_record(scaler, optimizer)
     flags = [] if scale is None else [scale, *(record or ())]
-    read_norms = launch_norms([*gradients, *others], [*losses, *tensor_rates, *flags])
+    read_norms = launch([*gradients, *others], [*losses, *tensor_rates, *flags])
 
     def read() -> GradStats:
         norms, scalars = read_norms()
         after_losses, after_rates = len(losses), len(losses) + len(tensor_rates)
         factor = scalars[after_rates] if flags else None
-        gradient_norms = norms[: len(gradients)]
+        gradient_norms = norms[: len(parameters)]
         if still_scaled and factor is not None:
             gradient_norms = [norm / factor if factor else math.nan for norm in gradient_norms]
-        found_inf = None if record is None else any(scalars[after_rates + 1 :])
+        if copies:
+            gradient_norms = [norm / math.sqrt(count) for norm, count in zip(gradient_norms, copies, strict=True)]
+        norm = math.hypot(*gradient_norms)
         return GradStats(
             parameters,
             gradient_norms,
             missing,
             is_empty,
             scalars[:after_losses],
-            norms[len(gradients) :],
+            norms[len(parameters) :],
             rates + scalars[after_losses:after_rates],
             factor,
-            found_inf,
-            total_norm(gradient_norms),
+            None if record is None else any(scalars[after_rates + 1 :]),
+            norm if math.isfinite(norm) else total_norm(gradient_norms),
         )
 
     return read

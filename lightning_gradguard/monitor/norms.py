@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import attrgetter
 
 import torch
@@ -35,8 +36,7 @@ def launch_norms(tensors: Sequence[Tensor], scalars: Sequence[Tensor]) -> Callab
         usual = cls is Tensor and layout is torch.strided and dtype in _FLOATS
         if usual and {device, *map(_DEVICE, scalars)} == {device}:
             pieces = torch_private.foreach_norm(tensors, torch.float32 if dtype in _HALVES else None)
-            stacked = torch.stack([*pieces, *scalars])
-            return lambda: _checked(tensors, stacked.tolist())
+            return partial(_checked, tensors, torch.stack([*pieces, *scalars]))
     with torch.no_grad():
         stacks = _launch_mixed(tensors, scalars)
 
@@ -60,7 +60,8 @@ def join_vectors(tensors: list[Tensor]) -> list[Tensor]:
         return tensors
 
 
-def _checked(tensors: Sequence[Tensor], numbers: list[float]) -> tuple[list[float], list[float]]:
+def _checked(tensors: Sequence[Tensor], values: Tensor | list[float]) -> tuple[list[float], list[float]]:
+    numbers = values if isinstance(values, list) else values.tolist()
     norms = numbers[: len(tensors)]
     if not math.isfinite(sum(norms)):
         with torch.no_grad():

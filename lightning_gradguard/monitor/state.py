@@ -18,6 +18,8 @@ from lightning_gradguard.support.tensors import Summary, floats_of
 
 Role = Literal["parameter", "buffer", "optimizer state"]
 
+_SAFE_UPDATE = 1e17  # a gradient norm times a rate, whose square fits in float32
+
 
 @dataclass(frozen=True)
 class Poison:
@@ -110,6 +112,14 @@ def is_fragile(optimizer: Optimizer) -> bool:
     return isinstance(optimizer, torch.optim.LBFGS) or any(p.dtype is torch.float16 for p in parameters_of(optimizer))
 
 
+def safe_norm(optimizer: Optimizer) -> float:
+    """A gradient norm up to which `could_overflow` is false for one that is not fragile, at any rates up to 1."""
+    for group in optimizer.param_groups:
+        if isinstance(decay := group.get("weight_decay"), int | float) and not 0 <= decay <= 2:
+            return 0.0
+    return _SAFE_UPDATE if type(optimizer).__module__.startswith("torch.optim.") else 0.0
+
+
 def could_overflow(optimizer: Optimizer, stats: GradStats, fragile: bool) -> bool:
     """Whether an update from these finite gradients might still leave the weights or its state non-finite."""
     if fragile or not stats.parameters:
@@ -120,4 +130,4 @@ def could_overflow(optimizer: Optimizer, stats: GradStats, fragile: bool) -> boo
         rate, decay = group.get("lr"), group.get("weight_decay")
         if isinstance(decay, (int, float)) and isinstance(rate, float) and not 0 <= rate * decay <= 2:
             return True
-    return stats.norm * max(1.0, sum(map(abs, stats.learning_rates))) > 1e17
+    return stats.norm * max(1.0, sum(map(abs, stats.learning_rates))) > _SAFE_UPDATE

@@ -30,6 +30,7 @@ class Recorder:
 
     def __init__(self, host: Replayable, budget: int) -> None:
         self._host, self._room = host, budget // 3
+        self._is_on_cpu = host.device.type == "cpu"
         self._changing: dict[object, Holder] = {}
         self._changing_tensors: set[int] = set()
         self._holders: list[Holder] = []
@@ -42,7 +43,7 @@ class Recorder:
         self._writes_to_batch: bool | None = None  # not known before the first step
         self._global_rng_state = ObjectSnapshot(())
         self._inspection: tuple[ObjectSnapshot, list[tuple[Tensor, int]]] | None = None
-        self._spare: TensorCopies | None = None
+        self.spare: TensorCopies | None = None  # no step needs these any more, so the next one can use their memory
         self.is_comparing = True  # whether `end` has anything to look at
         self.copied_buffers: list[BufferSlot] = []
 
@@ -66,11 +67,11 @@ class Recorder:
         self._plan(tensors)
 
     def keep_state(self, step: Step) -> None:
-        host, slots, spare, self._spare = self._host, self._slots, self._spare, None
+        host, slots, spare, self.spare = self._host, self._slots, self.spare, None
         step.context = Context(
             torch.default_generator.get_state(),
             self._global_rng_state,
-            device_rng_state(host.device),
+            None if self._is_on_cpu else device_rng_state(host.device),
             () if host.automatic else [(p, p.requires_grad) for p in host.module_index.parameters.values()],
             host.automatic or torch.is_grad_enabled(),
         )
@@ -122,10 +123,6 @@ class Recorder:
             self._changing_tensors.update(id(t) for t, version in versions if torch_private.version(t) != version)
             self._replaced_size = sum(_replaced_size(holder, saved) for holder, saved in differences)
             self._plan([tensor for tensor, _ in versions])
-
-    def recycle(self, state: State) -> None:
-        """No step needs this any more, so the next one can use its memory."""
-        self._spare = state.copies
 
     def _plan(self, tensors: list[Tensor]) -> None:
         index = self._host.module_index

@@ -152,6 +152,7 @@ class Step:
     draws: Sequence[Draw] = ()
     run: Callable[..., None] | None = None  # in the place of `Replayable.replay_step`, if it is no training step
     failure: Finding | None = None  # why it raised, if it was skipped for that
+    is_over: bool = False  # its batch had ended when its update was judged
     evicted: bool = False  # its batch was given up to stay within the budget
     unread_losses: list[Tensor] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)

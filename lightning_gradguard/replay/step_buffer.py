@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.replay.budget import budget_for
 from lightning_gradguard.replay.recorder import Recorder
@@ -25,7 +28,9 @@ class StepBuffer:
         self._room = self.budget.healthy * 15 // 16  # the rest is for what is not measured, such as random states
         self.steps: list[Step] = []
         self.previous: Step | None = None
-        self._stepped: set[int] = set()  # the optimizers that stepped during the latest step
+        self.holds_previous = False  # the latest step's update is unread, so it and the one before must outlast it
+        self.stepped: set[int] = set()  # the optimizers that stepped during the latest step
+        self._earlier: Step | None = None
         self._since: dict[int, Step] = {}  # by optimizer: the last step in which it stepped
         self._sizes: dict[Step, int] = {}  # of the steps that still hold a batch, or a state of their own
 
@@ -49,22 +54,42 @@ class StepBuffer:
         expected = 0
         if self.steps:
             expected = self._sizes[self.steps[-1]] = self._size_of(self.steps[-1])
-        if self._stepped and (self._host.automatic or not self._others_are_waiting()):
+        if self.holds_previous and self.steps:
+            self._earlier, self.previous = self.previous, self.steps.pop()
+        elif self.stepped and self._host.automatic and len(self.steps) == 1:
+            self._drop(self.previous)
+            self.previous = self.steps.pop()
+        elif self.stepped and (self._host.automatic or not self._others_are_waiting()):
             self._retire(len(self.steps))
         elif not self._host.automatic:
-            self._retire(len(self.steps) + 1 - (_MOST_WAITING_STEPS if self._stepped else _MOST_MANUAL_STEPS))
+            self._retire(len(self.steps) + 1 - (_MOST_WAITING_STEPS if self.stepped else _MOST_MANUAL_STEPS))
         elif len(self.steps) >= _MOST_STEPS:
             self._sizes.pop(self.steps.pop(1), None)  # the first has the buffers that a skip goes back to
-        if (excess := sum(self._sizes.values()) + expected - self._room) > 0:
+        if (excess := sum(self._sizes.values()) + expected - self._room) > 0 and not self.holds_previous:
             self._evict(excess)
-        self._stepped = set()
+        self.stepped = set()
         self.steps.append(Step(self._host.moment()))
         return self.steps[-1]
 
     def note_step(self, index: int) -> None:
-        self._stepped.add(index)
+        self.stepped.add(index)
         if self.steps and not self._host.automatic:
             self._since[index] = self.steps[-1]
+
+    @contextlib.contextmanager
+    def as_of(self, steps: list[Step]) -> Iterator[None]:
+        """As it was when these steps, which it has been holding, were the latest."""
+        now = self.steps, self.previous
+        if self.previous in steps:
+            self.steps, self.previous = steps[:], self._earlier
+        try:
+            yield
+        finally:
+            self.steps, self.previous = now
+
+    def stop_holding(self) -> None:
+        earlier, self._earlier, self.holds_previous = self._earlier, None, False
+        self._drop(earlier)
 
     def restore_buffers(self, steps: list[Step] | None = None) -> None:
         """To what they were before these steps; by default, before all that are waiting for an update."""
@@ -74,6 +99,7 @@ class StepBuffer:
 
     def clear(self) -> None:
         self.steps, self.previous, self._since, self._sizes = [], None, {}, {}
+        self._earlier, self.holds_previous = None, False
 
     def _size_of(self, step: Step) -> int:
         batch, budget = step.arguments, self.budget.healthy
@@ -86,7 +112,8 @@ class StepBuffer:
     def _evict(self, excess: int) -> None:
         if self.previous is not None:
             excess -= self._sizes.get(self.previous, 0)
-            self._drop_previous()
+            self._drop(self.previous)
+            self.previous = None
         first = self.steps[0].state if self.steps else None
         for step in [step for step in self._sizes if step.state is not first]:
             if excess > 0:
@@ -105,23 +132,24 @@ class StepBuffer:
     def _release(self, step: Step, replacement: State | None) -> None:
         state, step.state = step.state, replacement
         if state is not None and not (self.steps and self.steps[0].state is state):
-            self.recorder.recycle(state)
+            self.recorder.spare = state.copies
 
-    def _drop_previous(self) -> None:
-        if self.previous is not None:
-            self._release(self.previous, None)
-            self._sizes.pop(self.previous, None)
-            self.previous.arguments, self.previous = None, None
+    def _drop(self, step: Step | None) -> None:
+        if step is not None:
+            state, step.state, step.arguments = step.state, None, None
+            self._sizes.pop(step, None)
+            if state is not None and not (self.steps and self.steps[0].state is state):
+                self.recorder.spare = state.copies
 
     def _others_are_waiting(self) -> bool:
-        return len(self._stepped) < len(self._host.optimizers) and any(
-            index not in self._stepped and any(parameter.grad is not None for parameter in parameters_of(optimizer))
+        return len(self.stepped) < len(self._host.optimizers) and any(
+            index not in self.stepped and any(parameter.grad is not None for parameter in parameters_of(optimizer))
             for index, optimizer in enumerate(self._host.optimizers)
         )
 
     def _retire(self, count: int) -> None:
         for _ in range(count):
-            self._drop_previous()
+            self._drop(self.previous)
             self.previous = self.steps.pop(0)
         if self._since and not self.steps:
             self._since = {}

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -53,10 +53,6 @@ class _Flat(NamedTuple):
     tensors: list[Any]
 
 
-def _are_distinct_tensors(items: Sequence[object]) -> bool:
-    return set(map(type, items)) == _TENSOR and len(set(map(id, items))) == len(items)
-
-
 class _WeakLink:
     """A weak reference from one part of the batch to another, such as a graph's store has to its graph."""
 
@@ -71,7 +67,12 @@ class Frozen:
 
     def __init__(self, value: object, convert: Convert) -> None:
         self.is_complete = True
-        if (type(value) is list or type(value) is tuple) and 0 < len(value) <= LONG and _are_distinct_tensors(value):
+        if (
+            (type(value) is list or type(value) is tuple)
+            and 0 < len(value) <= LONG
+            and set(map(type, value)) == _TENSOR
+            and len(set(map(id, value))) == len(value)
+        ):
             self._root: Any = _Flat(type(value), list(map(convert, value)))  # the commonest batch needs no walk
             return
         self._convert: Convert | None = convert

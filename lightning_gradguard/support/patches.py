@@ -48,7 +48,7 @@ class _Wrapper(_StandIn):
 class _PerThread(_StandIn):
     """One function or object for the thread that made it, and the original for all others."""
 
-    def __init__(self, owner: object, name: str, value: object) -> None:
+    def __init__(self, owner: object, name: str, value: Any) -> None:
         super().__init__(owner, name)
         self.value, self.thread = value, threading.get_ident()
 
@@ -60,7 +60,8 @@ class _PerThread(_StandIn):
         return self.chosen()(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self.chosen() if instance is None else self.chosen().__get__(instance, owner)
+        chosen = self.value if not self.removed and threading.get_ident() == self.thread else self.__wrapped__
+        return chosen if instance is None else chosen.__get__(instance, owner)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.chosen(), name)

@@ -18,7 +18,7 @@ import lightning  # noqa: F401
 import torch._dynamo
 
 PACKAGE = Path(importlib.util.find_spec("lightning_gradguard").origin).parent
-FILES = [PACKAGE / "support/torch_private.py", PACKAGE / "frontends/lightning/lightning_private.py"]
+FILES = sorted(PACKAGE.rglob("*_private.py"))
 
 
 def spellings(tree):

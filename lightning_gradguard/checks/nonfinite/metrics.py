@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -49,6 +50,7 @@ class MetricRollback(Check):
     """Saves them before each window of batches. It finds no fault."""
 
     name = "taking a skipped batch out of the metrics"
+    sees_every_batch = True
 
     def __init__(self, adapter: Adapter, kept: StepBuffer) -> None:
         self._adapter, self._kept = adapter, kept
@@ -63,9 +65,13 @@ class MetricRollback(Check):
             room = self._kept.budget.healthy // _SHARE_OF_BUDGET
             self._saved = _Saved(self._metrics, adapter.logged_metrics(), room, self._saved)
 
+    def ordinary_up_to(self) -> float:
+        return math.inf
+
     def after_skip(self, steps: Sequence[Step]) -> None:
         if self._saved is not None:
             self._restore(self._saved)
+        if self._saved is not None and not (steps and steps[-1].is_over):
             self._adapter.before_batch_is_logged(partial(self._restore, self._saved))  # later hooks may log too
 
     def reset(self) -> None:

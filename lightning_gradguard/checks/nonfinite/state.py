@@ -15,10 +15,11 @@ from lightning_gradguard.core.check import Alarm, Check, Findings
 from lightning_gradguard.core.symptoms import Symptoms
 from lightning_gradguard.core.update import PendingUpdate
 from lightning_gradguard.finding import POISONED, Finding
-from lightning_gradguard.monitor.state import Poison, StateScanner, could_overflow, is_fragile
+from lightning_gradguard.monitor.state import Poison, StateScanner, could_overflow, is_fragile, safe_norm
 from lightning_gradguard.options import Policy
 from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.step import Step
+from lightning_gradguard.support import torch_private
 
 KIND = "nonfinite_state"
 _NO_BUFFERS: tuple[list[tuple[str, Tensor]], slice] = [], slice(0)
@@ -28,7 +29,7 @@ class StateCheck(Check):
     """Small buffers are read with every update. The rest is scanned on inspected steps, and when it may be poisoned."""
 
     name = "the scan of the weights"
-    width = 2
+    width, is_local = 2, True
 
     def __init__(self, policy: Policy, replayer: Replayer) -> None:
         self._wanted, self._replayer = policy.wants(KIND), replayer
@@ -44,6 +45,7 @@ class StateCheck(Check):
         self._buffers: list[Poison] = []  # that have turned non-finite in the pending update's steps
         self._uncopied: list[Poison] = []  # running statistics that the last scan found, and no snapshot has
         self._fragile: dict[int, bool] = {}  # by optimizer
+        self._others: tuple[list[Tensor], object] = [], None  # read buffers that are no statistics, and their versions
         self.has_bad_buffers = False  # on any rank
 
     def begin_step(self, step: Step) -> Findings:
@@ -61,6 +63,17 @@ class StateCheck(Check):
         self._is_scanned = not (self._at_start or doubtful)
         if doubtful:
             yield dataclasses.replace(state_findings.from_the_start(doubtful), severity="warning")
+
+    def ordinary_up_to(self) -> float:
+        if self._harmful or self._at_start or self._let_through or any(self._fragile.values()):
+            return 0.0
+        return min(map(safe_norm, self._host.optimizers))
+
+    def suits_a_flag(self, update: PendingUpdate) -> bool:
+        """Any buffer but a running statistic may turn non-finite on purpose, if the step writes to it."""
+        others = [buffer for name, buffer in self._read[0] if not self._tracks_statistics(name)]
+        before, self._others = self._others, (others, torch_private.ids_and_versions(others))
+        return not self._scanner.known and (not others or before[1] == self._others[1])
 
     def before_read(self, update: PendingUpdate) -> None:
         self._is_scanned, self._read = False, _NO_BUFFERS
@@ -243,9 +256,10 @@ class StateCheck(Check):
         return dataclasses.replace(finding, severity="info") if any(p.values.nan for p in poisons) else None
 
     def _is_statistic(self, poison: Poison) -> bool:
-        return poison.role == "buffer" and bool(
-            getattr(self._index.owner_of(poison.name), "track_running_stats", False)
-        )
+        return poison.role == "buffer" and self._tracks_statistics(poison.name)
+
+    def _tracks_statistics(self, name: str) -> bool:
+        return bool(getattr(self._index.owner_of(name), "track_running_stats", False))
 
 
 def _stops_training(poison: Poison) -> bool:

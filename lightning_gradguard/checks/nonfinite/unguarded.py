@@ -60,6 +60,7 @@ class UnguardedUpdateCheck(Check):
             return None
         self._looks -= 1
         if not (parameters := self._unguarded()):
+            self._looks = 0 if self._adapter.automatic else self._looks  # there the same optimizer steps to the end
             return None
         before, self._norms = self._norms, read_norms(parameters)[0]
         if repr(before) == repr(self._norms):

@@ -30,6 +30,7 @@ from lightning_gradguard.trace.spoilage import Harm, Spoilage
 
 KIND = "nonfinite_forward"  # whose options hold until the cause is known
 _TRACED_STEPS = 50
+_APPLIED = 'the update had spoiled the weights when its numbers were read; `sync="eager"` would locate the cause'
 _REPAIRED = "a hook repaired the gradients before the step"
 
 
@@ -124,6 +125,8 @@ class ValueCheck(Check):
 
     def cause_of(self, update: PendingUpdate, *, scale: float, certain: bool) -> Finding | None:
         """Why an update's values are not finite under a loss scale. If they ``certain``ly are, there is a finding."""
+        if update.was_applied and update.stats is not None and update.stats.spoiled:
+            return self._naming_gradients(value_search.unlocated(self._replayer, update.steps, _APPLIED), update)
         replayer, poisons, finding = self._replayer, self._state.new_poison(), None
         together = self._peers.in_agreement
         suspects: Sequence[Step | None] = [*value_search.suspects(update.steps)] or [None]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -19,8 +19,8 @@ from lightning_gradguard.frontends.lightning import lightning_private
 from lightning_gradguard.frontends.lightning.loaders import Loaders, uses_argument
 from lightning_gradguard.frontends.lightning.packages import callbacks_of, package_of
 from lightning_gradguard.frontends.listeners import Listeners
-from lightning_gradguard.monitor.draws import Draw
 from lightning_gradguard.monitor.module_index import ModuleIndex
+from lightning_gradguard.monitor.shards import shard_count
 from lightning_gradguard.replay.replayable import Actions, Moment
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.ownership import in_package, is_a
@@ -70,6 +70,7 @@ class LightningAdapter:
             listeners.draws,
         )
         self._loaders = self.loaders_of(trainer.fit_loop, "train_dataloader", "on_train_batch_start")
+        self.draws = self._loaders.draws
         self.syncs_logs = False  # a replayed step has logged a value that every rank must log with it
         self._until_close, self._pending = Patches(), Patches()
 
@@ -89,8 +90,13 @@ class LightningAdapter:
     def logs_this_batch(self) -> bool:
         return lightning_private.logs_this_batch(self._trainer)
 
-    def draws(self) -> Sequence[Draw]:
-        return self._loaders.draws()
+    def copies_of(self, gradient: Tensor) -> int:
+        """How many of a sharded model's ranks hold the same values of this gradient."""
+        world_size, model = self._trainer.world_size, self._strategy.model
+        if (parts := shard_count(gradient)) is None and is_a(model, "FullyShardedDataParallel"):
+            fsdp: Any = model
+            parts = 1 if fsdp.sharding_strategy.name == "NO_SHARD" else fsdp.process_group.size()
+        return world_size // (parts or 1)
 
     def logged_metrics(self) -> list[Metric]:
         return lightning_private.logged_metrics(self._trainer)

@@ -54,6 +54,7 @@ class Guard(Callback):
         log_statistics: bool = False,
         log_depth: int = 0,
         replay: bool = True,
+        sync: str = "auto",
         **unknown: Any,
     ) -> None:
         """
@@ -74,6 +75,8 @@ class Guard(Callback):
             log_statistics: Also log what `GradientMonitor` logs.
             log_depth: With ``log_statistics``, also log the norm of each module down to this depth.
             replay: With ``False``, a step is never run again, and findings say what live steps have shown.
+            sync: When a step's statistics are read: ``"eager"``, before its update, or ``"deferred"``, a step later
+                and with no wait for the device. ``"auto"`` is eager.
 
         Raises:
             TypeError: For an unknown option.
@@ -126,7 +129,7 @@ class Guard(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._session is not None:
-            self._session.begin_batch(batch_idx)
+            self._session.hooks.begin_batch(batch_idx)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -180,6 +183,8 @@ class Guard(Callback):
         self._close()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._session is not None:
+            self._session.engine.read_pending()
         state = self._saved if self._session is None else self._session.state_dict()
         if state is not None and (self._session is not None or CHECKPOINT_KEY not in checkpoint):
             checkpoint[CHECKPOINT_KEY] = state
@@ -231,13 +236,14 @@ class ScalerGuard(Guard):
 class GradientMonitor(Guard):
     """Logs gradient norms, the loss scale and skipped steps at ``log_every_n_steps``. It checks nothing."""
 
-    def __init__(self, log_depth: int = 0, **unknown: Any) -> None:
+    def __init__(self, log_depth: int = 0, *, sync: str = "auto", **unknown: Any) -> None:
         """
         Args:
             log_depth: Also log the norm of each module down to this depth.
+            sync: As for `GradGuard`.
         """
-        options.reject_unknown(type(self).__name__, unknown, ["log_depth"])
-        super().__init__("warn", log_statistics=True, log_depth=log_depth)
+        options.reject_unknown(type(self).__name__, unknown, ["log_depth", "sync"])
+        super().__init__("warn", log_statistics=True, log_depth=log_depth, sync=sync)
 
 
 class EnvironmentGuard(Guard):

@@ -41,9 +41,10 @@ class LightningHooks:
         self._trainer, self._engine, self._adapter = trainer, engine, adapter
         self._can_resume = partial(failed_step.can_resume, adapter, trainer.world_size)
         self._patches, self._while_following = Patches(), Patches()
+        self._plugin = trainer.precision_plugin
         self._scaler: GradScaler | None = None
         self._optimizers = OptimizerHooks(engine, self._note_error)
-        self._in_step = False
+        self._in_step, self._may_defer = False, engine.may_defer
         self._update: PendingUpdate | None = None  # the one that the precision plugin is taking
         # Where Lightning alone takes the steps, the plugin's wrappers see them all.
         self._sees_closure = hasattr(trainer.precision_plugin, lightning_private.BEFORE_STEP)
@@ -66,14 +67,15 @@ class LightningHooks:
         self._while_following.undo()
         self._patches.undo()
 
-    def begin_batch(self) -> None:
+    def begin_batch(self, batch_idx: int) -> None:
         """The wrappers act only between our own batch hooks: the tuner runs batches with the callbacks taken away."""
+        self._adapter.batch_idx = batch_idx
         if self._wraps_optimizers:
             self._optimizers.wrap_optimizers()
-        if (scaler := self._adapter.scaler) is not self._scaler:
-            self._scaler = scaler
-            if scaler is not None:
-                self._optimizers.adopt_scaler(scaler)
+        if getattr(self._plugin, "scaler", None) is not self._scaler:
+            self._scaler = self._adapter.scaler
+            if self._scaler is not None:
+                self._optimizers.adopt_scaler(self._scaler)
         self._patches.active = True
         if self._optimizers.wraps_any:
             self._optimizers.arm(True)
@@ -84,7 +86,7 @@ class LightningHooks:
             self._optimizers.arm(False)
         if self._engine.follower.through_backward:
             self._while_following.undo()
-        self._engine.end_batch()
+        self._engine.end_batch(is_last=self._may_defer and self._trainer.is_last_batch)
 
     def _note_error(self, error: Exception) -> None:
         # Inside a manual step the user's code may yet catch it.
@@ -145,7 +147,8 @@ class LightningHooks:
                 raise
             engine.note_loss(loss := failed_step.stand_in_loss(self._adapter, arms_ddp=False))
             result = original(loss, *args, **kwargs)
-        engine.after_backward(loss, scaler)
+        if not engine.checks.are_asleep:
+            engine.after_backward(loss, scaler)
         if self._adapter.user_steps and scaler is None and engine.update is None:  # a scaler's wrapper sees its steps
             self._optimizers.wrap_optimizers()
         return result
@@ -172,6 +175,8 @@ class LightningHooks:
             return original(*args, **kwargs)
         self._engine.measure(update, before_hooks=True)
         result = original(*args, **kwargs)
+        if update.is_settled:
+            return result
         self._optimizers.decide(update, after_hooks=True)
         if update.vetoed:
             self._optimizers.cancel_if_vetoed(update)

@@ -64,12 +64,14 @@ class Fetching(NamedTuple):
 
 
 def fetching(loop: object) -> Fetching | None:
-    fetcher = attribute(loop, "_data_fetcher")
+    if (fetcher := getattr(loop, "_data_fetcher", None)) is None:  # on every step, so `attribute` is for failing
+        fetcher = attribute(loop, "_data_fetcher")
     waiting = getattr(fetcher, "batches", None)
     if waiting is None:  # the step takes the iterator, and fetches for itself
         return None
     combined = fetcher.combined_loader
-    cursor = attribute(combined, "_iterator")
+    if (cursor := getattr(combined, "_iterator", None)) is None:
+        cursor = attribute(combined, "_iterator")
     only, ahead = getattr(cursor, "_iterator_idx", None), len(waiting)
     # With no length it fetches ahead, and loaders that run out then part from the others.
     is_uneven = fetcher.length is None and len(combined.flattened) > 1

@@ -47,6 +47,7 @@ class Session:
         self.publisher.after_save, self.publisher.after_show = self._save_repro, self._log
         self.adapter = LightningAdapter(trainer, module, coverage.unreplayable, listeners)
         self.engine = Engine(self.adapter, self._policy, peers, self.publisher)
+        self.engine.copies_of = self.adapter.copies_of if self.adapter.sharded else None
         self.engine.resumed_from = None if trainer.ckpt_path is None else str(trainer.ckpt_path)
         if lost is not None:
             self.engine.supervisor.note("opening its channel to the other ranks", lost)
@@ -67,11 +68,8 @@ class Session:
             self._shield.remove()
             raise
 
-    def begin_batch(self, batch_idx: int) -> None:
-        self.adapter.batch_idx = batch_idx
-        self.hooks.begin_batch()
-
     def begin_validation(self) -> None:
+        self.engine.read_pending()
         if self._policy.wants("nonfinite_validation") and not self._trainer.sanity_checking:
             self.validation = self.engine.attempt(
                 _VALIDATION, Validation, self._trainer, self.adapter, self.engine.replayer

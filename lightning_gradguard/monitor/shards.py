@@ -1,0 +1,28 @@
+"""Gradients that are spread over a device mesh."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+
+def shard_count(gradient: Tensor) -> int | None:
+    """Into how many different parts a DTensor is cut, once it is `reduced`. None for any other tensor."""
+    spread: Any = gradient
+    if not hasattr(spread, "placements"):
+        return None
+    sizes = zip(spread.device_mesh.shape, spread.placements, strict=True)
+    return math.prod(size for size, placement in sizes if not (placement.is_replicate() or placement.is_partial()))
+
+
+def reduced(gradient: Tensor) -> Tensor:
+    """With its pending sums carried out, since the norms of addends say nothing of the norm of their sum."""
+    spread: Any = gradient
+    if not any(placement.is_partial() for placement in getattr(spread, "placements", ())):
+        return gradient
+    from torch.distributed.tensor import Replicate
+
+    whole: Tensor = spread.redistribute(placements=[Replicate() if p.is_partial() else p for p in spread.placements])
+    return whole

@@ -1,0 +1,52 @@
+"""The private names of torch that a deferred read needs, under the rules of `torch_private`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_gradguard.support.private import find, require
+
+_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+_GLOBAL_HOOKS = (
+    "torch.optim.optimizer:_global_optimizer_pre_hooks",
+    "torch.optim.optimizer:_global_optimizer_post_hooks",
+)
+
+
+def foreach_largest(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> Sequence[Tensor]:
+    """The largest magnitude in each."""
+    if (fused := find("torch:_foreach_norm")) is None:
+        return [torch.linalg.vector_norm(tensor, math.inf, dtype=dtype) for tensor in tensors]
+    return cast(Sequence[Tensor], fused(tensors, math.inf, dtype=dtype))
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """True where that cannot be told."""
+    registries = [*(getattr(optimizer, name, None) for name in _HOOKS), *map(find, _GLOBAL_HOOKS)]
+    return any(registry is None or registry for registry in registries)
+
+
+def can_copy_unless() -> bool:
+    return find("torch:_fused_sgd_") is not None
+
+
+def copy_unless(flag: Tensor, targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copy dense tensors of one dtype where a float32 flag on their device is 0. It may spoil the sources.
+
+    This is fused SGD's first step, which copies gradients to momentum buffers, and returns at once if told to.
+    """
+    settings = {"weight_decay": 0.0, "momentum": 1.0, "lr": 0.0, "dampening": 0.0, "nesterov": False, "maximize": False}
+    require("torch:_fused_sgd_")(
+        sources, sources, targets, **settings, is_first_step=True, grad_scale=None, found_inf=flag
+    )
+
+
+def has_comm_hook(ddp: object) -> bool:
+    """True where that cannot be told."""
+    return bool(getattr(ddp, "_comm_hooks", True))
