@@ -1,8 +1,9 @@
-"""Lightning callbacks that name the line, the record and the rank when training breaks.
+"""Guards for Lightning and plain PyTorch loops that name the line, the record and the rank when training breaks.
 
 Only the names in ``__all__`` are public. Every submodule is private.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from lightning_gradguard.finding import Finding, GradGuardError
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
         NonFiniteGuard,
         ScalerGuard,
     )
+    from lightning_gradguard.frontends.loop.guard import LoopGuard
 
 __all__ = [
     "AutogradGuard",
@@ -22,6 +24,7 @@ __all__ = [
     "GradGuard",
     "GradGuardError",
     "GradientMonitor",
+    "LoopGuard",
     "NonFiniteGuard",
     "ScalerGuard",
 ]
@@ -31,10 +34,12 @@ def __getattr__(name: str) -> Any:
     # Every Trainer in the environment imports this package through its entry point, so the callbacks load on demand.
     if name in __all__:
         try:
-            from lightning_gradguard.frontends.lightning import guards
+            home = importlib.import_module(
+                f"{__name__}.frontends.{'loop.guard' if name == 'LoopGuard' else 'lightning.guards'}"
+            )
         except AttributeError as error:  # Python would take it for "no such name", and hide the cause
             raise ImportError(f"lightning_gradguard could not be imported: {error}") from error
-        return getattr(guards, name)
+        return getattr(home, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

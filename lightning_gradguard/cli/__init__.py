@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from lightning_gradguard.cli import viewing
+from lightning_gradguard.cli import run, viewing
 from lightning_gradguard.cli.lookup import BadCall, complain
 
 _PATH = "a finding.json, its folder, or any folder above it"
@@ -32,6 +32,9 @@ example:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] == "run":  # the rest is the script's, and so are its output and its exit code
+        return run.main(list(argv[1:]))
     try:
         arguments = _parser().parse_args(argv)
     except SystemExit as exit:
@@ -62,16 +65,21 @@ def _replay(arguments: argparse.Namespace) -> int:
 def _parser() -> argparse.ArgumentParser:
     layout = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(
-        "gradguard", description="Read and replay what GradGuard found.", epilog=_EXIT_CODES, formatter_class=layout
+        "gradguard",
+        description="Run a script under guard; read and replay what was found.",
+        epilog=_EXIT_CODES,
+        formatter_class=layout,
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def command(
-        name: str, run: Callable[[argparse.Namespace], int], summary: str, more: str
+        name: str, action: Callable[[argparse.Namespace], int], summary: str, more: str
     ) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=more, epilog=_EXIT_CODES, formatter_class=layout)
-        added.set_defaults(run=run)
+        added.set_defaults(run=action)
         return added
+
+    commands.add_parser("run", help=run.SUMMARY)
 
     show = command(
         "show",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import argparse
+import functools
 import io
 import queue
 import sys
@@ -30,14 +32,14 @@ from lightning_gradguard.replay.object_snapshot import (
     holder_of,
 )
 from lightning_gradguard.support import nested
-from lightning_gradguard.support.ownership import Ownership
+from lightning_gradguard.support.ownership import Ownership, is_a
 from lightning_gradguard.support.torch_private import is_compiled, module_registries
 from lightning_gradguard.trace.source import codes_in
 
 LOCK = type(threading.Lock())
 
 _DEPTH = 6  # below the nearest module
-_ATOMS = (*nested.ATOMS, type, ModuleType, MethodType, np.generic, torch.dtype)
+_ATOMS = (*nested.ATOMS, type, ModuleType, np.generic, torch.dtype)
 # The trainer, loggers and clients of services are not the step's state, and other threads may be using them.
 _FOREIGN = frozenset(
     {"lightning", "pytorch_lightning", "lightning_fabric", "lightning_gradguard", "torch", "numpy", "omegaconf"}
@@ -45,6 +47,7 @@ _FOREIGN = frozenset(
 )
 _THREADING = (threading.Thread, threading.Condition, LOCK, type(threading.RLock()))
 _CHANNELS = (queue.Queue, queue.SimpleQueue, io.IOBase)
+_PASSING_ON = ("AcceleratedOptimizer", "_FabricOptimizer")  # they decide whether the optimizer inside them steps
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
@@ -70,6 +73,9 @@ class Reachable:
     tensors: dict[int, tuple[str, Tensor]] = field(default_factory=dict)
     scalers: list[GradScaler] = field(default_factory=list)
     optimizers: list[Optimizer] = field(default_factory=list)
+    modules: list[tuple[str, nn.Module]] = field(default_factory=list)
+    schedulers: list[LRScheduler] = field(default_factory=list)
+    functions: list[FunctionType] = field(default_factory=list)  # the user's own
     locks: dict[str, Any] = field(default_factory=dict)
     streams: list[str] = field(default_factory=list)  # iterators, queues and files, which cannot be put back
     too_large: list[str] = field(default_factory=list)
@@ -102,10 +108,17 @@ class _Survey:
             found.tensors[id(value)] = path, value
         elif issubclass(cls, GradScaler):
             found.scalers.append(value)
+        elif issubclass(cls, Optimizer) and is_a(value, *_PASSING_ON):
+            self._hold(path, namespace := nested.namespace_of(value))
+            self._add(((path, item) for item in namespace.values() if issubclass(type(item), Optimizer)), depth)
         elif issubclass(cls, Optimizer):
             found.optimizers.append(value)
         elif cls is LOCK:
             found.locks[path] = value
+        elif cls is MethodType:
+            self._add([(path, value.__self__), (path, value.__func__)] if self._is_own(value.__func__) else [], depth)
+        elif cls is functools.partial:
+            self._add([(path, value.func), *((path, item) for item in value.args), *value.keywords.items()], depth)
         elif cls is FunctionType:
             found.has_compiled |= is_compiled(value)
             self._function(value)
@@ -141,9 +154,13 @@ class _Survey:
             items = list(nested.items_of(value, container))
             self._add(((f"{path}[{nested.label(key)}]", item) for key, item in items), depth - 1)
 
-    def _object(self, path: str, owner: object, layout: nested.Layout | None, depth: int) -> None:
+    def _object(self, path: str, owner: Any, layout: nested.Layout | None, depth: int) -> None:
         namespace, is_module = nested.namespace_of(owner), issubclass(type(owner), nn.Module)
         self._found.has_compiled |= is_module and is_compiled(owner)
+        if is_module:
+            self._found.modules.append((path, owner))
+        elif issubclass(type(owner), LRScheduler):
+            self._found.schedulers.append(owner)
         self._hold(path, namespace)
         for name, value in list(dict.items(namespace)):
             if is_module and name in module_registries():
@@ -163,8 +180,9 @@ class _Survey:
 
     def _function(self, function: FunctionType) -> None:
         self._add([("", getattr(function, "__wrapped__", None))], _DEPTH)
-        if not self._ownership.owns_file(function.__code__.co_filename):
+        if not self._is_own(function):
             return
+        self._found.functions.append(function)
         names = {name for code in codes_in(function.__code__) for name in code.co_names}
         for name in sorted(names & function.__globals__.keys()):
             value = function.__globals__[name]
@@ -175,9 +193,14 @@ class _Survey:
             if self._hold(name, slot := cell_slot(cell)) and (holder := holder_of(slot)) is not None:
                 self._add([(name, holder.kind.save(slot))], _DEPTH)
 
+    def _is_own(self, function: object) -> bool:
+        return type(function) is FunctionType and self._ownership.owns_file(function.__code__.co_filename)
+
     def _is_state(self, value: object) -> bool:
         cls = type(value)
-        if issubclass(cls, nn.Module | SimpleNamespace | LRScheduler) or self._ownership.owns_type(cls):
+        if issubclass(cls, nn.Module | SimpleNamespace | argparse.Namespace | LRScheduler) or self._ownership.owns_type(
+            cls
+        ):
             return True
         package = cls.__module__.partition(".")[0]
         if package in _FOREIGN or package in sys.stdlib_module_names:

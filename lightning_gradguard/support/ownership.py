@@ -11,10 +11,11 @@ import sysconfig
 # Libraries by name, for when one is installed from a checkout and so lies outside site-packages.
 _LIBRARIES = frozenset(
     {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "torchmetrics", "lightning_gradguard", "numpy"}
-    | {"transformers", "timm", "torchvision", "torchaudio", "diffusers", "peft"}
+    | {"transformers", "timm", "torchvision", "torchaudio", "diffusers", "peft", "accelerate"}
 )
 _TEMPORARY = re.compile(r"(.+)_\w{8}\.py")  # a module's name, and what `tempfile` adds
 _GENERATED = ("<frozen", "<eval_with_key", "<einops")
+_claimed: set[str] = set()
 
 
 def _package_folder(name: str) -> str | None:
@@ -33,8 +34,23 @@ def _is_from_template(filename: str) -> bool:
     return match is not None and getattr(sys.modules.get(match[1]), "__file__", None) == filename
 
 
+def _is_installed(filename: str) -> bool:
+    standard = filename.startswith((os.path.join(sysconfig.get_path("stdlib"), ""), *_GENERATED))
+    return standard or not {"site-packages", "dist-packages"}.isdisjoint(filename.split(os.sep))
+
+
+def is_users_module(name: str, filename: str) -> bool:
+    """Whether a module that is about to be imported is no library, and is not installed."""
+    return name.partition(".")[0] not in _LIBRARIES and not _is_installed(filename)
+
+
+def claim(filename: str) -> None:
+    """Count the file that holds the training program as the user's, wherever it lies."""
+    _claimed.add(filename)
+
+
 class Ownership:
-    """User code is whatever is not installed, plus the package that defines the LightningModule."""
+    """User code is whatever is not installed, plus the program's file and the package of the LightningModule."""
 
     def __init__(self, module_type: type) -> None:
         package = module_type.__module__.partition(".")[0]
@@ -42,11 +58,9 @@ class Ownership:
         self.owns_file = functools.cache(self._owns_file)
 
     def _owns_file(self, filename: str) -> bool:
-        if in_package(filename, *self._own_package):
+        if filename in _claimed or in_package(filename, *self._own_package):
             return True
-        installed = {"site-packages", "dist-packages"} & set(filename.split(os.sep))
-        standard = filename.startswith((os.path.join(sysconfig.get_path("stdlib"), ""), *_GENERATED))
-        return not (installed or standard or in_package(filename, *_LIBRARIES) or _is_from_template(filename))
+        return not (_is_installed(filename) or in_package(filename, *_LIBRARIES) or _is_from_template(filename))
 
     def owns_type(self, cls: type) -> bool:
         if cls.__module__.partition(".")[0] in sys.stdlib_module_names:

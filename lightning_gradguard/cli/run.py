@@ -1,0 +1,195 @@
+"""`gradguard run`: start a script or module as Python would, with its loops marked."""
+
+from __future__ import annotations
+
+import argparse
+import builtins
+import dataclasses
+import importlib.util
+import os
+import sys
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from types import CodeType, ModuleType, TracebackType
+
+from lightning_gradguard.cli.lookup import BadCall, complain
+from lightning_gradguard.finding import GradGuardError
+from lightning_gradguard.frontends.loop.marking import compile_marked
+from lightning_gradguard.frontends.loop.program import Program
+from lightning_gradguard.kinds import KINDS
+from lightning_gradguard.options import ACTIONS, PARSERS, Options, parse_options
+from lightning_gradguard.support.ownership import claim, in_package
+
+SUMMARY = "run a training script under guard, with no change to it"
+_DESCRIPTION = """\
+Run a plain PyTorch loop, Fabric, Accelerate, transformers' Trainer or Lightning's, with every check on.
+The options are those of GradGuard, and may also come from GRADGUARD_<OPTION>. The exit code is the script's.
+
+examples:
+  gradguard run train.py --epochs 3
+  gradguard run --action skip -m project.train
+  torchrun --nproc-per-node 8 -m lightning_gradguard run train.py"""
+_NOTHING_GUARDED = (
+    "nothing was guarded: no optimizer stepped in this process (spawned children and updates by hand are not covered)"
+)
+
+
+def main(argv: list[str]) -> int:
+    parser = _parser()
+    try:
+        given, name, arguments, is_module = _split(parser, argv)
+        options = parse_options("gradguard run", tuple(KINDS), given)
+    except SystemExit as exit:
+        return int(exit.code or 0)
+    except (BadCall, ValueError) as error:
+        complain(error)
+        return 2
+    if options.report_dir is not None and "://" not in options.report_dir:  # the script may change its directory
+        options = dataclasses.replace(options, report_dir=os.path.abspath(options.report_dir))
+        given["report_dir"] = options.report_dir or ""
+    program = Program(options, {"GRADGUARD": "1"} | {f"GRADGUARD_{key.upper()}": value for key, value in given.items()})
+    return _run(program, name, arguments, is_module, options)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "gradguard run",
+        usage="gradguard run [options] (SCRIPT | -m MODULE) [ARGS ...]",
+        description=_DESCRIPTION,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    defaults = Options(())
+    for name in PARSERS:
+        flag, default = "--" + name.replace("_", "-"), getattr(defaults, name)
+        if isinstance(default, bool):
+            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=f"default: {str(default).lower()}")
+        elif name == "ignore":
+            parser.add_argument(flag, action="append", metavar="KIND[:GLOB]", help="may be repeated")
+        else:
+            metavar = {"report_dir": "DIR", "action": "|".join(ACTIONS)}.get(name, "VALUE")
+            parser.add_argument(flag, metavar=metavar, help=f"default: {'./gradguard' if default is None else default}")
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
+    parser.add_argument("script", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    return parser
+
+
+def _split(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[dict[str, str], str, list[str], bool]:
+    """The guard's options, the script or module, its arguments, and whether it is a module."""
+    parsed = vars(parser.parse_args(argv))
+    module, script = parsed.pop("module"), parsed.pop("script")
+    command = argv[len(argv) - len(module or ()) - len(script) :]
+    command = command[1:] if command[:1] == ["--"] else command
+    if not command:
+        raise BadCall("name a script, or a module after -m, as in `gradguard run train.py`")
+    given = {name: value for name in PARSERS if (value := os.environ.get(f"GRADGUARD_{name.upper()}", "").strip())}
+    if (switch := os.environ.get("GRADGUARD", "").strip().lower()) in ACTIONS:
+        given.setdefault("action", switch)
+    given |= {name: ",".join(v) if isinstance(v, list) else str(v) for name, v in parsed.items() if v is not None}
+    return given, command[0], command[1:], module is not None
+
+
+def _run(program: Program, name: str, arguments: list[str], is_module: bool, options: Options) -> int:
+    main = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    program.install()
+    try:
+        code = _load(name, arguments, main, is_module=is_module)
+        sys.modules["__main__"] = main
+        exec(code, vars(main))
+    except BadCall as error:
+        program.close(is_complete=False)
+        complain(error)
+        return 2
+    except SystemExit as exit:
+        if _finish(program, options, is_complete=not exit.code):
+            return 1
+        raise
+    except BaseException as error:
+        if not program.is_forked:
+            program.explain(error)
+        _print(error)
+        _finish(program, options, is_complete=False)
+        if isinstance(error, KeyboardInterrupt):
+            sys.excepthook = lambda *_: None  # Python then ends by the signal, as shells expect
+            raise
+        return 1
+    return _finish(program, options, is_complete=True)
+
+
+def _load(name: str, arguments: list[str], main: ModuleType, *, is_module: bool) -> CodeType:
+    """Set up `sys.argv`, `sys.path` and the main module's attributes, and compile its code."""
+    is_folder = not is_module and os.path.isdir(name)
+    if not sys.flags.safe_path:
+        sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(name))
+    if is_folder:
+        sys.path[: not sys.flags.safe_path] = [os.path.abspath(name)]
+    sys.argv = ["-m" if is_module else name, *arguments]
+    spec = _find_module(name) if is_module else None
+    path = str(spec.origin) if spec else os.path.abspath(os.path.join(name, "__main__.py") if is_folder else name)
+    try:
+        with open(path, "rb") as file:
+            source = file.read()
+    except OSError as error:
+        raise BadCall(f"cannot read {path}: {error.strerror}") from None
+    sys.argv[0] = path if spec else name
+    vars(main).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
+    vars(main).update(__spec__=spec, __package__=spec and spec.parent)
+    claim(path)
+    try:
+        return compile_marked(importlib.util.decode_source(source), path, vars(main))
+    except UnicodeDecodeError:
+        raise BadCall(f"{path} is not Python source") from None
+
+
+def _find_module(name: str) -> ModuleSpec:
+    try:
+        spec = importlib.util.find_spec(name)
+    except (ModuleNotFoundError, ValueError) as error:
+        if isinstance(error, ModuleNotFoundError) and not name.startswith(error.name or ""):
+            raise  # from the package's own imports
+        spec = None
+    if spec is not None and spec.submodule_search_locations is not None:
+        return _find_module(f"{name}.__main__")
+    if spec is None or not (spec.origin or "").endswith(".py"):
+        raise BadCall(f"there is no module named {name} with Python source")
+    return spec
+
+
+def _finish(program: Program, options: Options, *, is_complete: bool) -> int:
+    """1 if the last checks find the weights poisoned."""
+    if program.is_forked:
+        return 0
+    try:
+        program.close(is_complete=is_complete)
+    except GradGuardError as error:
+        _print(error)
+        return 1
+    if is_complete and not program.has_guarded:
+        complain(_NOTHING_GUARDED)
+    elif options.save_repro and program.findings:
+        complain("no repro was saved, since that needs a LightningModule")
+    return 0
+
+
+def _print(error: BaseException) -> None:
+    """As Python would, without the guard's own frames."""
+    seen: set[int] = set()
+    pending: list[BaseException | None] = [error]
+    while pending:
+        if (each := pending.pop()) is not None and id(each) not in seen:
+            seen.add(id(each))
+            each.__traceback__ = _without_own_frames(each.__traceback__)
+            pending += [each.__cause__, each.__context__]
+    sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
+    sys.excepthook(type(error), error, error.__traceback__)
+
+
+def _without_own_frames(entry: TracebackType | None) -> TracebackType | None:
+    kept: list[TracebackType] = []
+    while entry is not None:
+        file = entry.tb_frame.f_code.co_filename
+        kept += [] if in_package(file, "lightning_gradguard") or file.startswith("<frozen importlib") else [entry]
+        entry = entry.tb_next
+    for each in reversed(kept):
+        entry = TracebackType(entry, each.tb_frame, each.tb_lasti, each.tb_lineno)
+    return entry

@@ -1,0 +1,219 @@
+"""A plain loop as the engine sees it, and the replay of its step."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+from torchmetrics import Metric
+
+from lightning_gradguard.frontends.loop import rerun
+from lightning_gradguard.frontends.loop.call import Call, LoopArguments
+from lightning_gradguard.frontends.loop.interception import Interception
+from lightning_gradguard.frontends.loop.parts import Given, Parts
+from lightning_gradguard.monitor.draws import Draw
+from lightning_gradguard.monitor.module_index import ModuleIndex
+from lightning_gradguard.replay.object_snapshot import ObjectSnapshot
+from lightning_gradguard.replay.reachable import reachable
+from lightning_gradguard.replay.replayable import Actions, Moment
+from lightning_gradguard.replay.undo import ReplayFailed
+from lightning_gradguard.support import torch_private
+from lightning_gradguard.support.ownership import is_a
+from lightning_gradguard.support.patches import Patches, do_nothing
+from lightning_gradguard.trace.stack import boundary
+
+
+class _EndOfStep(BaseException):
+    """Ends a replay after the step's last backward or update, since what follows logs, saves and evaluates."""
+
+
+class _FindingIndex(ModuleIndex):
+    """Looks for the model again whenever it is refreshed."""
+
+    def __init__(self, parts: Parts, find: Callable[[], None]) -> None:
+        self._find = find
+        super().__init__(parts.root)
+
+    def refresh(self) -> None:
+        self._find()
+        super().refresh()
+
+
+class LoopAdapter:
+    """The `Adapter` of a plain loop. To the engine that is manual optimization, with scalers of the program's own."""
+
+    automatic = clips_by_value = edits_before_step = has_gradient_hooks = False
+    user_steps = edits_scaled_gradients = True
+    precision = "32-true"
+
+    def __init__(
+        self, call: Call, given: Given, interception: Interception, taken: Sequence[Optimizer] = (), *, thorough: bool
+    ) -> None:
+        """``taken`` optimizers are another fit's. If ``thorough``, the heap may be searched for the model."""
+        self.call, self.parts, self.position = call, Parts(), Moment(0, 0, 0)
+        self._given, self._interception, self._taken, self._thorough = given, interception, taken, thorough
+        self.is_replaying = self.is_stopped = False
+        self.module_index: ModuleIndex = _FindingIndex(self.parts, self._find_parts)
+        self.device = self.parts.device
+        self.replacements = interception.listeners.replacements
+        self.ddp: DistributedDataParallel | None = next(iter(self.parts.ddps), None)
+        self._is_fsdp1 = any(is_a(module, "FullyShardedDataParallel") for _, module in self.module_index.modules)
+        self.sharded = self._is_fsdp1 or any(is_a(p, "DTensor") for p in self.module_index.parameters.values())
+        self._clock = self.position
+        self._lead_in: tuple[Actions, dict[str, Any]] | None = None  # what the step before left, in this stage
+        self._at_batch_end: list[Callable[[], object]] = []
+
+    @property
+    def scaler(self) -> GradScaler | None:
+        return None
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return self.parts.optimizers
+
+    @property
+    def compiled(self) -> bool:  # type: ignore[override]
+        return self.parts.has_compiled
+
+    @property
+    def unreplayable(self) -> str | None:  # type: ignore[override]
+        return "a step under FSDP1 cannot be replayed" if self._is_fsdp1 else self.call.refusal
+
+    def moment(self) -> Moment:
+        return self.position
+
+    def draws(self) -> Sequence[Draw]:
+        return self.call.draws()
+
+    def logs_this_batch(self) -> bool:
+        return True
+
+    def logged_metrics(self) -> list[Metric]:
+        return []
+
+    def before_batch_is_logged(self, action: Callable[[], object]) -> None:
+        self._at_batch_end = [action]
+
+    def end_batch(self) -> None:
+        while self._at_batch_end:
+            self._at_batch_end.pop()()
+
+    def end_fit(self) -> None:
+        self.is_stopped = True
+
+    def hold_schedulers(self, patches: Patches) -> None:
+        for scheduler in self.parts.schedulers:
+            patches.set(scheduler, "step", do_nothing)
+
+    def stateful(self) -> dict[str, object]:
+        return {"": self.parts.root, **self._variables(), "scalers": self.parts.scalers}
+
+    def framework_attributes(self) -> set[str]:
+        return set(vars(torch.nn.Module()))
+
+    def isolate(self, patches: Patches, actions: Actions, moment: Moment, *, hooks: bool) -> None:
+        self._clock = moment
+        patches.set(self, "is_replaying", True)
+        for ddp in self.parts.ddps:
+            patches.set(ddp, "forward", ddp.module)
+
+    @boundary
+    def replay_step(self, arguments: tuple[Any, ...], actions: Actions, *, hooks: bool, plain: bool) -> None:
+        batch, kept = arguments
+        call, (lead_in, self._lead_in) = kept.call, (self._lead_in, None)
+        if call.refusal is not None:
+            raise ReplayFailed(call.refusal)
+        if plain and next(self.parts.root.parameters(recurse=False), None) is not None:
+            raise ReplayFailed("tensors outside any module cannot be given another type")
+        carried = lead_in[1] if lead_in is not None and lead_in[0] is actions else None
+        written: dict[str, Any] = {}
+        with contextlib.ExitStack() as stack, contextlib.suppress(_EndOfStep):
+            patches = stack.enter_context(Patches())
+            _Events(call, actions, patches, to_the_end=call.runs_tail and hooks)
+            for kind, dtype in () if plain else call.autocast:
+                stack.enter_context(torch.autocast(kind, dtype))
+            if not call.drew_batches:  # the tape answers for a new iterator, and live workers must not be reset
+                patches.set_for_thread(DataLoader, "__iter__", lambda _: rerun.Withheld("iter(loader)"))
+            if plain:
+                patches.set_for_thread(torch.autocast, "__enter__", do_nothing)
+                patches.set_for_thread(torch.autocast, "__exit__", do_nothing)
+            if call.containers is not None and carried is None:
+                if not call.runs_tail:  # otherwise they are the latest step's too, which the sandbox puts back
+                    stack.callback(ObjectSnapshot(call.containers.holders()).restore)
+                call.containers.restore()
+            if call.function is not None:
+                call.function(batch)
+            else:
+                self._run_block(kept, batch, carried or {}, written)
+        self._lead_in = (actions, written) if call.runs_tail else None
+
+    def replay_between_batches(self, arguments: tuple[Any, ...], moment: Moment) -> None:
+        """The tail of the step has done that."""
+
+    def _run_block(self, kept: LoopArguments, batch: Any, carried: dict[str, Any], written: dict[str, Any]) -> None:
+        call = kept.call
+        assert call.block is not None
+        variables = rerun.with_streams_withheld(call)
+        variables |= {name: value for name, value in carried.items() if name not in call.block.targets}
+        variables |= call.unpack(batch, kept.names)
+        if (ahead := self._clock.global_step - self.position.global_step) > 0:
+            variables |= rerun.turned_forward(variables, ahead)
+        with torch_private.without_modes():
+            functions = reachable(call.variables, self.module_index.ownership).functions if call.block.locals else []
+        rerun.run_block(call, variables, functions, written)
+
+    def _variables(self) -> dict[str, object]:
+        variables = rerun.with_streams_withheld(self.call)
+        return {name: value for name, value in variables.items() if not rerun.is_withheld(value)}
+
+    def _find_parts(self) -> None:
+        if not self.is_replaying:
+            given = self._given
+            roots = {**self._variables(), **given.modules, "optimizers": given.optimizers, "scalers": given.scalers}
+            alive = [each for each in self._interception.optimizers if each not in self._taken]
+            self.parts.find(dict(given.modules) | roots, alive, thorough=self._thorough)
+
+
+class _Events:
+    """Announces the losses of a replay, and ends it after as many backward passes and updates as the live step had."""
+
+    def __init__(self, call: Call, actions: Actions, patches: Patches, *, to_the_end: bool) -> None:
+        self._actions, self._depth, self._is_scaled = actions, 0, False
+        self._left = -1 if to_the_end else call.events + call.ends_after_events
+        engine = getattr(torch.autograd, torch_private.ENGINE_ENTRY).chosen()
+        patches.set_for_thread(torch.autograd, torch_private.ENGINE_ENTRY, partial(self._backward, engine))
+        patches.wrap(actions, "step", self._counted)
+        patches.wrap(actions, "scale", self._scale)
+
+    def _scale(self, original: Callable[..., Any], loss: Tensor) -> Any:
+        self._is_scaled = True  # and the stand-in has announced it
+        return original(loss)
+
+    def _backward(self, original: Callable[..., Any], roots: Any, *args: Any, **flags: Any) -> Any:
+        if not flags.get("accumulate_grad") or torch_private.running_node() is not None:
+            return original(roots, *args, **flags)
+        for root in () if self._is_scaled else roots:
+            if isinstance(root, Tensor) and root.numel() == 1:
+                self._actions.note_loss(root)
+        self._is_scaled = False
+        return self._counted(original, roots, *args, **flags)
+
+    def _counted(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._depth += 1
+        try:
+            result = original(*args, **kwargs)
+        finally:
+            self._depth -= 1
+        if not self._depth:
+            self._left -= 1
+            if not self._left:
+                raise _EndOfStep
+        return result

@@ -1,0 +1,65 @@
+"""Which loader a batch came from, known by the identity of the tensors that the loader handed out."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from lightning_gradguard.monitor.draws import Draw
+from lightning_gradguard.support.nested import arrays_in
+from lightning_gradguard.support.tensors import IdentityMap
+
+_MOST_FIELDS = 16  # of one batch; a part that holds none of its first ones gets no index
+
+
+class Origin(NamedTuple):
+    """One batch of a loader. ``run`` numbers the passes over all loaders."""
+
+    loader: weakref.ref[Any]
+    indices: Any
+    run: int
+
+
+def _tensors(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        return iter((value,))
+    if (type(value) is list or type(value) is tuple) and value and all(type(item) is Tensor for item in value):
+        return iter(value[:_MOST_FIELDS])
+    return itertools.islice((array for _, array in arrays_in(value) if isinstance(array, Tensor)), _MOST_FIELDS)
+
+
+class BatchOrigins:
+    """It keeps neither batches, loaders nor their iterators alive."""
+
+    def __init__(self) -> None:
+        self._loaders: weakref.WeakKeyDictionary[Any, tuple[weakref.ref[Any], int]] = weakref.WeakKeyDictionary()
+        self._origins: IdentityMap[Origin] = IdentityMap()
+        self._runs = itertools.count()
+
+    def note_iterator(self, iterator: object, loader: object) -> None:
+        self._loaders[iterator] = weakref.ref(loader), next(self._runs)
+
+    def note_batch(self, iterator: object, batch: object, indices: Any) -> None:
+        if (known := self._loaders.get(iterator)) is not None:
+            origin = Origin(known[0], indices, known[1])
+            for tensor in _tensors(batch):
+                self._origins.set(tensor, origin)
+
+    def origin_of(self, value: object) -> Origin | None:
+        return next(filter(None, map(self._origins.get, _tensors(value))), None)
+
+
+def draws_of(parts: Mapping[str, Origin | None], names: Mapping[int, str]) -> Sequence[Draw]:
+    """``parts`` are those of a batch by their paths, and ``names`` the user's own for loaders, by id."""
+    origins = list(parts.values())
+    if origins and all(origin is origins[0] for origin in origins):
+        parts = {"batch": origins[0]}
+    return [
+        Draw(path, names.get(id(loader), "loader"), loader, origin.indices, False)
+        for path, origin in parts.items()
+        if origin is not None and (loader := origin.loader()) is not None
+    ]

@@ -1,0 +1,194 @@
+"""One run of a step: the variables and batch that it began with, and what it was seen to do."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from types import FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
+
+from lightning_gradguard.frontends.loop.batches import BatchOrigins, Origin, draws_of
+from lightning_gradguard.frontends.loop.block import Block
+from lightning_gradguard.monitor.draws import Draw
+from lightning_gradguard.replay.object_snapshot import ObjectSnapshot, holders_of
+from lightning_gradguard.replay.replayable import Moment
+from lightning_gradguard.replay.step import SMALL_FIELD, ArrayCopier, KeptArguments
+from lightning_gradguard.support import nested, torch_private
+from lightning_gradguard.support.frozen import map_arrays
+
+_SMALL_CONTAINER = 256  # items
+_NOT_DATA = (Optimizer, GradScaler, LRScheduler, DataLoader, torch.nn.Parameter)
+_CONTAINERS = frozenset({list, dict, set, deque})
+_CLOCK = "epoch"
+
+
+class Taped(NamedTuple):
+    """One call of `next`: the name of its result in the batch, or its error. With neither, it is to be made again."""
+
+    name: str | None = None
+    error: type[BaseException] | None = None
+    rng_state: ObjectSnapshot | None = None  # after it
+
+
+class Call:
+    """Either a block with its variables, or a ``function`` of the batch. With a ``refusal`` it cannot be replayed."""
+
+    def __init__(
+        self, refusal: str | None = None, function: Callable[[Any], object] | None = None, *, is_stand_in: bool = False
+    ) -> None:
+        """One that ``is_stand_in`` holds the backward passes and the update that no step was open for."""
+        self.refusal, self.function, self.is_stand_in = refusal, function, is_stand_in
+        self.block: Block | None = None
+        self.frame_id = 0
+        self.globals: dict[str, Any] = {}
+        self.variables: dict[str, Any] = {}
+        self.containers: ObjectSnapshot | None = None  # the small ones among the variables
+        self.origins: dict[str, Origin | None] = {}  # by the name of each part of the batch
+        self.is_tuple = False  # the batch is shaped as its loader gave it, and not by name
+        self.loader_names: dict[int, str] = {}
+        self.iterates_stream = False  # the loop uses up something that a replay could not get again
+        self.fed_by: list[str] = []  # the parts of the batch that the loop itself hands out
+        self.moment: Moment | None = None  # where a framework counts
+        self.epoch: int | None = None
+        self.index = 0  # in its pass of the loop, as far as that is known
+        self.position: tuple[object, ...] = ()  # the same throughout one pass of the loop
+        self.first_node = torch_private.next_node_number()
+        self.autocast = [
+            (kind, torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)
+        ]
+        self.tape: list[Taped] = []
+        self.events = 0  # backward passes and updates
+        self.updates: list[tuple[int, object]] = []  # the optimizer's id, and the place of the call
+        self.is_too_long = False  # it has turned out to hold the updates of several steps
+        self.drew_batches = False  # from a loader, and not by `next`
+        self.ends_after_events = False  # it raised, somewhere after its last backward or update
+        self.runs_tail = False  # it is replayed to lead in to the step after it
+
+    def read_frame(self, block: Block, frame: FrameType, origins: BatchOrigins) -> Any:
+        """Keep the variables that the block will read. Returns the batch."""
+        self.block, self.frame_id, self.globals = block, id(frame), frame.f_globals
+        # Before Python 3.13, reading a function's variables writes them into the dict that `locals()` has returned.
+        is_shared = sys.version_info < (3, 13) and bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
+        if is_shared and block.keeps_locals:
+            self.refusal = (
+                "the loop's function keeps the result of `locals()`, which reading its variables would change"
+            )
+            return ()
+        own = frame.f_locals
+        for name in block.inputs:
+            if name in own:
+                self.variables[name] = own[name]
+            elif name in self.globals:
+                self.variables[name] = self.globals[name]
+        self.epoch = epoch if type(epoch := own.get(_CLOCK)) is int else None
+        self.position = tuple(value for name in block.outer_targets if type(value := own.get(name)) in nested.ATOMS)
+        for name in block.sources:
+            source = own.get(name, self.globals.get(name))
+            self.iterates_stream |= hasattr(type(source), "__next__")
+            if issubclass(type(source), DataLoader):
+                self.loader_names[id(source)] = name
+        if is_shared:
+            own.clear()  # or it would keep the last step's activations alive throughout this one
+        parts = {name: self.variables.pop(name) for name in block.targets if is_data(self.variables.get(name))}
+        self.origins = {name: origins.origin_of(value) for name, value in parts.items()}
+        self.fed_by = [name for name in block.own_targets if name in parts]
+        draws = self.draws()
+        self.is_tuple = len(draws) == 1 and draws[0].path == "batch" and not draws[0].is_stacked
+        small = [v for v in self.variables.values() if type(v) in _CONTAINERS and len(v) <= _SMALL_CONTAINER]
+        self.containers = ObjectSnapshot(holders_of(small)) if small else None
+        return self.pack(parts)
+
+    def place(self) -> tuple[int, ...] | None:
+        """Where in the block the calling thread is; None if it is outside. A call with no block is everywhere."""
+        if self.block is None:
+            return ()
+        offsets: list[int] = []
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            offsets.append(frame.f_lasti)
+            if id(frame) == self.frame_id and frame.f_code is self.block.code:
+                return tuple(offsets) if frame.f_lineno in self.block.lines else None
+            frame = frame.f_back
+        return None
+
+    def pack(self, parts: dict[str, Any]) -> Any:
+        if len(parts) == 1:
+            return next(iter(parts.values()))
+        return tuple(parts.values()) if self.is_tuple else parts
+
+    def unpack(self, batch: Any, names: Sequence[str]) -> dict[str, Any]:
+        if len(names) == 1:
+            return {names[0]: batch}
+        return dict(zip(names, batch.values() if isinstance(batch, dict) else batch, strict=True))
+
+    def draws(self) -> Sequence[Draw]:
+        paths = (f"batch[{at if self.is_tuple else repr(name)}]" for at, name in enumerate(self.origins))
+        return draws_of(dict(zip(paths, self.origins.values(), strict=True)), self.loader_names)
+
+
+def is_data(value: object) -> bool:
+    """Whether this is an array or holds some, and can be copied with them."""
+    cls = type(value)
+    if cls is Tensor or cls in nested.ATOMS:
+        return cls is Tensor
+    for _, part in nested.walk(value, ""):
+        if issubclass(type(part), _NOT_DATA) or (type(part) is dict and "__builtins__" in part):
+            return False
+        if issubclass(type(part), nested.ARRAYS):
+            return True
+    return False
+
+
+class LoopArguments(KeptArguments):
+    """A block's batch: the loop's targets, then what `next` gave it; failing both, the tables that it slices."""
+
+    def __init__(self, targets: KeptArguments, call: Call) -> None:
+        self.call, self._targets, self._names = call, targets, list(call.origins)
+        self._taped: dict[str, KeptArguments] = {}
+        self.size, self.is_complete = targets.size, targets.is_complete
+
+    def add(self, name: str, value: object, room: int) -> None:
+        self._taped[name] = kept = KeptArguments((value,), ArrayCopier(room, room))
+        self.size += kept.size
+
+    @property
+    def names(self) -> list[str]:
+        return [*self._names, *self._taped, *self._tables]
+
+    @property
+    def were_altered(self) -> bool:
+        return self._targets.were_altered or any(kept.were_altered for kept in self._taped.values())
+
+    def view(self) -> tuple[Any, ...]:
+        return self._joined(lambda kept: kept.view()[0], self._tables), self
+
+    def copy(self, room: int) -> tuple[Any, ...]:
+        tables = map_arrays(self._tables, ArrayCopier(SMALL_FIELD, room))
+        return self._joined(lambda kept: kept.copy(room)[0], tables), self
+
+    @cached_property
+    def _tables(self) -> dict[str, Any]:
+        """Only those that are not finite: as part of the batch, they are reported as bad data and not as bad state."""
+        return {
+            name: value
+            for name, value in ({} if self._names or self._taped else self.call.variables).items()
+            if type(value) in (Tensor, np.ndarray) and value.ndim and not getattr(value, "requires_grad", False)
+            if nested.nonfinite_fields(value)
+        }
+
+    def _joined(self, take: Callable[[KeptArguments], Any], tables: dict[str, Any]) -> Any:
+        if not (self._taped or tables):
+            return take(self._targets)
+        parts = self.call.unpack(take(self._targets), self._names)
+        return self.call.pack(parts | {name: take(kept) for name, kept in self._taped.items()} | tables)

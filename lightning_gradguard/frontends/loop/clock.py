@@ -1,0 +1,29 @@
+"""The epoch, batch and global step of a loop that keeps no such counts in any known place."""
+
+from __future__ import annotations
+
+from lightning_gradguard.frontends.loop.call import Call
+from lightning_gradguard.replay.replayable import Moment
+
+
+class Clock:
+    """An epoch is a pass of the loop that made an update, unless a variable `epoch` beside the loop says otherwise."""
+
+    def __init__(self) -> None:
+        self._pass: object = None
+        self._epoch = self._batch = self._global_step = 0
+        self._pass_has_updated = self._step_has_updated = False
+
+    def tick(self, call: Call) -> Moment:
+        """The moment of a step that begins."""
+        runs = [origin.run for name, origin in call.origins.items() if origin and name.isidentifier()]
+        key = call.block, call.epoch, call.position, runs[:1]
+        self._global_step += self._step_has_updated
+        self._batch, self._step_has_updated = self._batch + 1, False
+        if key != self._pass:
+            self._epoch += self._pass_has_updated
+            self._pass, self._batch, self._pass_has_updated = key, call.index, False
+        return call.moment or Moment(self._epoch if call.epoch is None else call.epoch, self._batch, self._global_step)
+
+    def note_update(self) -> None:
+        self._pass_has_updated = self._step_has_updated = True

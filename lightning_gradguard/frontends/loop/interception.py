@@ -1,0 +1,213 @@
+"""The hooks on torch that have no instance to go on. Each tells the tracker of the calling thread, if it has one."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar, Protocol
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.data import DataLoader
+
+from lightning_gradguard.frontends.listeners import Listeners
+from lightning_gradguard.frontends.loop.batches import BatchOrigins
+from lightning_gradguard.support import torch_private
+from lightning_gradguard.support.nested import namespace_of
+from lightning_gradguard.support.patches import Patches
+from lightning_gradguard.support.torch_private import transparent
+
+Original = Callable[..., Any]
+
+
+class Listener(Protocol):
+    """What follows the training of one thread."""
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it wants to hear of nothing for now."""
+
+    def pause(self) -> None: ...
+
+    def resume(self) -> None: ...
+
+    def on_new_optimizer(self, optimizer: Optimizer) -> None: ...
+
+    def on_unchecked_step(self, optimizer: Optimizer) -> None: ...
+
+    def on_scale(self, scaler: GradScaler, outputs: object) -> bool | None: ...
+
+    def on_loader_batch(self) -> None: ...
+
+    def before_backward(self, roots: tuple[Tensor, ...]) -> None: ...
+
+    def after_backward(self, roots: tuple[Tensor, ...]) -> None: ...
+
+    def on_backward_error(self, error: Exception) -> None: ...
+
+
+class Interception:
+    """One for the process, for as long as it has users."""
+
+    _shared: ClassVar[Interception | None] = None
+
+    def __init__(self) -> None:
+        self.listeners, self.origins = Listeners(), BatchOrigins()
+        self._by_thread: dict[int, Listener] = {}
+        self.make_listener: Callable[[], Listener | None] = lambda: None  # for a thread that begins to train
+        self.built = self.trackers = 0  # optimizers and listeners, so far
+        self._optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+        self._patches, self._users, self._process = Patches(), 0, os.getpid()
+        self._in_backward = 0
+
+    @classmethod
+    def acquire(cls) -> Interception:
+        shared = cls._shared
+        if shared is None or not shared.is_in_its_process:
+            shared = cls._shared = cls()
+            shared._install()
+        shared._users += 1
+        return shared
+
+    def release(self) -> None:
+        self._users -= 1
+        if not self._users:
+            self._patches.undo()
+            self.listeners.remove()
+            if Interception._shared is self:
+                Interception._shared = None
+
+    @property
+    @transparent
+    def is_in_its_process(self) -> bool:
+        """False in a forked child, such as a loader's worker."""
+        return self._process == os.getpid()
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        """Those that are alive, oldest first."""
+        return list(self._optimizers.values())
+
+    def add_listener(self, listener: Listener) -> Listener | None:
+        """For the calling thread. Returns the one that it replaces, which is paused."""
+        before, self._by_thread[threading.get_ident()] = self._by_thread.get(threading.get_ident()), listener
+        self.trackers += 1
+        if before is not None:
+            before.pause()
+        return before
+
+    def remove_listener(self, thread: int, listener: Listener, before: Listener | None) -> None:
+        if self._by_thread.get(thread) is listener:
+            del self._by_thread[thread]
+            if before is not None:
+                self._by_thread[thread] = before
+                before.resume()
+
+    def note_optimizer(self, optimizer: Optimizer) -> None:
+        if not any(optimizer is known for known in self.optimizers):
+            self.built += 1
+            self._optimizers[self.built] = optimizer
+
+    def find_older_optimizers(self) -> None:
+        """Those that were built before the hooks went on."""
+        for candidate in gc.get_objects():
+            if issubclass(type(candidate), Optimizer) and "param_groups" in namespace_of(candidate):
+                self.note_optimizer(candidate)
+
+    @transparent
+    def listener(self, *, create: bool = False) -> Listener | None:
+        listener = self._by_thread.get(threading.get_ident())
+        if listener is None and create and not self._in_backward and self.is_in_its_process:
+            listener = self.make_listener()
+        return None if listener is None or listener.is_idle else listener
+
+    def _install(self) -> None:
+        self.listeners.install()
+        self._patches.on_undo(register_optimizer_step_pre_hook(self._before_step).remove)
+        self._wrap(Optimizer, "__init__", self._build_optimizer)
+        self._wrap(GradScaler, "scale", self._scale)
+        self._wrap(DataLoader, "__iter__", self._iterate)
+        for find_home, around in (
+            (lambda: (torch.autograd, torch_private.ENGINE_ENTRY), self._backward),
+            (lambda: (torch_private.index_drawer()[0], "__next__"), self._next_batch),
+        ):
+            try:
+                self._wrap(*find_home(), around)
+            except AttributeError as error:
+                self.listeners.failure = error
+
+    def _wrap(self, owner: object, name: str, around: Original) -> None:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        @transparent
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling():
+                return original(*args, **kwargs)
+            return around(original, *args, **kwargs)
+
+        self._patches.set(owner, name, wrapper)
+
+    @transparent
+    def _build_optimizer(self, original: Original, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        if (listener := self.listener(create=True)) is not None:
+            self.note_optimizer(optimizer)
+            listener.on_new_optimizer(optimizer)
+
+    @transparent
+    def _before_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        if not is_dynamo_compiling() and (listener := self.listener(create=True)) is not None:
+            listener.on_unchecked_step(optimizer)
+
+    @transparent
+    def _scale(self, original: Original, scaler: GradScaler, /, outputs: Any) -> Any:
+        listener = self.listener() if scaler.is_enabled() else None
+        if listener is not None and listener.on_scale(scaler, outputs):
+            return scaler.scale(outputs)  # through the wrapper that it has just been given
+        return original(scaler, outputs)
+
+    @transparent
+    def _backward(self, original: Original, roots: Any, /, *args: Any, **flags: Any) -> Any:
+        if (listener := self.listener()) is None or torch_private.running_node() is not None:
+            return original(roots, *args, **flags)
+        tensors = tuple(root for root in roots if isinstance(root, Tensor))
+        if counts := bool(flags.get("accumulate_grad") and tensors):
+            listener.before_backward(tensors)
+        self._in_backward += 1  # on a GPU, its hooks run on threads that must get no listener of their own
+        try:
+            result = original(roots, *args, **flags)
+        except Exception as error:
+            listener.on_backward_error(error)
+            raise
+        finally:
+            self._in_backward -= 1
+        if counts:
+            listener.after_backward(tensors)
+        return result
+
+    @transparent
+    def _iterate(self, original: Original, loader: DataLoader[Any]) -> Any:
+        iterator = original(loader)
+        with contextlib.suppress(Exception):  # it costs an index in a finding, and must not cost the batch
+            self.origins.note_iterator(iterator, loader)
+        return iterator
+
+    @transparent
+    def _next_batch(self, original: Original, iterator: object) -> Any:
+        batch = original(iterator)
+        if self.is_in_its_process:
+            with contextlib.suppress(Exception):
+                self.origins.note_batch(iterator, batch, self.listeners.draws.indices_of(iterator))
+            if (listener := self.listener()) is not None:
+                listener.on_loader_batch()
+        return batch

@@ -1,0 +1,143 @@
+"""Finding the model, optimizers, scalers and schedulers that a step's variables lead to."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from lightning_gradguard.monitor.module_index import parameters_of
+from lightning_gradguard.replay.reachable import reachable
+from lightning_gradguard.support import torch_private
+from lightning_gradguard.support.nested import namespace_of
+from lightning_gradguard.support.ownership import Ownership, is_a
+
+_T = TypeVar("_T")
+
+_MOST_OPTIMIZERS = 64
+_WRAPPERS = ("DistributedDataParallel", "DataParallel", "_FabricModule")  # each has the user's own as `module`
+
+
+class Given(NamedTuple):
+    """The parts that the user has named."""
+
+    modules: Mapping[str, nn.Module] = {}
+    optimizers: Sequence[Optimizer] = ()
+    scalers: Sequence[GradScaler] = ()
+
+
+class Parts:
+    """What all the steps of one fit have led to. ``root`` has the models as children, under the user's names."""
+
+    def __init__(self) -> None:
+        self.root = nn.Module()
+        self.optimizers: list[Optimizer] = []
+        self.scalers: list[GradScaler] = []
+        self.schedulers: list[LRScheduler] = []
+        self.ddps: list[DistributedDataParallel] = []
+        self.has_compiled = False
+        registries = torch_private.module_registries()
+        self._children: dict[str, nn.Module] = vars(self.root)[registries.modules]
+        self._bare: dict[str, Tensor] = vars(self.root)[registries.parameters]
+        self._in_use: list[Optimizer] = []  # the variables of the last step lead to these
+        self._searches = 0
+
+    @property
+    def device(self) -> torch.device:
+        held = (parameter for optimizer in self.optimizers for parameter in parameters_of(optimizer))
+        return next((parameter.device for parameter in (*held, *self.root.parameters())), torch.device("cpu"))
+
+    def find(self, variables: Mapping[str, object], alive: Sequence[Optimizer], *, thorough: bool) -> None:
+        """Add what the variables lead to, and those of the ``alive`` optimizers that train it."""
+        found = reachable(variables, Ownership(nn.Module))
+        self.has_compiled |= found.has_compiled
+        self.schedulers = found.schedulers
+        _extend(self.scalers, found.scalers)
+        self._add_modules(found.modules)
+        known = {id(tensor) for tensor in (*self.root.parameters(), *(each for _, each in found.tensors.values()))}
+        self._in_use = [each for each in alive if each in found.optimizers]
+        for optimizer in alive:
+            if optimizer in self._in_use or (not self._in_use and not known.isdisjoint(_ids(optimizer))):
+                self.join(optimizer)
+        for parameter in self._uncovered():
+            if id(parameter) in found.tensors:
+                self._bare[_short(found.tensors[id(parameter)][0])] = parameter
+        if thorough and self._searches < len(self.optimizers) and (missing := set(map(id, self._uncovered()))):
+            self._searches += 1
+            self._add_modules((type(module).__name__, module) for module in _modules_holding(missing))
+
+    def join(self, optimizer: Optimizer) -> None:
+        """It takes the place of one that is out of use and whose parameters it has."""
+        if optimizer in self.optimizers:
+            return
+        own = _ids(optimizer)
+        idle = [other for other in self.optimizers if other not in self._in_use]
+        replaced = next((other for other in idle if _ids(other) <= own), None)
+        if replaced is None and len(self.optimizers) >= _MOST_OPTIMIZERS and idle:
+            replaced = idle[0]
+        if replaced is None:
+            self.optimizers = [*self.optimizers, optimizer]
+        else:
+            self.optimizers = [optimizer if other is replaced else other for other in self.optimizers]
+
+    def overlaps(self, optimizer: Optimizer) -> bool:
+        return not _ids(optimizer).isdisjoint(map(id, self.root.parameters()))
+
+    def _uncovered(self) -> list[Tensor]:
+        covered = set(map(id, self.root.parameters()))
+        return [p for optimizer in self.optimizers for p in parameters_of(optimizer) if id(p) not in covered]
+
+    def _add_modules(self, modules: Iterable[tuple[str, nn.Module]]) -> None:
+        named = list(modules)
+        inner = {id(child) for _, module in named for child in module.children()}
+        present = {id(module) for module in self.root.modules()}
+        optimized = set().union(*map(_ids, self.optimizers))
+        for path, module in named:
+            is_outermost = id(module) not in inner
+            _extend(self.ddps, [module] if isinstance(module, DistributedDataParallel) else [])
+            module = _unwrapped(module)
+            if is_outermost and id(module) not in present:
+                present.add(id(module))
+                name = _short(path)
+                while name in self._children and not optimized.isdisjoint(map(id, self._children[name].parameters())):
+                    name += "'"  # another function has the same name for another model
+                self._children[name] = module
+
+
+def _extend(known: list[_T], new: Iterable[_T]) -> None:
+    known += [each for each in new if not any(each is other for other in known)]
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    """The user's own module inside DDP, Fabric and `torch.compile`."""
+    if is_a(module, "OptimizedModule"):
+        return _unwrapped(next(module.children()))
+    return _unwrapped(module.get_submodule("module")) if is_a(module, *_WRAPPERS) else module
+
+
+def _ids(optimizer: Optimizer) -> set[int]:
+    return set(map(id, parameters_of(optimizer)))
+
+
+def _short(path: str) -> str:
+    return path.removeprefix("self.") or "model"
+
+
+def _modules_holding(parameters: set[int]) -> list[nn.Module]:
+    """All modules that hold one of these parameters at any depth, for a model that no variable leads to."""
+    registry = torch_private.module_registries().parameters
+    modules = [
+        each for each in gc.get_objects() if issubclass(type(each), nn.Module) and registry in namespace_of(each)
+    ]
+    return [
+        module
+        for module in modules
+        if type(module) is not nn.Module and not parameters.isdisjoint(map(id, nn.Module.parameters(module)))
+    ]

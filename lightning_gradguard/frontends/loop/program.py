@@ -1,0 +1,135 @@
+"""Guarding a whole program from outside, as `gradguard run` does. It imports torch only once the program has."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import random
+import threading
+from collections.abc import Callable, Mapping
+from types import FrameType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+from lightning_gradguard.finding import Finding
+from lightning_gradguard.frontends.loop.imports import ImportHook
+from lightning_gradguard.frontends.loop.marking import IDLE, Marker
+from lightning_gradguard.options import Options
+
+if TYPE_CHECKING:
+    from lightning_gradguard.frontends.loop.interception import Interception
+    from lightning_gradguard.frontends.loop.marked_loops import MarkedLoops
+    from lightning_gradguard.frontends.loop.tracker import Tracker
+
+
+class Program:
+    """``environment`` turns the callback on with the same options, also in the processes that Lightning starts."""
+
+    def __init__(self, options: Options, environment: Mapping[str, str]) -> None:
+        self._options, self._environment = options, environment
+        self.findings: list[Finding] = []
+        self._interception: Interception | None = None
+        self._loops: dict[int, MarkedLoops] = {}  # by thread
+        self._trackers: list[Tracker] = []
+        self._undo = contextlib.ExitStack()
+        self._in_lightning = self._has_handed_over = False
+        self._process = os.getpid()
+
+    def install(self) -> None:
+        lightning = dict.fromkeys(
+            ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer"), self._on_lightning
+        )
+        hook = ImportHook({"torch": self._on_torch, "transformers.trainer": self._on_transformers, **lightning})
+        self._undo.callback(hook.remove)
+        hook.install()
+
+    @property
+    def is_forked(self) -> bool:
+        return os.getpid() != self._process
+
+    @property
+    def has_guarded(self) -> bool:
+        has_own_guard = self._interception is not None and self._interception.trackers > len(self._trackers)
+        return self._has_handed_over or has_own_guard or any(each.updates for each in self._trackers)
+
+    def explain(self, error: BaseException) -> None:
+        """For an error that ends the program outside any step. Another rank may know why."""
+        for tracker in self._trackers:
+            tracker.supervisor.attempt("the explanation of errors", tracker.explain, error, in_step=False)
+
+    def close(self, *, is_complete: bool) -> None:
+        for thread in threading.enumerate() if is_complete and not self.is_forked else ():
+            if thread.ident in self._loops and not thread.daemon and thread is not threading.current_thread():
+                thread.join()  # it may still be training, and Python would wait for it next
+        for tracker in self._trackers:
+            self._undo.callback(tracker.close, is_complete=is_complete)
+        self._undo.close()
+
+    def _on_torch(self, torch: ModuleType) -> None:
+        from lightning_gradguard.frontends.loop.interception import Interception
+        from lightning_gradguard.support.torch_private import transparent
+
+        self._interception = interception = Interception.acquire()
+        interception.make_listener = self._new_tracker
+        self._undo.callback(interception.release)
+        self._undo.callback(setattr, Marker, "listener", None)
+        for function in (Marker._iteration, Marker._stops, Program._iteration):
+            transparent(function)
+        Marker.is_compiling, Marker.listener = torch.compiler.is_dynamo_compiling, self._iteration
+
+    def _iteration(self, marker: Marker, line: int, frame: FrameType) -> contextlib.AbstractContextManager[Any]:
+        loops = self._loops.get(threading.get_ident())
+        if loops is None and self._interception is not None and self._interception.built:
+            self._interception.listener(create=True)  # the optimizer was built on another thread
+            loops = self._loops.get(threading.get_ident())
+        return IDLE if loops is None or loops.tracker.is_idle else loops.iteration(marker, line, frame)
+
+    def _new_tracker(self) -> Tracker | None:
+        if self._in_lightning:
+            return None
+        state = random.getstate()  # the program has seeded it by now, and an import may draw from it
+        from lightning_gradguard.frontends.loop.marked_loops import MarkedLoops
+        from lightning_gradguard.frontends.loop.parts import Given
+        from lightning_gradguard.frontends.loop.tracker import Tracker
+
+        if random.getstate() != state and threading.active_count() == 1:
+            random.setstate(state)
+        self._trackers.append(tracker := Tracker(self._options, Given(), self.findings.append))
+        self._loops[threading.get_ident()] = MarkedLoops(tracker)
+        return tracker
+
+    def _on_lightning(self, module: ModuleType) -> None:
+        def fit(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with contextlib.ExitStack() as restore:
+                restore.callback(setattr, self, "_in_lightning", self._in_lightning)
+                self._in_lightning = self._has_handed_over = True
+                if self._interception is not None and (listener := self._interception.listener()) is not None:
+                    restore.callback(listener.resume)
+                    listener.pause()
+                return original(*args, **kwargs)
+
+        os.environ.update(self._environment)
+        self._wrap(module.Trainer, "fit", fit)
+
+    def _on_transformers(self, module: ModuleType) -> None:
+        def train(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+            from lightning_gradguard.frontends.transformers import TrainerHooks
+            from lightning_gradguard.support.patches import Patches
+
+            with Patches() as patches:
+                tracker = self._interception and self._interception.listener(create=True)
+                for own in (each for each in self._trackers if each is tracker):
+                    TrainerHooks(trainer, own).install(patches)
+                return original(trainer, *args, **kwargs)
+
+        self._wrap(module.Trainer, "train", train)
+
+    def _wrap(self, cls: type, name: str, around: Callable[..., Any]) -> None:
+        original = getattr(cls, name)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs)
+
+        setattr(cls, name, wrapper)
+        self._undo.callback(setattr, cls, name, original)

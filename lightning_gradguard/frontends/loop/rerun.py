@@ -1,0 +1,121 @@
+"""Running a block again with the variables that it began with, and putting the program's own back afterwards."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import re
+from collections.abc import Iterable, Iterator
+from types import CellType, FunctionType
+from typing import Any, NoReturn
+
+from lightning_gradguard.frontends.loop import tape
+from lightning_gradguard.frontends.loop.block import Block
+from lightning_gradguard.frontends.loop.call import Call, Taped
+from lightning_gradguard.replay.object_snapshot import ObjectSnapshot, cell_slot, holders_of
+from lightning_gradguard.trace.source import codes_in
+
+_CLOCKS = re.compile(r"step|epoch|iter|^it$|frame|update")
+
+
+class Withheld:
+    """Takes the place of an iterator, which a replay must not advance."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __iter__(self) -> Withheld:
+        return self
+
+    def __next__(self) -> NoReturn:
+        raise RuntimeError(f"the step draws from the iterator `{self._name}`, which cannot be rewound")
+
+
+class _Discarding(io.StringIO):
+    """Takes the place of a file that is open for writing."""
+
+    def write(self, data: Any) -> int:
+        return len(data)
+
+
+def with_streams_withheld(call: Call) -> dict[str, Any]:
+    """The variables, with stand-ins for iterators and for files that are being written."""
+    variables, with_methods = dict(call.variables), call.block.with_methods if call.block else ()
+    for name, value in call.variables.items():
+        if issubclass(type(value), io.IOBase):
+            variables[name] = _Discarding() if not value.closed and value.writable() else value
+        elif hasattr(type(value), "__next__") and name not in with_methods:
+            variables[name] = Withheld(name)
+    return variables
+
+
+def is_withheld(value: object) -> bool:
+    return type(value) in (Withheld, _Discarding)
+
+
+def turned_forward(variables: dict[str, Any], steps: int) -> dict[str, Any]:
+    """The counters among the variables, so many steps later."""
+    return {name: value + steps for name, value in variables.items() if type(value) is int and _CLOCKS.search(name)}
+
+
+def run_block(
+    call: Call, variables: dict[str, Any], functions: Iterable[FunctionType], written: dict[str, Any]
+) -> None:
+    """``functions`` may share variables with the block. What the block leaves in its variables goes to ``written``."""
+    block, namespace = call.block, call.globals
+    assert block is not None
+    cells = _cells(block, functions)
+    names = [name for name in (*variables, *block.writes, "_gradguard_once") if name not in block.locals]
+    saved_globals = {name: namespace[name] for name in names if name in namespace}
+    saved_cells = ObjectSnapshot(holders_of(map(cell_slot, cells.values())))
+    handler = tape.set_handler(_Player(call.tape, variables))
+    try:
+        for name, value in variables.items():
+            if name in cells:
+                cells[name].cell_contents = value
+            elif name not in block.locals and name.isidentifier():
+                namespace[name] = value
+        if block.in_function:
+            code = block.compiled
+            function = FunctionType(code, namespace, closure=tuple(cells[name] for name in code.co_freevars))
+            function(*([variables[block.first_argument]] if block.first_argument else []))
+        else:
+            exec(block.compiled, namespace)
+    finally:
+        tape.set_handler(handler)
+        for name in block.writes:
+            with contextlib.suppress(KeyError, ValueError):  # it was not assigned
+                written[name] = cells[name].cell_contents if name in cells else namespace[name]
+        saved_cells.restore()
+        for name in set(names) - saved_globals.keys():
+            namespace.pop(name, None)
+        namespace.update(saved_globals)
+
+
+def _cells(block: Block, functions: Iterable[FunctionType]) -> dict[str, CellType]:
+    """New ones, but for those that the frame shares with closures."""
+    cells = {name: CellType() for name in block.locals}
+    inner = {id(code) for code in codes_in(block.code)}
+    for function in functions:
+        if id(function.__code__) in inner:
+            own = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+            cells.update((name, cell) for name, cell in own if name in cells)
+    return cells
+
+
+class _Player:
+    """Answers each call of `next` as the live step's was answered."""
+
+    def __init__(self, entries: list[Taped], values: dict[str, Any]) -> None:
+        self._entries: Iterator[Taped] = iter(entries)
+        self._values = values
+
+    def __call__(self, *args: Any) -> Any:
+        entry = next(self._entries, None)
+        if entry is None:
+            raise RuntimeError("the step calls `next` more often than it did when it was live")
+        if entry.rng_state is not None:
+            entry.rng_state.restore()
+        if entry.error is not None:
+            raise entry.error
+        return next(*args) if entry.name is None else self._values[entry.name]

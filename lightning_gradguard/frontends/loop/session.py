@@ -1,0 +1,308 @@
+"""One fit of a plain loop under guard: its engine, and the way from a step's beginning to its end."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from lightning_gradguard.core.check import Check
+from lightning_gradguard.core.update import PendingUpdate
+from lightning_gradguard.distributed.communicator import Communicator
+from lightning_gradguard.distributed.connect import connect
+from lightning_gradguard.engine import Engine
+from lightning_gradguard.finding import GradGuardError
+from lightning_gradguard.frontends.loop.adapter import LoopAdapter
+from lightning_gradguard.frontends.loop.batches import Origin
+from lightning_gradguard.frontends.loop.call import Call, LoopArguments, Taped
+from lightning_gradguard.frontends.optimizer_hooks import OptimizerHooks
+from lightning_gradguard.options import Policy
+from lightning_gradguard.replay.budget import budget_for
+from lightning_gradguard.replay.object_snapshot import ObjectSnapshot, global_generators, holders_of
+from lightning_gradguard.replay.recorder import Recorder
+from lightning_gradguard.replay.replayable import Moment
+from lightning_gradguard.replay.step import State, Step
+from lightning_gradguard.report.publisher import Publisher
+from lightning_gradguard.support import torch_private
+from lightning_gradguard.support.nested import walk
+from lightning_gradguard.support.patches import Patches
+from lightning_gradguard.support.torch_private import transparent
+
+_MOST_TAPED = 1024  # calls of `next` in one step
+_FIRST_STEPS = 3  # with a backward pass
+
+
+class UpdateWatcher(Protocol):
+    """What is told of each update that is not part of another."""
+
+    def before_update(self, session: Session, optimizer: Optimizer) -> None: ...
+
+    def after_update(self, session: Session) -> None: ...
+
+    def on_update_error(self, error: Exception) -> None: ...
+
+
+def snapshot_before(adapter: LoopAdapter, batch: object) -> Step:
+    """All that a replay would need of an iteration that may yet turn out to be a step."""
+    step, recorder = Step(adapter.position), Recorder(adapter, budget_for(adapter.device).healthy)
+    recorder.inspect(recorder.survey())
+    recorder.keep_state(step)
+    recorder.keep_arguments(step, (batch,))
+    assert step.arguments is not None
+    step.arguments, step.draws = LoopArguments(step.arguments, adapter.call), adapter.call.draws()
+    return step
+
+
+def tape_result(step: Step, value: object, origin: Origin | None, room: int) -> None:
+    """Add what a call of `next` has returned to a step's batch."""
+    kept = step.arguments
+    if not isinstance(kept, LoopArguments):
+        return
+    call = kept.call
+    parts = (part for _, part in walk(value, ""))
+    if len(call.tape) >= _MOST_TAPED:
+        call.refusal = f"the step calls `next` more than {_MOST_TAPED} times"
+    elif isinstance(value, Taped):
+        call.tape.append(value)
+    elif any(isinstance(p, torch.nn.Module) or (isinstance(p, Tensor) and p.requires_grad) for p in parts):
+        call.tape.append(Taped())  # as in `next(model.parameters())`
+    else:
+        name = f"next #{len(call.tape) + 1}"
+        kept.add(name, value, max(room - kept.size, 0))
+        call.origins[name] = origin
+        step.draws = call.draws()
+        streams = [*global_generators(), *holders_of([torch.default_generator])]
+        call.tape.append(Taped(name, rng_state=ObjectSnapshot(streams)))
+
+
+class Session:
+    """Builds the engine for an adapter, and puts its hooks on and takes them off.
+
+    A step's batch ends once an update has followed it, or when the next step begins.
+    """
+
+    def __init__(
+        self,
+        adapter: LoopAdapter,
+        policy: Policy,
+        publisher: Publisher,
+        watcher: UpdateWatcher,
+        *,
+        with_peers: bool,
+    ) -> None:
+        peers, lost = Communicator(), None
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
+            peers, lost = connect(policy, *ranks) if with_peers else (Communicator(*ranks), None)
+        self.adapter, self.engine = adapter, Engine(adapter, policy, peers, publisher)
+        self.has_peers = with_peers and peers.world_size > 1
+        self.kept = self.engine.replayer.kept
+        self.hooks = OptimizerHooks(self.engine, watcher.on_update_error)
+        self.stopped_by: GradGuardError | None = None  # raised in the running batch
+        self.is_in_step, self._steps = False, 0
+        self._is_in_batch = self._is_scaled = self._has_compared = False
+        self._watcher, self._following, self._patches = watcher, contextlib.ExitStack(), Patches()
+        self._wrapped: list[Optimizer] = []
+        self._scalers: list[GradScaler] = []
+        self._blocks: set[object] = set()  # whose variables have been searched for the model
+        self.engine.on_scaler = self.adopt_scaler
+        self._patches.wrap(self.engine, "begin_update", self._begin_update)
+        self._patches.wrap(self.engine, "end_update", self._end_update)
+        self._patches.wrap(self.engine.responder, "error_for", self._error_for)
+        if lost is not None:
+            self.engine.supervisor.note("opening its channel to the other ranks", lost)
+
+    @property
+    def call(self) -> Call:
+        return self.adapter.call
+
+    def has_run(self, block: object) -> bool:
+        return block is not None and block in self._blocks
+
+    def hooks_cover(self, optimizer: Optimizer) -> bool:
+        return optimizer in self._wrapped
+
+    def begin_step(self, call: Call, batch: object, moment: Moment, *, snapshot: Step | None = None) -> None:
+        """A ``snapshot`` is for a step that is under way already."""
+        self.end_batch()
+        adapter, engine = self.adapter, self.engine
+        is_elsewhere = call.block is not None and call.block is not adapter.call.block
+        adapter.call, adapter.position = call, moment
+        if is_elsewhere and call.block not in self._blocks:
+            adapter.module_index.refresh()
+        self._blocks.add(call.block)
+        self._is_in_batch = self.is_in_step = True
+        self._is_scaled = self._has_compared = False
+        self.stopped_by, self._steps = None, self._steps + 1
+        with _buffers_as_in(snapshot and snapshot.state):
+            engine.begin_step((batch,))
+        if (step := self.kept.latest) is not None:
+            if snapshot is not None:
+                _take_over(step, snapshot)
+            elif step.arguments is not None:
+                step.arguments = LoopArguments(step.arguments, call)
+        if adapter.is_stopped:
+            engine.control.skipped = []
+        self._wrap_optimizers()
+
+    def widen_step(self, call: Call, snapshot: Step, count: int) -> None:
+        """The last ``count`` steps were only parts of this one."""
+        earlier, parts = self.kept.steps[:-count], self.kept.steps[-count:]
+        snapshot.moment = parts[0].moment if parts else self.adapter.position
+        for part in parts:
+            snapshot.losses += part.losses
+            snapshot.unread_losses += part.unread_losses
+            snapshot.updates += part.updates
+        self.kept.clear()
+        self.kept.steps += [*earlier, snapshot]
+        self._blocks.add(call.block)
+        self.adapter.call, self._is_in_batch, self.is_in_step = call, True, True
+        self.adapter.module_index.refresh()
+
+    def follow(self, *, is_possible: bool) -> bool:
+        """Put on the observers that the checks have asked for, until the step ends. Whether there are any."""
+        follower = self.engine.follower
+        if follower.tracer is not None and is_possible:
+            self._following.enter_context(follower.following())
+        elif follower.tracer is not None:
+            follower.end_batch()
+        return follower.tracer is not None
+
+    def stop_following(self) -> None:
+        self._following.close()
+
+    def end_step(self) -> None:
+        self.stop_following()
+        if self.is_in_step:
+            self.is_in_step = False
+            self.engine.end_step(None)
+
+    def end_batch(self) -> None:
+        self.end_step()
+        if self._is_in_batch:
+            self._is_in_batch, call = False, self.call
+            self.adapter.end_batch()
+            try:
+                self.engine.end_batch()
+            finally:
+                # Such as a validation batch, or a turn of an environment. Only its buffers could matter later.
+                moved_buffers = self.adapter.module_index.buffer_slots and self._has_graph(call)
+                if not (call.events or call.ends_after_events or moved_buffers):
+                    self.engine.discard_step()
+
+    def adopt_scaler(self, scaler: GradScaler) -> bool:
+        """Whether it is new."""
+        if any(scaler is known for known in self._scalers):
+            return False
+        self._scalers.append(scaler)
+        self.adapter.parts.scalers += [] if scaler in self.adapter.parts.scalers else [scaler]
+        self.hooks.adopt_scaler(scaler)
+        return True
+
+    def adopt_optimizer(self, optimizer: Optimizer) -> None:
+        self.adapter.parts.join(optimizer)
+        self.adapter.module_index.refresh()
+        self._wrap_optimizers()
+
+    def note_scale(self) -> None:
+        self._is_scaled = True  # the scaler's wrapper notes that loss
+
+    def before_backward(self, roots: tuple[Tensor, ...]) -> None:
+        self.call.events += self.engine.update is None
+        for root in () if self._is_scaled else roots:
+            if root.numel() == 1:
+                self.engine.note_loss(root)
+        self._is_scaled = False
+        recorder = self.kept.recorder
+        if (
+            not self._has_compared
+            and recorder.is_comparing
+            and self._steps <= _FIRST_STEPS
+            and (step := self.kept.latest) is not None
+        ):
+            # By the end of the step, a list that it has filled may be empty again.
+            self._has_compared = True
+            recorder.end(step)
+            recorder.inspect(recorder.survey())
+
+    def after_backward(self, roots: tuple[Tensor, ...]) -> None:
+        self.engine.after_backward(roots[0], None)
+        if self.engine.update is None:
+            self._wrap_optimizers()
+
+    def explain(self, error: Exception, *, in_step: bool, can_resume: bool = False) -> bool:
+        """Add the diagnosis to an error. True if its step has been skipped instead."""
+        step = self.kept.latest
+        before = None if step is None else self.kept.before(step)
+        lead_in = before.arguments.call if before and isinstance(before.arguments, LoopArguments) else Call()
+        lead_in.runs_tail = True
+        try:
+            is_alone = can_resume and self.engine.peers.world_size == 1
+            goes_on = self.engine.on_error(error, in_step=in_step, can_resume=lambda: is_alone)
+        finally:
+            lead_in.runs_tail = False
+        if goes_on:
+            self.engine.skip_failed_step()
+        return goes_on
+
+    def close(self, *, is_complete: bool) -> None:
+        """``is_complete`` says that training is over and has not failed, so that a last replay can do no harm."""
+        try:
+            self.end_batch()
+            if is_complete:
+                self.engine.notify(Check.end_fit)
+        finally:
+            self.hooks.remove()
+            self._patches.undo()
+            self.engine.close()
+
+    def _wrap_optimizers(self) -> None:
+        self._wrapped = self.adapter.optimizers
+        self.hooks.wrap_optimizers()
+
+    @staticmethod
+    def _has_graph(call: Call) -> bool:
+        return torch_private.next_node_number() > call.first_node
+
+    @transparent
+    def _begin_update(
+        self, original: Callable[..., Any], handle: Optimizer, *args: Any, **kwargs: Any
+    ) -> PendingUpdate | None:
+        if self.engine.update is None:
+            self._watcher.before_update(self, handle)
+        update: PendingUpdate | None = original(handle, *args, **kwargs)
+        return update
+
+    @transparent
+    def _end_update(self, original: Callable[..., None], update: PendingUpdate, *, completed: bool) -> None:
+        original(update, completed=completed)
+        if completed and self.engine.update is None:
+            self._watcher.after_update(self)
+
+    def _error_for(self, original: Callable[..., GradGuardError], *args: Any) -> GradGuardError:
+        self.stopped_by = original(*args)
+        return self.stopped_by
+
+
+def _take_over(step: Step, snapshot: Step) -> None:
+    step.arguments, step.state, step.context = snapshot.arguments, snapshot.state, snapshot.context
+    step.draws = snapshot.draws
+
+
+@contextlib.contextmanager
+def _buffers_as_in(state: State | None) -> Iterator[None]:
+    """So that the first scan does not take what a forward pass has done for the state at the start."""
+    if state is None:
+        yield
+        return
+    copies = {id(tensor): copy for tensor, copy in state.copies.pairs()}
+    with contextlib.ExitStack() as restore:
+        for (_, slots, key), buffer in zip(state.buffer_slots, state.buffers, strict=True):
+            restore.callback(slots.__setitem__, key, slots.get(key))
+            slots[key] = copies.get(id(buffer), buffer)
+        yield

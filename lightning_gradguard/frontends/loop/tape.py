@@ -1,0 +1,63 @@
+"""The results of `next(...)` in a live step, kept so that its replay need not advance any iterator."""
+
+from __future__ import annotations
+
+import builtins
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from lightning_gradguard.support.patches import Patches
+from lightning_gradguard.support.torch_private import transparent
+
+Handler = Callable[..., Any]
+
+_handlers: dict[int, Handler] = {}  # by thread
+_answering: set[int] = set()  # threads; the calls that an iterator makes in turn are not the step's own
+
+
+@transparent
+def taped_next(*args: Any) -> Any:
+    """Python's `next`, seen by the step that is running on this thread."""
+    if is_dynamo_compiling():
+        return builtins.next(*args)
+    thread = threading.get_ident()
+    if thread in _answering or (handler := _handlers.get(thread)) is None:
+        return builtins.next(*args)
+    _answering.add(thread)
+    try:
+        return handler(*args)
+    finally:
+        _answering.discard(thread)
+
+
+def shadow_next(namespace: dict[str, Any], patches: Patches) -> None:
+    """Among a module's globals, so that no other code is affected."""
+
+    def remove() -> None:
+        if namespace.get("next") is taped_next:
+            del namespace["next"]
+
+    if "next" not in namespace:
+        namespace["next"] = taped_next
+        patches.on_undo(remove)
+
+
+@transparent
+def is_answering() -> bool:
+    """Whether this thread is inside a call of `next` that a handler has been given."""
+    return threading.get_ident() in _answering
+
+
+def drop_handler(thread: int) -> None:
+    _handlers.pop(thread, None)
+
+
+def set_handler(handler: Handler | None) -> Handler | None:
+    """Returns the one before."""
+    before = _handlers.pop(threading.get_ident(), None)
+    if handler is not None:
+        _handlers[threading.get_ident()] = handler
+    return before

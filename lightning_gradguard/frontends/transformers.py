@@ -1,0 +1,86 @@
+"""transformers' `Trainer`, whose `training_step` holds forward and backward. Nothing here imports transformers."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from lightning_gradguard.frontends.loop.call import Call
+from lightning_gradguard.frontends.loop.tracker import Tracker, supervised
+from lightning_gradguard.replay.replayable import Moment
+from lightning_gradguard.report.publisher import say
+from lightning_gradguard.support.ownership import is_a
+from lightning_gradguard.support.patches import Patches
+from lightning_gradguard.trace.stack import boundary
+
+
+def is_event(name: str) -> bool:
+    """Whether a Trainer may call this method of its callbacks."""
+    callback = getattr(sys.modules.get("transformers.trainer_callback"), "TrainerCallback", None)
+    return name.startswith("on_") and hasattr(callback, name)
+
+
+def running_trainer() -> Any:
+    """The one that has called a callback, which is not told."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",) and is_a(owner := frame.f_locals.get("self"), "Trainer"):
+            return owner
+        frame = frame.f_back
+    raise TypeError("on_train_begin is for transformers' Trainer to call.")
+
+
+class TrainerHooks:
+    """Makes each call of one Trainer's `training_step` a step of a tracker."""
+
+    def __init__(self, trainer: Any, tracker: Tracker) -> None:
+        self._trainer, self.tracker = trainer, tracker
+        self._epoch = self._batch = -1
+
+    def install(self, patches: Patches) -> None:
+        if getattr(self._trainer, "is_deepspeed_enabled", False):
+            say("gradguard: DeepSpeed keeps gradients and steps inside its own engine, so no check runs\n")
+            patches.set(self.tracker, "is_paused", True)
+            return
+        patches.wrap(self._trainer, "training_step", self._training_step)
+        patches.wrap(self._trainer.callback_handler, "on_step_end", self._after_update)
+
+    @boundary
+    def _training_step(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.tracker.is_idle or not self._begin(
+            lambda batch: original(model, batch, *args, **kwargs), model, inputs
+        ):
+            return original(model, inputs, *args, **kwargs)
+        try:
+            loss = original(model, inputs, *args, **kwargs)
+        except BaseException as error:
+            if not self.tracker.end_step(error):
+                raise
+            return torch.zeros((), device=self._trainer.args.device)
+        self.tracker.end_step()
+        return loss
+
+    def _after_update(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        control = original(*args, **kwargs)
+        if (session := self.tracker.session) is not None:
+            session.end_batch()
+            control.should_training_stop |= session.adapter.is_stopped
+        return control
+
+    @supervised
+    def _begin(self, function: Callable[[Any], object], model: object, inputs: object) -> bool:
+        trainer, call = self._trainer, Call(function=function)
+        if self.tracker.session is None:
+            self.tracker.interception.find_older_optimizers()
+        epoch = int(trainer.state.epoch or 0)
+        self._epoch, self._batch = epoch, self._batch + 1 if epoch == self._epoch else 0
+        call.moment = Moment(epoch, self._batch, trainer.state.global_step)
+        call.variables = {"model": model, "trainer": trainer}
+        call.origins = {"inputs": (origin := self.tracker.interception.origins.origin_of(inputs))}
+        call.loader_names = {id(origin.loader()): "get_train_dataloader()"} if origin else {}
+        self.tracker.begin_step(call, inputs, sees_errors=True).follow(is_possible=True)
+        return True
