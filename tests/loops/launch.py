@@ -21,7 +21,7 @@ import lightning_gradguard.frontends.loop.marked_loops  # noqa: F401
 from lightning_gradguard import cli
 
 SCRIPTS = Path(__file__).parent / "scripts"
-PATIENCE = 40  # seconds
+PATIENCE = 15  # seconds
 
 
 @dataclass

@@ -6,7 +6,6 @@ import pytest
 
 from tests.loops.launch import SCRIPTS, run
 
-pytestmark = pytest.mark.cpu
 shapes = pytest.mark.parametrize("path", sorted(set(SCRIPTS.glob("*.py")) - {SCRIPTS / "kit.py"}), ids=lambda p: p.stem)
 
 

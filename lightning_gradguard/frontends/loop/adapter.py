@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -35,6 +36,15 @@ class _EndOfStep(BaseException):
     """Ends a replay after the step's last backward or update, since what follows logs, saves and evaluates."""
 
 
+class _Source:
+    """Leads the checks that read the program's source to the loop's own. It is no state, so no survey enters it."""
+
+    def __init__(self, call: Call) -> None:
+        if call.block is not None:
+            cells = tuple(CellType() for _ in call.block.code.co_freevars)
+            self.function = FunctionType(call.block.code, call.globals, closure=cells)
+
+
 class _FindingIndex(ModuleIndex):
     """Looks for the model again whenever it is refreshed."""
 
@@ -51,7 +61,7 @@ class LoopAdapter:
     """The `Adapter` of a plain loop. To the engine that is manual optimization, with scalers of the program's own."""
 
     automatic = clips_by_value = edits_before_step = has_gradient_hooks = False
-    user_steps = edits_scaled_gradients = True
+    user_steps = edits_scaled_gradients = handles_gradients = True
     precision = "32-true"
 
     def __init__(
@@ -64,6 +74,7 @@ class LoopAdapter:
         self.module_index: ModuleIndex = _FindingIndex(self.parts, self._find_parts)
         self.device = self.parts.device
         self.replacements = interception.listeners.replacements
+        self.mode_switches = interception.listeners.mode_switches
         self.ddp: DistributedDataParallel | None = next(iter(self.parts.ddps), None)
         self._is_fsdp1 = any(is_a(module, "FullyShardedDataParallel") for _, module in self.module_index.modules)
         self.sharded = self._is_fsdp1 or any(is_a(p, "DTensor") for p in self.module_index.parameters.values())
@@ -80,11 +91,11 @@ class LoopAdapter:
         return self.parts.optimizers
 
     @property
-    def compiled(self) -> bool:  # type: ignore[override]
+    def compiled(self) -> bool:
         return self.parts.has_compiled
 
     @property
-    def unreplayable(self) -> str | None:  # type: ignore[override]
+    def unreplayable(self) -> str | None:
         return "a step under FSDP1 cannot be replayed" if self._is_fsdp1 else self.call.refusal
 
     def moment(self) -> Moment:
@@ -114,7 +125,8 @@ class LoopAdapter:
             patches.set(scheduler, "step", do_nothing)
 
     def stateful(self) -> dict[str, object]:
-        return {"": self.parts.root, **self._variables(), "scalers": self.parts.scalers}
+        own = {"the scalers": self.parts.scalers, "the source": _Source(self.call)}
+        return {"": self.parts.root, **self._variables(), **own}
 
     def framework_attributes(self) -> set[str]:
         return set(vars(torch.nn.Module()))

@@ -70,7 +70,7 @@ class Block:
         tree = self._in_function(once) if self.in_function else once
         module = ast.fix_missing_locations(ast.Module([tree], []))
         flags = self.code.co_flags & __future__.annotations.compiler_flag
-        code = compile(module, self.code.co_filename, "exec", flags, dont_inherit=True)
+        code: CodeType = compile(module, self.code.co_filename, "exec", flags, dont_inherit=True)
         if self.in_function:
             code = next(inner for inner in codes_in(code) if inner.co_name == "_gradguard_step")
         return code.replace(co_name=self.code.co_name, co_qualname=self.code.co_qualname)

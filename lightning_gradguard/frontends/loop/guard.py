@@ -83,7 +83,7 @@ class LoopGuard:
     @property
     def should_stop(self) -> bool:
         """Whether ``action="stop"`` has ended training. No update is applied after that, so leave the loop."""
-        session = self._steps and self._steps.tracker.session
+        session = None if self._steps is None else self._steps.tracker.session
         return self._has_stopped if session is None else session.adapter.is_stopped
 
     @transparent
@@ -100,7 +100,7 @@ class LoopGuard:
 
     def metrics(self) -> dict[str, float]:
         """The number of skipped steps and, with ``log_statistics=True``, gradient norms since the last call."""
-        session = self._steps and self._steps.tracker.session
+        session = None if self._steps is None else self._steps.tracker.session
         return {} if session is None else {f"gradguard/{k}": v for k, v in session.engine.metrics().items()}
 
     def close(self) -> None:
@@ -192,8 +192,10 @@ class _AnnouncedSteps:
         self.stop_following()
         if tracker.session is None:
             tracker.interception.find_older_optimizers()
-        elif tracker.session.call.block is block and isinstance(block, Block) and block.catches:
-            tracker.raise_swallowed()
+        else:
+            if tracker.session.call.block is block and isinstance(block, Block) and block.catches:
+                tracker.raise_swallowed()
+            tracker.session.end_batch()
         if isinstance(block, str):
             call = Call(block)
             call.variables = tracker.likely_variables() if tracker.session is None else {}

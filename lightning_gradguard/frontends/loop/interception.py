@@ -117,6 +117,11 @@ class Interception:
             self.built += 1
             self._optimizers[self.built] = optimizer
 
+    def listen_to_modes(self) -> None:
+        """Again, since a fit that has no use for them takes that listener off."""
+        self.listeners.mode_switches.remove()
+        self.listeners.mode_switches.install(self._patches)
+
     def find_older_optimizers(self) -> None:
         """Those that were built before the hooks went on."""
         for candidate in gc.get_objects():
@@ -136,14 +141,11 @@ class Interception:
         self._wrap(Optimizer, "__init__", self._build_optimizer)
         self._wrap(GradScaler, "scale", self._scale)
         self._wrap(DataLoader, "__iter__", self._iterate)
-        for find_home, around in (
-            (lambda: (torch.autograd, torch_private.ENGINE_ENTRY), self._backward),
-            (lambda: (torch_private.index_drawer()[0], "__next__"), self._next_batch),
-        ):
-            try:
-                self._wrap(*find_home(), around)
-            except AttributeError as error:
-                self.listeners.failure = error
+        try:
+            self._wrap(torch.autograd, torch_private.ENGINE_ENTRY, self._backward)
+            self._wrap(torch_private.index_drawer()[0], "__next__", self._next_batch)
+        except AttributeError as error:  # updates are checked all the same
+            self.listeners.failure = error
 
     def _wrap(self, owner: object, name: str, around: Original) -> None:
         original = getattr(owner, name)

@@ -57,9 +57,6 @@ class _Loop:
 class _Iteration:
     """One turn of a marked loop outside any step, as a context manager."""
 
-    __slots__ = ("_loops", "built", "call", "cancelled", "first_node", "frame_id", "is_step", "loop", "number")
-    __slots__ += ("parts", "snapshot", "updates")
-
     @transparent
     def __init__(self, loops: MarkedLoops, loop: _Loop, frame: FrameType, number: int) -> None:
         self._loops, self.loop, self.frame_id, self.number = loops, loop, id(frame), number
@@ -140,8 +137,11 @@ class MarkedLoops:
             if call.is_too_long:
                 loop.is_step, loop.holds_steps = False, True
             self._note_part(call)
-        if tracker.cancelled != iteration.cancelled and iteration.built == tracker.interception.built and not error:
-            loop.marker.stop(loop.line)
+        if tracker.cancelled != iteration.cancelled and (is_skipped or not error):
+            for each in (iteration, *self._open):  # but for those that have built the optimizer, such as folds
+                if each.built == tracker.interception.built and each.cancelled != tracker.cancelled:
+                    each.loop.marker.stop(each.loop.line)
+                each.cancelled = tracker.cancelled
         return is_skipped
 
     @supervised

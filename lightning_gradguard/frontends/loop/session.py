@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from lightning_gradguard.core.check import Check
 from lightning_gradguard.core.update import PendingUpdate
 from lightning_gradguard.distributed.communicator import Communicator
 from lightning_gradguard.distributed.connect import connect
@@ -20,6 +19,7 @@ from lightning_gradguard.finding import GradGuardError
 from lightning_gradguard.frontends.loop.adapter import LoopAdapter
 from lightning_gradguard.frontends.loop.batches import Origin
 from lightning_gradguard.frontends.loop.call import Call, LoopArguments, Taped
+from lightning_gradguard.frontends.loop.wording import reworded
 from lightning_gradguard.frontends.optimizer_hooks import OptimizerHooks
 from lightning_gradguard.options import Policy
 from lightning_gradguard.replay.budget import budget_for
@@ -32,6 +32,7 @@ from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.nested import walk
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.support.torch_private import transparent
+from lightning_gradguard.trace.stack import Stack
 
 _MOST_TAPED = 1024  # calls of `next` in one step
 _FIRST_STEPS = 3  # with a backward pass
@@ -111,9 +112,11 @@ class Session:
         self._scalers: list[GradScaler] = []
         self._blocks: set[object] = set()  # whose variables have been searched for the model
         self.engine.on_scaler = self.adopt_scaler
+        self._patches.wrap(self.engine.responder, "in_context", lambda original, found: reworded(original(found)))
         self._patches.wrap(self.engine, "begin_update", self._begin_update)
         self._patches.wrap(self.engine, "end_update", self._end_update)
         self._patches.wrap(self.engine.responder, "error_for", self._error_for)
+        _forget_own_switches(adapter)
         if lost is not None:
             self.engine.supervisor.note("opening its channel to the other ranks", lost)
 
@@ -124,8 +127,8 @@ class Session:
     def has_run(self, block: object) -> bool:
         return block is not None and block in self._blocks
 
-    def hooks_cover(self, optimizer: Optimizer) -> bool:
-        return optimizer in self._wrapped
+    def hooks_cover(self, part: Optimizer | GradScaler) -> bool:
+        return part in self._wrapped or part in self._scalers
 
     def begin_step(self, call: Call, batch: object, moment: Moment, *, snapshot: Step | None = None) -> None:
         """A ``snapshot`` is for a step that is under way already."""
@@ -139,7 +142,7 @@ class Session:
         self._is_in_batch = self.is_in_step = True
         self._is_scaled = self._has_compared = False
         self.stopped_by, self._steps = None, self._steps + 1
-        with _buffers_as_in(snapshot and snapshot.state):
+        with _buffers_as_in(snapshot.state if snapshot else None):
             engine.begin_step((batch,))
         if (step := self.kept.latest) is not None:
             if snapshot is not None:
@@ -170,8 +173,8 @@ class Session:
         if follower.tracer is not None and is_possible:
             self._following.enter_context(follower.following())
         elif follower.tracer is not None:
-            follower.end_batch()
-        return follower.tracer is not None
+            follower.tracer.failure = RuntimeError("this step cannot be followed")
+        return follower.has_followed
 
     def stop_following(self) -> None:
         self._following.close()
@@ -195,14 +198,11 @@ class Session:
                 if not (call.events or call.ends_after_events or moved_buffers):
                     self.engine.discard_step()
 
-    def adopt_scaler(self, scaler: GradScaler) -> bool:
-        """Whether it is new."""
-        if any(scaler is known for known in self._scalers):
-            return False
-        self._scalers.append(scaler)
-        self.adapter.parts.scalers += [] if scaler in self.adapter.parts.scalers else [scaler]
-        self.hooks.adopt_scaler(scaler)
-        return True
+    def adopt_scaler(self, scaler: GradScaler) -> None:
+        if not self.hooks_cover(scaler):
+            self._scalers.append(scaler)
+            self.adapter.parts.scalers += [] if scaler in self.adapter.parts.scalers else [scaler]
+            self.hooks.adopt_scaler(scaler)
 
     def adopt_optimizer(self, optimizer: Optimizer) -> None:
         self.adapter.parts.join(optimizer)
@@ -255,7 +255,7 @@ class Session:
         try:
             self.end_batch()
             if is_complete:
-                self.engine.notify(Check.end_fit)
+                self.engine.end_fit()
         finally:
             self.hooks.remove()
             self._patches.undo()
@@ -287,6 +287,14 @@ class Session:
     def _error_for(self, original: Callable[..., GradGuardError], *args: Any) -> GradGuardError:
         self.stopped_by = original(*args)
         return self.stopped_by
+
+
+def _forget_own_switches(adapter: LoopAdapter) -> None:
+    """A function that calls `eval()` and then goes on to train means it."""
+    running = {id(frame.code) for frame in Stack.here().frames}
+    for layer, switch in list(adapter.mode_switches.switched.items()):
+        if (caller := switch.stack.user_frame(adapter.module_index.ownership)) and id(caller.code) in running:
+            del adapter.mode_switches.switched[layer]
 
 
 def _take_over(step: Step, snapshot: Step) -> None:

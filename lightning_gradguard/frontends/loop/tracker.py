@@ -63,7 +63,7 @@ def supervised(method: Callable[Concatenate[_T, _P], _R]) -> Callable[Concatenat
     @transparent
     def run(owner: _T, /, *args: _P.args, **kwargs: _P.kwargs) -> _R | None:
         callback, tracker = switch and switch(None), owner.tracker
-        tracer = tracker.session and tracker.session.engine.follower.tracer
+        tracer = None if tracker.session is None else tracker.session.engine.follower.tracer
         if tracer is not None:
             was_paused, tracer.paused = tracer.paused, True
         try:
@@ -239,7 +239,9 @@ class Tracker:
         if (session := self._require_step(roots)) is None:
             return False
         session.note_scale()
-        return session.adopt_scaler(scaler)
+        is_new = not session.hooks_cover(scaler)
+        session.adopt_scaler(scaler)
+        return is_new
 
     @supervised
     def on_loader_batch(self) -> None:
@@ -324,6 +326,8 @@ class Tracker:
 
     def _start_session(self, call: Call) -> Session:
         self._sessions += 1
+        if self._sessions > 1:
+            self.interception.listen_to_modes()
         adapter = self.adapter_for(call, thorough=self._sessions <= _MOST_HEAP_SEARCHES)
         old = self._shared.adapter if self._shared is not None else None
         # A fit beside the shared one, such as a probe, may be this rank's alone.
