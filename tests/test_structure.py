@@ -95,6 +95,7 @@ def test_public_surface():
         "AutogradGuard",
         "ScalerGuard",
         "GradientMonitor",
+        "LoopGuard",
         "Finding",
         "GradGuardError",
     }

@@ -56,7 +56,7 @@ def test_front_ends_import_no_lightning():
 def test_module_exit_code_and_installed_packages():
     result = run(
         """
-        import sys, kit, tqdm.std, wave
+        import sys, kit, wave
         print("seen", sys.argv[1:], __spec__.name, "__gradguard__" in vars(wave))
         sys.exit(7)
         """,
