@@ -15,6 +15,7 @@ _LIBRARIES = frozenset(
 )
 _TEMPORARY = re.compile(r"(.+)_\w{8}\.py")  # a module's name, and what `tempfile` adds
 _GENERATED = ("<frozen", "<eval_with_key", "<einops")
+_STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")  # now, since it imports, and the import hook asks
 _claimed: set[str] = set()
 
 
@@ -35,7 +36,7 @@ def _is_from_template(filename: str) -> bool:
 
 
 def _is_installed(filename: str) -> bool:
-    standard = filename.startswith((os.path.join(sysconfig.get_path("stdlib"), ""), *_GENERATED))
+    standard = filename.startswith((_STANDARD, *_GENERATED))
     return standard or not {"site-packages", "dist-packages"}.isdisjoint(filename.split(os.sep))
 
 

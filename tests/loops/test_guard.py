@@ -36,6 +36,11 @@ def train(guard, model, optimizer, loader, scheduler=None):
             scheduler.step()
 
 
+def whole_epoch(guard, model, optimizer, loader):
+    guard.begin_step()
+    train(None, model, optimizer, loader)
+
+
 def same(first, second):
     return all(map(torch.equal, first.state_dict().values(), second.state_dict().values()))
 
@@ -163,7 +168,7 @@ def test_updates_are_checked_where_there_is_no_step_to_replay(shape):
             text = "for x, y in loader:\n guard.begin_step(x)\n model(x).sum().backward()\n optimizer.step()"
             exec(text, {"loader": loader, "guard": guard, "model": model, "optimizer": optimizer})
         if shape == "epoch":
-            guard.begin_step()
+            whole_epoch(guard, model, optimizer, loader)
         train(None, model, optimizer, loader)
     reason = {"no source": "source could not be read", "epoch": "updates of several", "no step": "no loop"}[shape]
     assert raised.value.finding.certainty == "unlocated" and reason in str(raised.value.finding)

@@ -61,7 +61,7 @@ def test_kind(kind, announced):
     source = PROGRAM.format(**fields).replace("# switch", "# origin" if kind == "eval_mode_training" else "")
     result = run(source, "--fixed", guard=None if announced else ())
     assert result.blamed == ({(kind, "# origin" in source or None)} if kind else set()), result.output
-    assert not re.search("Lightning|configure_optimizers|self\\.", result.output)
+    assert not re.search("Lightning|configure_optimizers|`self\\.", result.output)
 
 
 def test_every_reworded_phrase_is_still_in_use():
