@@ -106,7 +106,7 @@ class Session:
         self.hooks = OptimizerHooks(self.engine, watcher.on_update_error)
         self.stopped_by: GradGuardError | None = None  # raised in the running batch
         self.is_in_step, self._steps = False, 0
-        self._is_in_batch = self._is_scaled = self._has_compared = False
+        self._is_in_batch = self._is_scaled = self._has_compared = self._is_updating = False
         self._watcher, self._following, self._patches = watcher, contextlib.ExitStack(), Patches()
         self._wrapped: list[Optimizer] = []
         self._scalers: list[GradScaler] = []
@@ -114,6 +114,7 @@ class Session:
         self.engine.on_scaler = self.adopt_scaler
         self._patches.wrap(self.engine.responder, "in_context", lambda original, found: reworded(original(found)))
         self._patches.wrap(self.engine, "begin_update", self._begin_update)
+        self._patches.wrap(self.hooks, "perform", self._perform)
         self._patches.wrap(self.engine, "end_update", self._end_update)
         self._patches.wrap(self.engine.responder, "error_for", self._error_for)
         _forget_own_switches(adapter)
@@ -274,6 +275,7 @@ class Session:
         self, original: Callable[..., Any], handle: Optimizer, *args: Any, **kwargs: Any
     ) -> PendingUpdate | None:
         if self.engine.update is None:
+            self._is_updating = True
             self._watcher.before_update(self, handle)
         update: PendingUpdate | None = original(handle, *args, **kwargs)
         return update
@@ -281,7 +283,19 @@ class Session:
     @transparent
     def _end_update(self, original: Callable[..., None], update: PendingUpdate, *, completed: bool) -> None:
         original(update, completed=completed)
-        if completed and self.engine.update is None:
+        if completed:
+            self._finish_update()
+
+    @transparent
+    def _perform(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        self._finish_update()  # the engine is not told of an ordinary update's end
+        return result
+
+    @transparent
+    def _finish_update(self) -> None:
+        if self._is_updating and self.engine.update is None:
+            self._is_updating = False
             self._watcher.after_update(self)
 
     def _error_for(self, original: Callable[..., GradGuardError], *args: Any) -> GradGuardError:

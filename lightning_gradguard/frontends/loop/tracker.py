@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import sys
 import threading
@@ -99,6 +100,7 @@ class Tracker:
     """Hears of a thread's backward passes and updates, and sees to it that each belongs to a step of a session."""
 
     def __init__(self, options: Options, given: Given, record: Callable[[Finding], None]) -> None:
+        options = dataclasses.replace(options, sync="eager")  # a loop may expose its weights anywhere
         self.interception, self._given, self._policy = Interception.acquire(), given, Policy([options])
         self._publisher = Publisher(self._policy, str(Path.cwd() / "gradguard"), record)
         self.supervisor = Supervisor(torch.device("cpu"), self._report)
