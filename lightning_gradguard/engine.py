@@ -337,7 +337,7 @@ class Engine:
         if update.is_settled or not completed:
             return
         if update.vetoed:
-            self._attempt("clearing the gradients", update.zero_gradients)
+            self._attempt("clearing the gradients", update.clear_gradients)
             if update.rollback is not None:
                 self._attempt("taking back a step", update.rollback.restore)
         elif not update.overflowed and update.steps:
@@ -415,6 +415,11 @@ class Engine:
                 self.follower.batch = None
             else:
                 self.follower.end_batch()
+
+    def discard_step(self) -> None:
+        """After `end_batch`: the last step did no training, and the other ranks need not have had it."""
+        self._steps -= 1
+        del self._kept.steps[-1:]
 
     @event
     def end_fit(self) -> None:

@@ -137,7 +137,7 @@ class PendingUpdate:
             self._final = final
             self.edited_late |= by_hooks
 
-    def zero_gradients(self) -> None:
+    def clear_gradients(self) -> None:
         """Zeros and not None, since code that logs a gradient after the step expects one."""
         for parameter in self.parameters:
             if (gradient := parameter.grad) is not None:

@@ -61,7 +61,9 @@ class Deadline(Observer):
                 # An exception that is already on its way must land here, and not in the sandbox's cleaning up.
                 with contextlib.suppress(Expired), turn:
                     armed.clear()
-                    _raise_in(threading.get_ident(), None)
+                    # Only if one may be on its way: after this call, Python 3.11 spins under any trace function.
+                    if self.remaining < 0 and not has_signals():
+                        _raise_in(threading.get_ident(), None)
                 done.set()
                 ringer.join()
 

@@ -47,13 +47,19 @@ class Replayable(Protocol):
     module_index: ModuleIndex
     device: torch.device
     automatic: bool
-    compiled: bool  # the step itself, and so whatever it calls
-    unreplayable: str | None  # why its steps cannot be run again, if they cannot
     sharded: bool
     precision: str
     has_gradient_hooks: bool  # the user's code runs between backward and the update
     ddp: DistributedDataParallel | None
     replacements: Replacements
+
+    @property
+    def compiled(self) -> bool:
+        """Whether the step itself is, and so whatever it calls."""
+
+    @property
+    def unreplayable(self) -> str | None:
+        """Why its steps cannot be run again, if they cannot."""
 
     @property
     def scaler(self) -> GradScaler | None:

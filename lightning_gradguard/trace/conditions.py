@@ -31,11 +31,13 @@ def variability(stack: Stack, ownership: Ownership, assigned: Collection[str]) -
     for frame in stack.frames:
         if not ownership.owns_file(frame.code.co_filename):
             continue
-        if (function := _function_of(frame)) is None:
+        if not (scopes := _scopes_of(frame)):
             result = "variable"
             continue
         local = {*frame.code.co_varnames, *frame.code.co_cellvars}
-        for condition in _conditions(function, frame.position):
+        if frame.code.co_name == "<module>":
+            local = {n.id for s in scopes for n in ast.walk(s) if isinstance(n, ast.Name) and type(n.ctx) is ast.Store}
+        for condition in (condition for scope in scopes for condition in _conditions(scope, frame.position)):
             if _may_change(condition, local, assigned):
                 if any(isinstance(node, ast.Mod) for node in ast.walk(condition)):
                     return "periodic"
@@ -70,6 +72,16 @@ def _set_from_outside(file: str) -> Iterator[str]:
             yield from [node.attr] * (getattr(node.value, "id", None) != "self")
         elif isinstance(node, ast.Call) and getattr(node.func, "id", None) == "setattr":
             yield from (str(name.value) for name in node.args[1:2] if isinstance(name, ast.Constant))
+
+
+def _scopes_of(frame: Frame) -> list[ast.AST]:
+    """The function around a frame's position; at module level, the loops around it or else its own statement."""
+    if frame.code.co_name != "<module>" or was_edited(frame.code, *frame.position[:2]):
+        return list(filter(None, [_function_of(frame)]))
+    nodes = nodes_in(text_of(frame.code.co_filename))
+    around: list[ast.AST] = [n for n in nodes if isinstance(n, ast.stmt) and _contains(n, frame.position)]
+    loops: list[ast.AST] = [node for node in around if isinstance(node, ast.For | ast.While)]
+    return loops[:1] or around[-1:]
 
 
 def _function_of(frame: Frame) -> ast.AST | None:

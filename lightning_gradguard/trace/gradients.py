@@ -85,7 +85,8 @@ class Gradients(Observer):
                 if not wanted and call.args[0].requires_grad:
                     current.frozen = Stack.here(modules=True)
         elif self._scaled_storages and current.clip_while_scaled is None and call.name.endswith("_"):
-            written = tensors_in(call.args[:1])
+            # Accelerate's `clip_grad_norm_` first unscales, and that write is no clip.
+            written = tensors_in(call.args[: "unscale" not in call.name])
             if any(id(storage_of(tensor)) in self._scaled_storages for tensor in written):
                 current.clip_while_scaled = _clip(call)
 

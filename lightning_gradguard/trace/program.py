@@ -37,7 +37,7 @@ class Program:
     @property
     def reads_the_clock(self) -> bool:
         """Whether what it does may depend on how far training has come."""
-        return self.mentions(*_CLOCKS)
+        return self.mentions(*_CLOCKS) or any(map(_holds_training_loop, self.codes))
 
     @property
     def samples(self) -> bool:
@@ -132,6 +132,12 @@ def stores_to(name: str) -> Callable[[ast.AST], bool]:
     return matches
 
 
+def _holds_training_loop(code: CodeType) -> bool:
+    """Any variable of a plain loop may count its steps."""
+    loops = (node for node in _nodes_of(code) if isinstance(node, ast.For | ast.While))
+    return code.co_name != "training_step" and any(is_call_of(n, "step") for loop in loops for n in ast.walk(loop))
+
+
 def _is_bound(function: FunctionType) -> bool:
     """Whether every variable of its closure has a value."""
     try:
@@ -143,7 +149,10 @@ def _is_bound(function: FunctionType) -> bool:
 def _nodes_of(code: CodeType) -> Iterator[ast.AST]:
     lines = [line for inner in codes_in(code) for *_, line in inner.co_lines() if line]
     first, last = code.co_firstlineno, max(lines, default=0)
-    return (node for node in nodes_in(text_of(code.co_filename)) if first <= getattr(node, "lineno", 0) <= last)
+    nodes = nodes_in(text_of(code.co_filename))
+    functions = (node for node in nodes if isinstance(node, ast.FunctionDef) and code.co_name == "<module>")
+    apart = {id(part) for function in functions for part in ast.walk(function)}  # they have their own code
+    return (node for node in nodes if first <= getattr(node, "lineno", 0) <= last and id(node) not in apart)
 
 
 def _span(code: CodeType, node: ast.stmt | ast.expr) -> Span:

@@ -31,7 +31,7 @@ PARTS = [
     "core.skips:Skips.note_skip",
     "core.update:launch_stats",
     "core.update:PendingUpdate.read_again",
-    "core.update:PendingUpdate.zero_gradients",
+    "core.update:PendingUpdate.clear_gradients",
     "engine:Engine._inspect",
     "engine:as_scalar",
     "monitor.history:History.as_evidence",

@@ -144,9 +144,21 @@ def _finding_for(names: list[str], growth: _Growth, batches: int, program: Progr
     writers = [
         span for span in program.statements(stores_to(attributes[-1])) if span.function not in ("reset", "clear")
     ]
+    writers = writers or program.statements(_adds_to_variable(names[0]))
     if len(writers) > 1:
         writers = [span for span in writers if _may_keep_a_graph(span)] or writers
     return with_ignore_note(with_statement(finding, writers, "this keeps the graph"))
+
+
+def _adds_to_variable(name: str) -> Callable[[ast.AST], bool]:
+    """Matches `total += loss` and `total = total + loss`, as a plain loop has them."""
+
+    def matches(node: ast.AST) -> bool:
+        uses = [part for part in ast.walk(node) if isinstance(part, ast.Name) and part.id == name]
+        is_stored = isinstance(node, ast.Assign | ast.AugAssign) and any(isinstance(u.ctx, ast.Store) for u in uses)
+        return is_stored and (isinstance(node, ast.AugAssign) or len(uses) > 1)
+
+    return matches
 
 
 def _may_keep_a_graph(span: Span) -> bool:
