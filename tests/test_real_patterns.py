@@ -215,3 +215,15 @@ def test_sparse_and_packed_batches():
         return [(torch.eye(8).to_sparse(), pack([x[:5], x[5:]])) for x, _ in batches(12)]
 
     assert_untouched(lambda: Model(step, adam, rnn=nn.GRU(4, 4), spare=nn.Linear(1, 1)), data)
+
+
+def test_a_replaced_layer_can_still_be_moved_by_swapping():
+    class Rebuilt(Model):
+        def configure_model(self):
+            self.net = nn.Linear(4, 1)
+
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        fit(Rebuilt()).assert_silent()
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)

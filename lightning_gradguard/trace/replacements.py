@@ -11,16 +11,30 @@ from torch import Tensor, nn
 
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.patches import Patches
-from lightning_gradguard.support.tensors import IdentityMap
+from lightning_gradguard.support.tensors import IdentityMap, storage_of
 from lightning_gradguard.trace.stack import Stack
+
+
+class _Calls:
+    """A call for each parameter. They go by its storage, since torch cannot swap a tensor that has a weak reference."""
+
+    def __init__(self) -> None:
+        self._by_storage: IdentityMap[dict[int, Stack]] = IdentityMap()
+
+    def get(self, parameter: Tensor) -> Stack | None:
+        return (self._by_storage.get(storage_of(parameter)) or {}).get(id(parameter))
+
+    def set(self, parameter: object, stack: Stack) -> None:
+        if isinstance(parameter, Tensor):
+            storage = storage_of(parameter)
+            self._by_storage.set(storage, (self._by_storage.get(storage) or {}) | {id(parameter): stack})
 
 
 class Replacements:
     """Knows each call for as long as the parameter that it took out, or put in, is alive."""
 
     def __init__(self) -> None:
-        self._removed: IdentityMap[Stack] = IdentityMap()
-        self._added: IdentityMap[Stack] = IdentityMap()
+        self._removed, self._added = _Calls(), _Calls()
 
     def install(self, patches: Patches) -> None:
         self._registries = torch_private.module_registries()
