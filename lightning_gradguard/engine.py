@@ -21,6 +21,7 @@ from lightning_gradguard.core.deferral import Deferral, suits
 from lightning_gradguard.core.dispatch import Checks
 from lightning_gradguard.core.events import event
 from lightning_gradguard.core.follower import Follower
+from lightning_gradguard.core.judge import Judge
 from lightning_gradguard.core.responder import Responder
 from lightning_gradguard.core.rollback import Rollback
 from lightning_gradguard.core.routine import Routine
@@ -64,10 +65,9 @@ class Engine:
         kept, is_plain = self.replayer.kept, adapter.automatic and not (adapter.handles_gradients or adapter.sharded)
         self._may_be_routine = is_plain
         self._logs = any(guard.log_statistics for guard in policy.guards)
-        self._deferral = (
-            Deferral(adapter, policy, self.checks, kept, peers.world_size) if suits(adapter, policy) else None
-        )
-        self.may_defer = self._deferral is not None
+        deferral = Deferral(adapter, policy, self.checks, kept, peers.world_size) if suits(adapter, policy) else None
+        self._judge = Judge(self.checks, self.control, self.routine, deferral, kept, supervisor)
+        self.may_defer = deferral is not None
         self.copies_of: Callable[[Tensor], int] | None = None  # how many ranks hold a gradient of a sharded model
         self.update: PendingUpdate | None = None
         self.on_scaler: Callable[[GradScaler], None] = lambda scaler: None  # told of those that the program owns
@@ -91,7 +91,7 @@ class Engine:
         number = self._steps
         self._steps += 1
         due = number < _FIRST_INSPECTED or number == _INSPECT_AGAIN[0] or number % _INSPECT_AGAIN[1] == 0
-        step, checks, deferral = None, self.checks, self._deferral
+        step, checks, deferral = None, self.checks, self._judge.deferral
         if deferral is not None and (due or not deferral.may_outlast_batch or self._logs_this_batch()):
             self.read_pending()
         try:
@@ -233,6 +233,7 @@ class Engine:
         )
         if isinstance(optimizer, torch.optim.LBFGS):
             update.rollback = self._attempt(_SNAPSHOT, Rollback, optimizer)
+        update.occasion = (self._steps * 16 + update.index) % 2**16
         update.outer, update.copies_of, self.update = self.update, self.copies_of, update
         return update
 
@@ -240,9 +241,9 @@ class Engine:
     def measure(self, update: PendingUpdate, *, before_hooks: bool = False) -> None:
         """After backward and unscaling; before the user's hooks, and before clipping hides what the gradients were."""
         update.begin_evaluation(unscaled=id(update.optimizer) in self._unscaled)
-        kept, deferral, update.is_inspected = self._kept, self._deferral, self._is_inspected
+        kept, deferral, update.is_inspected = self._kept, self._judge.deferral, self._is_inspected
         if deferral is not None:
-            self._read_pending()
+            self._judge.read_pending()
         if not self.checks.are_asleep or kept.recorder.copied_buffers:
             was_asleep = self.checks.are_asleep
             self.checks.notify(Check.before_read, update)
@@ -270,29 +271,7 @@ class Engine:
     @event
     def read_pending(self) -> None:
         """Judge a deferred update. It comes before anything that shows the state to others."""
-        self._read_pending()
-
-    def _read_pending(self) -> None:
-        if self._deferral is None or not self._deferral.is_waiting:
-            return
-        try:
-            update = self._attempt(_READING, self._deferral.read)
-            if update is not None and not (update.was_applied and self.routine.passes(update)):
-                self._judge_late(update)
-        finally:
-            self._kept.stop_holding()
-
-    def _judge_late(self, update: PendingUpdate) -> None:
-        if not update.was_applied and self._kept.previous in update.steps:
-            self._attempt("putting buffers back", self._kept.restore_buffers)  # a later forward pass has moved them
-        with self._kept.as_of(update.steps):
-            self._judge(update)
-            if not (update.vetoed or update.overflowed):
-                update.steps[-1].updates.append(update.index)
-            self.checks.notify(Check.after_update, update)
-        if not self.control.is_ending:
-            self.control.end_batch()  # a skip does not reach into the running batch
-        self.routine.limit = 0.0
+        self._judge.read_pending()
 
     @event
     def note_edits(self, update: PendingUpdate, *, counting: bool) -> None:
@@ -311,13 +290,8 @@ class Engine:
             update.stats = None  # they may be out of date
         if self.follower.tracer is not None:
             self.announce("on_optimizer_step", update.optimizer)
-        self._judge(update)
-
-    def _judge(self, update: PendingUpdate) -> None:
-        self.routine.before_judging(update)
         try:
-            self.checks.notify(Check.review, update)
-            self.control.decide(update, (self._steps * 16 + update.index) % 2**16)
+            self._judge.decide(update)
         except GradGuardError:
             self._attempt("taking back a step", self._abandon, update)
             raise
@@ -353,7 +327,7 @@ class Engine:
         if error is self._last_error or isinstance(error, GradGuardError | StopIteration):
             return False
         if not devices.has_failed(self.adapter.device):
-            self._read_pending_for(error)
+            self._judge.read_pending_before(error, is_alone=self.peers.world_size == 1)
         self._last_error, step = error, self._kept.latest
         self.routine.catch_up()
         if devices.is_kernel_failure(error) or devices.has_failed(self.adapter.device):
@@ -375,16 +349,6 @@ class Engine:
                     self.supervisor.note("the explanation of errors", failure)
         return False
 
-    def _read_pending_for(self, error: Exception) -> None:
-        """An unread fault may be what the program has tripped over. Peers cannot be asked, since they have not."""
-        if self.peers.world_size > 1:
-            self._deferral = None
-            return
-        try:
-            self._read_pending()
-        except GradGuardError as earlier:
-            raise earlier from error
-
     @event
     def skip_failed_step(self) -> None:
         """After `on_error` has said so, where the program steps its optimizers itself."""
@@ -405,7 +369,7 @@ class Engine:
             if not checks.are_asleep:
                 checks.notify(Check.end_batch)
             if is_last:
-                self._read_pending()
+                self._judge.read_pending()
             if self._steps >= self._next_checkup:
                 self._checkup()
             elif len(self.responder.history.unreviewed) >= _REVIEWED_TOGETHER:
@@ -424,7 +388,7 @@ class Engine:
     @event
     def end_fit(self) -> None:
         """After the last step."""
-        self._read_pending()
+        self._judge.read_pending()
         if self._steps > self._last_checkup:
             self._checkup()
         self.checks.notify(Check.end_fit)
@@ -434,7 +398,7 @@ class Engine:
         self.checks.notify(Check.review_history, self.responder.history.take_unreviewed())
 
     def _checkup(self) -> None:
-        self._read_pending()
+        self._judge.read_pending()
         least, most = _CHECKUP_GAPS
         self._last_checkup = steps = self._steps
         self._next_checkup = least if steps < least else steps + min(max(least, steps // 2), most)
@@ -447,7 +411,7 @@ class Engine:
     @event
     def scan_state(self) -> bool | None:
         """Report new poison in the weights. Returns whether they are sound, or None if no check has looked."""
-        self._read_pending()
+        self._judge.read_pending()
         if self._steps:
             self.checks.notify(Check.scan_state)
         return next(self.checks.ask(Check.state_is_sound), None)

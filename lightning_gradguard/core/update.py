@@ -49,6 +49,7 @@ class PendingUpdate:
         self.steps: list[Step] = []
         self.waiting: Sequence[Step] = ()  # those whose unread losses are read with it
         self.stats: GradStats | None = None
+        self.occasion = 0  # its number, for the other ranks
         self.is_inspected = False
         self.is_settled = False  # it is ordinary, or will be judged later, so its step goes ahead with no more events
         self.was_applied = False  # before it was judged
