@@ -195,13 +195,14 @@ class DivergenceCheck(Check):
 
 def _in_place_of(finding: Finding, onset: Level, rate: float) -> Finding:
     """The op that happened to overflow first is not to blame."""
+    began = f"it began at step {onset.global_step}, at a learning rate of {onset.rate or rate:.3g}"
     kept = {key: value for key, value in finding.evidence.items() if key == FIRST_SIGN}
     return dataclasses.replace(
         with_notes(
             dataclasses.replace(finding, notes=()), f"in the end, at step {finding.global_step}, {finding.summary}"
         ),
         kind=KIND,
-        summary=f"training has diverged: it began at step {onset.global_step}, at a learning rate of {onset.rate or rate:.3g}",
+        summary=f"training has diverged: {began}",
         help=_HELP,
         certainty="observed",
         origin=None,

@@ -55,6 +55,7 @@ class _Account:
     after_pass: list[_Mark] = field(default_factory=list)
     discarded: list[_Pass] = field(default_factory=list)
     cleared_at: Stack | None = None
+    is_listening: bool = False  # to the calls of `zero_grad`
     streaks: dict[str, int] = field(default_factory=dict)
     updates: int = 0  # in this watch
 
@@ -91,7 +92,7 @@ class StaleGradientCheck(Check):
         is_emptied = is_emptied and _marks(parameters) != account.after_pass and update.scaler is None
         seen = {"stale": bool(stale), "wasted": bool(wasted), "emptied": is_emptied}
         account.streaks = {name: account.streaks.get(name, 0) + 1 for name, holds in seen.items() if holds}
-        if account.streaks.keys() - {"stale"} and not self._patches.wraps(update.optimizer, "zero_grad"):
+        if account.streaks.keys() - {"stale"} and not account.is_listening:
             self._listen_to_clearing(update.optimizer, account)
         return self._findings(update, account, stale, wasted) if _IN_A_ROW in account.streaks.values() else None
 
@@ -144,14 +145,19 @@ class StaleGradientCheck(Check):
         )
 
     def _listen_to_clearing(self, optimizer: Optimizer, account: _Account) -> None:
-        def note(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if account.passes and _marks(parameters_of(optimizer)) == account.after_pass:
-                account.cleared_at = Stack.here()
-            return original(*args, **kwargs)
+        def are_waiting() -> bool:
+            return bool(account.passes) and _marks(parameters_of(optimizer)) == account.after_pass
 
-        if self._follower.leaves_no_mark():
-            self._patches.wrap(optimizer, "zero_grad", note)
-            self._patches.set_for_thread(nn.Module, "zero_grad", _as_method(partial(note, nn.Module.zero_grad)))
+        def note(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            were_waiting, result = are_waiting(), original(*args, **kwargs)
+            if were_waiting and not are_waiting():
+                account.cleared_at = Stack.here()
+            return result
+
+        account.is_listening = True
+        # On the class, since Lightning's wrapper inherits the method and never calls the optimizer's own.
+        for cls in (type(optimizer), nn.Module) if not self._follower.meets_compiled_code() else ():
+            self._patches.set_for_thread(cls, "zero_grad", _as_method(partial(note, cls.zero_grad)))
 
     def _findings(
         self, update: PendingUpdate, account: _Account, stale: list[Tensor], wasted: list[_Pass]

@@ -54,11 +54,13 @@ class Validation:
         )
         self._batches: list[_Batch] = []
         self._closing: Step | None = None
+        # Lightning keeps a sum for every name that was ever logged, and replaces it whenever more is added.
+        self._at_start = lightning_private.logged_by_name(trainer)
 
     def note_batch(self, batch_idx: int, loader_idx: int) -> None:
         if len(self._batches) < _MOST_BATCHES:
             logged = lightning_private.logged_by_name(self._trainer).items()
-            running = {name: value for name, value in logged if isinstance(value, Tensor)}
+            running = {name: v for name, v in logged if isinstance(v, Tensor) and v is not self._at_start.get(name)}
             self._batches.append(_Batch(batch_idx, loader_idx, self._loaders.draws(), running))
 
     def before_closing(self) -> None:
