@@ -1,0 +1,120 @@
+"""Gradients that are cleared never or too soon, and programs that handle their gradients by hand."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from tests.silent.programs import Classifier, Manual, assert_healthy, mlp, train
+
+
+class ClearedBeforeTheStep(Manual):
+    def training_step(self, batch, batch_idx):
+        optimizer = self.optimizers()
+        self.manual_backward(self.loss(batch))
+        optimizer.zero_grad(set_to_none=False)  # origin
+        optimizer.step()
+
+
+class AccumulatedButClearedInEveryBatch(Manual):
+    def training_step(self, batch, batch_idx):
+        self.net.zero_grad()  # origin
+        self.manual_backward(self.loss(batch) / 4)
+        if batch_idx % 4 == 3:
+            self.optimizers().step()
+
+
+@pytest.mark.parametrize("build", [ClearedBeforeTheStep, AccumulatedButClearedInEveryBatch])
+def test_the_clearing_line_is_named(build):
+    train(build(), epochs=1).located("stale_gradient", "warning")
+
+
+class OnlyTheNetworkIsCleared(Manual):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(()))
+
+    def training_step(self, batch, batch_idx):
+        self.net.zero_grad()
+        self.manual_backward(F.cross_entropy(self.scale * self(batch[0]), batch[1]))
+        self.optimizers().step()
+
+
+class HookThatClearsNothing(Classifier):
+    def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
+        pass
+
+
+@pytest.mark.parametrize(("build", "count"), [(OnlyTheNetworkIsCleared, 1), (HookThatClearsNothing, 4)])
+def test_what_is_never_cleared_is_named(build, count):
+    finding = train(build(), epochs=1).only("stale_gradient", "warning")
+    assert "never cleared" in finding.summary and len(finding.parameters) == count
+
+
+class SharpnessAware(Manual):
+    def training_step(self, batch, batch_idx):
+        optimizer = self.optimizers()
+        for is_ascent in (True, False):
+            optimizer.zero_grad()
+            self.manual_backward(self.loss(batch))
+            if is_ascent:
+                moves = [0.05 * p.grad for p in self.parameters()]
+            for parameter, move in zip(self.parameters(), moves, strict=True):
+                parameter.data.add_(move, alpha=1 if is_ascent else -1)
+        optimizer.step()
+
+
+class Adversarial(Manual):
+    def training_step(self, batch, batch_idx):
+        x, optimizer = batch[0].clone(), self.optimizers()
+        for _ in range(3):
+            optimizer.zero_grad()
+            self.manual_backward(F.cross_entropy(self(x.requires_grad_()), batch[1]))
+            x = (x + 0.01 * x.grad.sign()).detach()
+        optimizer.step()
+
+
+class Gan(Manual):
+    """The generator's pass leaves gradients in the critic, which are cleared unused."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.critic = mlp(8), mlp(1)
+
+    def training_step(self, batch, batch_idx):
+        generator, critic = self.optimizers()
+        fake = self(torch.randn_like(batch[0]))
+        self.update(critic, F.softplus(self.critic(fake.detach())) + F.softplus(-self.critic(batch[0])))
+        self.update(generator, F.softplus(-self.critic(fake)))
+
+    def update(self, optimizer, loss):
+        optimizer.zero_grad()
+        self.manual_backward(loss.mean())
+        optimizer.step()
+
+    def configure_optimizers(self):
+        return [torch.optim.Adam(part.parameters()) for part in (self.net, self.critic)]
+
+
+class AccumulatedAndClearedInPlace(Manual):
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch) / 4)
+        if batch_idx % 4 == 3:
+            self.optimizers().step()
+            for parameter in self.parameters():
+                parameter.grad.data.zero_()
+
+
+class GradientsThatDecay(Manual):
+    """Momentum, kept in the gradients themselves."""
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        self.optimizers().step()
+        for parameter in self.parameters():
+            parameter.grad.data.mul_(0.5)
+
+
+@pytest.mark.parametrize("build", [SharpnessAware, Adversarial, Gan, AccumulatedAndClearedInPlace, GradientsThatDecay])
+def test_healthy_handling(build):
+    assert_healthy(build, epochs=1)
