@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType
 
@@ -11,7 +12,7 @@ from lightning_gradguard.finding import Span
 from lightning_gradguard.support.nested import namespace_of
 from lightning_gradguard.support.ownership import Ownership
 from lightning_gradguard.trace.source import codes_in, nodes_in, text_of, was_edited
-from lightning_gradguard.trace.stack import source_span
+from lightning_gradguard.trace.stack import Frame, source_span
 
 BUILDERS = ("__init__", "__post_init__", "setup", "configure_model", "configure_optimizers")
 
@@ -19,6 +20,7 @@ _CLOCKS = ("global_step", "current_epoch", "num_iterations", "total_batch_idx")
 _SAMPLING = ("sample", "rsample", "multinomial", "bernoulli", "gumbel_softmax")
 _SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Return, ast.Delete)
 _MOST_FUNCTIONS = 2000
+_FIRST_LINE = operator.attrgetter("co_firstlineno")
 
 
 class Program:
@@ -46,15 +48,16 @@ class Program:
 
     def statements(self, matches: Callable[[ast.AST], bool], *, builders: bool = False) -> list[Span]:
         """The simple statements with a part that matches; with ``builders``, also those that set the model up."""
+        # Each counts for the innermost function, since a hook that a builder defines runs later.
+        functions = sorted(filter(_is_function, {i: None for c in self.codes for i in codes_in(c)}), key=_FIRST_LINE)
         found = {
-            _span(code, node): None
-            for code in self.codes
-            if builders or code.co_name not in BUILDERS
+            (code.co_filename, node.lineno, node.col_offset): (code, node)
+            for code in functions
             for node in _nodes_of(code)
             if isinstance(node, _SIMPLE) and any(map(matches, ast.walk(node)))
             if not was_edited(code, node.lineno, node.end_lineno)
         }
-        return list(found)
+        return [_span(code, node) for code, node in found.values() if builders or code.co_name not in BUILDERS]
 
     def blocks(self, name: str) -> list[Span]:
         """Each `with` block and decorator that calls a function of this name."""
@@ -100,6 +103,13 @@ def names_in(code: CodeType) -> set[str]:
     return {name for inner in codes_in(code) for name in inner.co_names}
 
 
+def calls_after(frame: Frame) -> set[str]:
+    """The names that a function calls on the lines after the one that it is at."""
+    line = frame.position[1] or 0
+    calls = (node for node in _nodes_of(frame.code) if isinstance(node, ast.Call) and node.lineno > line)
+    return {last_name(call.func) or "" for call in calls}
+
+
 def last_name(node: ast.AST) -> str | None:
     """The `total` of ``total``, ``self.meter.total`` and ``self.total[key]``."""
     while isinstance(node, ast.Subscript):
@@ -130,6 +140,12 @@ def stores_to(name: str) -> Callable[[ast.AST], bool]:
         return is_statement and any(not isinstance(p, ast.Name | None) and last_name(p) == name for p in parts)
 
     return matches
+
+
+def _is_function(code: CodeType) -> bool:
+    """As opposed to a class body or a comprehension."""
+    is_named = not code.co_name.startswith("<") or code.co_name == "<lambda>"
+    return is_named and bool(code.co_flags & inspect.CO_NEWLOCALS)
 
 
 def _is_bound(function: FunctionType) -> bool:

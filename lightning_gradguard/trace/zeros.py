@@ -6,7 +6,7 @@ import bisect
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -30,6 +30,7 @@ class Zeroing:
     stack: Stack | None
     parameters: set[int]  # the ids of the suspects behind it
     is_loss_term: bool  # nothing lies between it and the loss but sums and factors
+    is_floor: bool  # it only bounds from below, as a hinge does
 
 
 class Zeros(Observer):
@@ -68,7 +69,8 @@ class Zeros(Observer):
         handles = []
         for node in (node for node in inner if behind[node]):
             edges = [behind[child] for child, _ in node.next_functions]
-            known = _name_of(node), self._stack_of(torch_private.node_number(node)), node in last
+            stack = self._stack_of(torch_private.node_number(node))
+            known = Zeroing(_name_of(node), stack, set(), node in last, _is_floor(node))
             handles.append(node.register_hook(partial(self._compare, known, edges)))
         self.passes += bool(handles)
 
@@ -82,15 +84,21 @@ class Zeros(Observer):
         position = bisect.bisect_right(self._numbers, number)
         return self._stacks[position - 1] if position else None
 
-    def _compare(self, known: tuple[str, Stack | None, bool], edges: list[set[int]], given: Any, got: Any) -> None:
+    def _compare(self, known: Zeroing, edges: list[set[int]], given: Any, got: Any) -> None:
         with torch_private.without_modes():
             if any(_is_zero(gradient) is False for gradient in got):
                 lost = [behind for behind, gradient in zip(edges, given, strict=False) if behind and _is_zero(gradient)]
-                self.found += [Zeroing(known[0], known[1], set().union(*lost), known[2])] if lost else []
+                self.found += [replace(known, parameters=set().union(*lost))] if lost else []
 
 
 def _name_of(node: Any) -> str:
     return re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])
+
+
+def _is_floor(node: Any) -> bool:
+    if node.name() == "ClampBackward1":  # its bounds are numbers, so reading one unpacks no saved tensor
+        return getattr(node, "_saved_max", 0) is None
+    return _name_of(node) in ("Relu", "Threshold", "ClampMin", "Maximum")
 
 
 def _is_zero(gradient: Tensor | None) -> bool | None:

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from torch.optim.lr_scheduler import CosineAnnealingWarmRestarts, ExponentialLR, LambdaLR, OneCycleLR
 
 from lightning_gradguard import GradGuardError
+from lightning_gradguard.finding import FIRST_SIGN
 from tests.harness import assert_untouched, fit
 from tests.silent.programs import Classifier, Regressor, assert_healthy, each_step, loader_of, mlp, records, train
 
@@ -39,7 +40,7 @@ class LogitsForLogProbabilities(Classifier):
 @pytest.mark.parametrize("build", [WarmUpWithNoCap, TargetsFromItself, WrongSign, LogitsForLogProbabilities])
 def test_a_runaway_is_one_alarm_with_its_start_and_rate(build):
     finding = train(build(), epochs=8).only("divergence")
-    assert f"began at step {finding.evidence['first_sign']['global_step']}, at a learning rate" in finding.summary
+    assert f"began at step {finding.evidence[FIRST_SIGN]['global_step']}, at a learning rate" in finding.summary
 
 
 def test_a_schedule_that_grows_undoes_what_was_learnt():
@@ -52,8 +53,9 @@ def test_a_schedule_that_grows_undoes_what_was_learnt():
             optimizer = torch.optim.SGD(self.parameters(), lr=0.02, momentum=0.9)
             return each_step(optimizer, ExponentialLR(optimizer, 1.006))
 
-    finding = train(Growing(), batches=800, epochs=1).only("divergence", "warning")
-    assert finding.global_step > 100
+    finding, aftermath = train(Growing(), batches=800, epochs=1).alarms
+    assert (finding.kind, finding.severity) == ("divergence", "warning") and finding.global_step > 100
+    assert aftermath.kind == "zero_gradient" and aftermath.evidence[FIRST_SIGN] == finding.evidence[FIRST_SIGN]
 
 
 def test_no_op_is_blamed_for_a_rate_that_is_too_high():
@@ -83,7 +85,7 @@ def test_an_error_tells_its_story_from_the_first_sign():
     outcome = fit(Deep(), loader_of(x, label, y), callbacks=[saver], enable_checkpointing=True)
     assert isinstance(outcome.error, GradGuardError)
     error = outcome.error.finding
-    assert error.evidence["first_sign"]["global_step"] == 40
+    assert error.evidence[FIRST_SIGN]["global_step"] == 40
     assert "intact" not in error.weights
     assert error.evidence["checkpoint"].endswith("step=40.ckpt")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import dataclasses
 import re
 
@@ -17,7 +18,7 @@ from lightning_gradguard.support.tensors import IdentityMap, storage_of, tensors
 from lightning_gradguard.trace import syntax
 from lightning_gradguard.trace.observer import FunctionCall, Observer
 from lightning_gradguard.trace.places import Place
-from lightning_gradguard.trace.program import stores_to
+from lightning_gradguard.trace.program import last_name, stores_to
 from lightning_gradguard.trace.stack import Stack
 
 KIND = "inference_tensor"
@@ -71,7 +72,7 @@ class InferenceTensorCheck(Check):
         blocks = program.blocks("inference_mode")
         is_attribute = place is not None and place.role != "batch field"
         name = re.findall(r"\w+", place.name.partition("[")[0])[-1] if place is not None and is_attribute else ""
-        writers = program.statements(stores_to(name)) if name else []
+        writers = program.statements(lambda node: stores_to(name)(node) and not _is_in_place(node)) if name else []
         if len(writers) == 1 or len(blocks) != 1:
             shown = [dataclasses.replace(block, label="inference mode", role="block") for block in blocks[:2]]
             finding = with_statement(dataclasses.replace(finding, related=(*shown, *used)), writers, "this makes it")
@@ -96,3 +97,9 @@ class InferenceTensorCheck(Check):
             if not _MESSAGE.search(str(stage.run())) or not seen.given:
                 return None, None
             return places.of(seen.given[0]), seen.made.get(storage_of(seen.given[0]))
+
+
+def _is_in_place(node: ast.AST) -> bool:
+    """Such a write makes no tensor."""
+    method = last_name(node.func) if isinstance(node, ast.Call) else None
+    return isinstance(node, ast.AugAssign) or (method or "").endswith("_")

@@ -22,11 +22,14 @@ from lightning_gradguard.replay.stage import stop
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support import words
 from lightning_gradguard.trace.provenance import Provenance
-from lightning_gradguard.trace.spoilage import Spoilage
+from lightning_gradguard.trace.spoilage import Harm, Spoilage
 
 KIND = "nonfinite_validation"
 
 _HELP = "look for an empty selection, a division by zero or an overflow in how it is computed, and for NaN in the data"
+_STORED = "the value was stored before the validation was summed up, and no replayed batch made it again"
+_OF_THE_LOSS = {"loss", "losses", "val", "valid", "validation", "eval", "dev", "total", "mean", "avg", "epoch", "step"}
+_RECORDS = ("best", "min", "max", "lowest")  # which start at infinity
 
 
 class ValidationCheck(Check):
@@ -42,14 +45,11 @@ class ValidationCheck(Check):
         logged = evaluation.values()
         values = dict(zip(logged, read_norms([], list(map(as_scalar, logged.values())))[1], strict=True))
         bad = [name for name, value in values.items() if not math.isfinite(value)]
-        # A score for one class may be 0/0, and so may its loss.
-        losses = [name for name in values if "loss" in name.lower()]
-        main = min((name.partition("/dataloader_idx")[0] for name in losses), key=len, default=None)
-        matter = [name for name in bad if evaluation.consequences(name) or name.partition("/dataloader_idx")[0] == main]
-        names = [n for n in (matter or bad * (len(bad) == len(values))) if not self._policy.ignores_name(KIND, n)]
+        matter = [name for name in bad if evaluation.consequences(name) or _is_the_loss(name, values)]
+        names = [name for name in matter if not self._policy.ignores_name(KIND, name)]
         if not names or self._reported.issuperset(names):
             return
-        self._reported.update(bad)
+        self._reported.update(names)
         name, replayer = names[0], self._replayer
         batch = evaluation.first_bad_batch(name)
         why = replayer.never or ("sharded ranks can only replay all together" if replayer.host.sharded else None)
@@ -77,16 +77,22 @@ class ValidationCheck(Check):
 
     def _locate(self, evaluation: Evaluation, name: str, batch: int | None) -> Finding | None:
         kept: list[str] = []
+        at_close = None
         if batch is None:
-            if evaluation.is_running(name) or (finding := self._cause_in(evaluation.closing(name))) is None:
+            if evaluation.is_running(name) or (harm := self._harm_in(step := evaluation.closing(name))) is None:
                 return None
-            if finding.kind != "nonfinite_state":
-                return dataclasses.replace(finding, batch_idx=None)
-            kept = list(finding.parameters)  # it was stored by some batch
+            at_close = dataclasses.replace(self._explain(harm, step), batch_idx=None)
+            source = harm.cause.mask or harm.cause  # an infinity that a batch has stored looks like a mask
+            if source.how != "found" or source.place is None:
+                return at_close
+            kept = [source.place.name]
         for step in evaluation.batches(name, batch, lambda: self._tensors_like(kept)):
-            if (found := self._cause_in(step)) is not None and (found.kind != "nonfinite_state" or not kept):
-                return found
-        return None
+            if (harm := self._harm_in(step)) is not None:
+                found = self._explain(harm, step)
+                if found.kind != "nonfinite_state" or not kept:
+                    return found
+        # The line that only read the stored value is not to blame.
+        return at_close and dataclasses.replace(at_close, origin=None, certainty="unlocated", notes=(_STORED,))
 
     def _tensors_like(self, names: list[str]) -> list[Tensor]:
         """The attributes that have these names, but for their place in a list."""
@@ -94,11 +100,26 @@ class ValidationCheck(Check):
         tensors = self._replayer.kept.recorder.survey().tensors.values() if wanted else ()
         return [tensor for path, tensor in tensors if re.sub(r"\[\d+\]", "[]", path, count=1) in wanted]
 
-    def _cause_in(self, step: Step) -> Finding | None:
+    def _harm_in(self, step: Step) -> Harm | None:
         replayer = self._replayer
         with replayer.open(step, alone=True) as stage:
             provenance = Provenance(stage.places, stage.rows(replayer.layout_of(step)))
             stage.observe(provenance, spoilage := Spoilage(stage.tracer, provenance, [], stop, at_loss=True))
             stage.run()
-        harm = spoilage.harm
-        return None if harm is None else value_search.explain(replayer, harm, step, None, replayed=True)
+        return spoilage.harm
+
+    def _explain(self, harm: Harm, step: Step) -> Finding:
+        return value_search.explain(self._replayer, harm, step, None, replayed=True)
+
+
+def _is_the_loss(name: str, values: dict[str, float]) -> bool:
+    """Or else stands in for it. A score for one class may be 0/0, and so may one part of a loss."""
+    names = [other for other in values if _words_of(other).isdisjoint(_RECORDS)]
+    losses = [other for other in names if "loss" in other.lower()]
+    if totals := [other for other in losses if _words_of(other) <= _OF_THE_LOSS]:
+        return name in totals
+    return name in (losses or names) and not any(math.isfinite(values[other]) for other in losses or names)
+
+
+def _words_of(name: str) -> set[str]:
+    return set(re.findall("[a-z]+|[0-9]+", name.partition("/dataloader_idx")[0].lower()))

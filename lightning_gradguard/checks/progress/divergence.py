@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -23,6 +24,8 @@ KIND = "divergence"
 # How many times its untrained size a loss must reach: whatever the program, and if its objective cannot change.
 _FAR, _FAR_IF_FIXED = 3000, 30
 _BEFORE_A_NAN = 100
+_LEVEL = 3  # times, within which losses count as alike
+_AFTERMATH = ("zero_gradient", "nonfinite_validation")  # warnings that a divergence may be the cause of
 _RELAPSE = 12  # blocks for which a loss that had fallen must be back above its untrained value
 _SUDDEN_GROWTH, _SUDDEN, _LEAST_WEIGHTS = 3, 20, 100  # times the weights' norm; in so many steps; of so many values
 
@@ -42,8 +45,10 @@ class DivergenceCheck(Check):
         self._policy, self._replayer, self._history = policy, replayer, history
         self._trends: defaultdict[int, Trend] = defaultdict(Trend)
         self._reported: set[tuple[int, Severity]] = set()
+        self._signs: dict[int, object] = {}  # the first sign of each divergence that was warned of
         self._weights_at_start: float | None = None
         self._last_seen: Entry | None = None
+        self._unjudged: set[int] = set()  # the optimizers that have completed a block
         self._is_fixed: bool | None = None
 
     def begin_step(self, step: Step) -> None:
@@ -52,14 +57,27 @@ class DivergenceCheck(Check):
 
     def is_running_away(self, index: int) -> bool:
         """Whether an optimizer's last losses are far above their untrained size."""
+        self._take(self._history.unreviewed)
         trend = self._trends[index]
         return bool(trend.recent) and abs(Level.of(list(trend.recent)[-3:]).loss) > 10 * trend.size
+
+    def begins_a_stage(self, index: int, step: int) -> bool:
+        """Whether the loss jumped to a new level at this step and kept to it, in a program that may reweight it."""
+        since = [e for e in self._history.entries if e.optimizer == index and e.global_step >= step][:BLOCK]
+        losses = [abs(entry.loss) for entry in since if entry.loss is not None and entry.was_applied]
+        if len(losses) < BLOCK or since[0].global_step != step:
+            return False
+        is_level = max(losses) < _LEVEL * losses[0] and statistics.median(losses) > losses[0] / _LEVEL
+        is_steep = statistics.median(entry.norm for entry in since) > since[0].norm / _LEVEL**2
+        return is_level and is_steep and not self._has_fixed_objective()
 
     def has_reported(self, index: int) -> bool:
         return (index, "warning") in self._reported
 
     def review_history(self, entries: Sequence[Entry]) -> Iterator[Finding]:
-        for index in self._take(entries):
+        self._take(entries)
+        due, self._unjudged = self._unjudged, set()
+        for index in sorted(due):
             yield from self._once(index, self._judge(index, has_ended=False))
 
     def end_fit(self) -> Iterator[Finding]:
@@ -67,6 +85,8 @@ class DivergenceCheck(Check):
             yield from self._once(index, self._judge(index, has_ended=True) if trend.blocks else None)
 
     def in_view_of_history(self, finding: Finding) -> Finding | None:
+        if finding.kind in _AFTERMATH and (sign := self._signs.get(finding.optimizer or 0)) is not None:
+            return with_evidence(finding, **{FIRST_SIGN: sign})
         if finding.kind == KIND or (finding.severity != "error" and finding.kind not in VALUE_KINDS):
             return None
         self._take(self._history.unreviewed)
@@ -95,15 +115,17 @@ class DivergenceCheck(Check):
             policy.wants(KIND) and policy.options(KIND) is policy.options(finding.kind) and not policy.ignores(finding)
         )
 
-    def _take(self, entries: Sequence[Entry]) -> set[int]:
-        """Add those that are new. Returns the optimizers that have completed a block."""
+    def _take(self, entries: Sequence[Entry]) -> None:
+        """Add those that are new."""
         start = next((at + 1 for at, entry in enumerate(entries) if entry is self._last_seen), 0)
         self._last_seen = entries[-1] if entries else self._last_seen
-        return {entry.optimizer for entry in entries[start:] if self._trends[entry.optimizer].add(entry)}
+        self._unjudged |= {entry.optimizer for entry in entries[start:] if self._trends[entry.optimizer].add(entry)}
 
     def _once(self, index: int, finding: Finding | None) -> Iterator[Finding]:
         if finding is not None and not self.has_reported(index) and (index, finding.severity) not in self._reported:
             self._reported.add((index, finding.severity))
+            if finding.severity != "info":
+                self._signs[index] = finding.evidence[FIRST_SIGN]
             yield finding
 
     def _judge(self, index: int, *, has_ended: bool) -> Finding | None:

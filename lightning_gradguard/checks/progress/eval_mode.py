@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import dataclasses
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from types import CodeType
 
 from torch import nn
 
@@ -20,12 +21,16 @@ from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support import words
 from lightning_gradguard.trace.modes import Switch, depends_on_mode
-from lightning_gradguard.trace.program import is_call_of, names_in
+from lightning_gradguard.trace.program import calls_after, is_call_of, names_in
+from lightning_gradguard.trace.stack import Frame
 
 KIND = "eval_mode_training"
 
 _LASTING = 10  # updates
-_MEASURES = ("no_grad", "inference_mode", "item", "log", "log_dict", "numpy", "generate", "predict", "argmax", "cpu")
+_WITHOUT_GRAD = ("no_grad", "inference_mode")
+_EVALUATES = re.compile(r"evaluat|validat|predict|generate|infer|accuracy|argmax")
+_READS = frozenset({"item", "log", "log_dict", "numpy", "cpu"})
+_RUNS_NOTHING = _READS | {"eval", "info", "apply", "modules", "parameters", "requires_grad_", *dir(builtins)}
 _ON_PURPOSE = ("freeze", "frozen", "unfreeze")
 
 
@@ -80,13 +85,14 @@ class EvalModeCheck(Check):
         module, owns = switch.module(), self._index.ownership.owns_file
         if shared := [layer for layer in layers if self._is_shared(layer)]:
             return self._finding(shared, _SHARED, is_sure=True)
-        codes = [frame.code for frame in switch.stack.frames if owns(frame.code.co_filename)]
+        frames = [frame for frame in switch.stack.frames if owns(frame.code.co_filename)]
+        codes = [frame.code for frame in frames]
         is_aimed = module is None or module in layers or not codes or any(code.co_name == "train" for code in codes[:1])
         if is_aimed or not self._trains(module) or any(word in code.co_name for code in codes for word in _ON_PURPOSE):
             return None
         help = "call `train()` on it once the evaluation is done, best in a `finally` block"
         return self._finding(
-            layers, help, is_sure=switch.without_grad or _evaluates(codes[0], self._replayer.host.automatic)
+            layers, help, is_sure=switch.without_grad or _evaluates(frames[0], self._replayer.host.automatic)
         )
 
     def _trains(self, module: nn.Module | None) -> bool:
@@ -103,7 +109,11 @@ class EvalModeCheck(Check):
         parents = [[module for module in chain if module not in common] for chain in chains]
         is_switched_with_one = any(chain and not chain[0].training for chain in parents)
         is_trained_with_one = any(not chain or chain[0].training for chain in parents)
-        return is_switched_with_one and is_trained_with_one and self._trains(common[0] if common else layer)
+        if not (is_switched_with_one and is_trained_with_one):
+            return False
+        if common or next(layer.parameters(), None) is not None:
+            return self._trains(common[0] if common else layer)
+        return any(self._trains(chain[0]) for chain in parents if chain and chain[0].training)
 
     def _finding(self, layers: list[nn.Module], help: str, *, is_sure: bool) -> Finding:
         kinds = words.listing(sorted({type(layer).__name__ for layer in layers}))
@@ -126,7 +136,11 @@ def _is_eval_call(node: ast.AST) -> bool:
     return is_call_of(node, "eval", "freeze")
 
 
-def _evaluates(code: CodeType, automatic: bool) -> bool:
+def _evaluates(frame: Frame, automatic: bool) -> bool:
     """Whether the function that switched goes on to measure something. A step that trains so may log, too."""
-    names, is_step = names_in(code), code.co_name in ("training_step", "forward") or not automatic
-    return not names.isdisjoint(_MEASURES[:2] if is_step else _MEASURES)
+    if not names_in(frame.code).isdisjoint(_WITHOUT_GRAD):
+        return True
+    if frame.code.co_name in ("training_step", "forward") or not automatic:
+        return False
+    calls = calls_after(frame)
+    return any(map(_EVALUATES.search, calls)) or bool(calls & _READS and calls - _RUNS_NOTHING)

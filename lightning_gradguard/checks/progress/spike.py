@@ -34,6 +34,7 @@ _MOST_REPORTED = 5  # but for those that are far worse than all before
 _WORSE = 10  # times
 _SETTLING, _LONGEST_WAIT = 20, 100  # steps
 _OUTLIER = 50  # times the median row's largest magnitude
+_NEW_STAGE = "the loss kept to its new level, as when a term is turned on or a new stage begins"
 
 
 class SpikeCheck(Check):
@@ -100,6 +101,8 @@ class SpikeCheck(Check):
             index, age = finding.optimizer or 0, now - (finding.global_step or 0)
             if age >= (_LONGEST_WAIT if self._divergence.is_running_away(index) else _SETTLING // 2):
                 self._kept_back.remove(finding)
+                if self._divergence.begins_a_stage(index, finding.global_step or 0):
+                    finding = dataclasses.replace(with_notes(finding, _NEW_STAGE), severity="info")
                 yield from [finding] * (not self._divergence.has_reported(index))
 
     def _explain(self, finding: Finding, update: PendingUpdate, total: Symptoms) -> Finding:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -50,6 +51,7 @@ class _Account:
     """One optimizer's gradients since its last update."""
 
     spent: list[_Mark] = field(default_factory=list)  # as that update left them
+    spent_norms: dict[int, float] = field(default_factory=dict)  # a write through `.data` leaves no other trace
     stale: dict[int, weakref.ref[Tensor]] = field(default_factory=dict)  # by position: added to while still spent
     passes: list[_Pass] = field(default_factory=list)  # whose gradients are waiting
     after_pass: list[_Mark] = field(default_factory=list)
@@ -98,7 +100,10 @@ class StaleGradientCheck(Check):
 
     def after_update(self, update: PendingUpdate) -> None:
         if (account := self._accounts.get(update.index)) is not None:
-            account.spent, account.updates = _marks(parameters_of(update.optimizer)), account.updates + 1
+            parameters = parameters_of(update.optimizer)
+            account.spent, account.updates = _marks(parameters), account.updates + 1
+            held = [at for at, mark in enumerate(account.spent) if mark]
+            account.spent_norms = dict(zip(held, _norms(parameters, held), strict=True))
             account.stale, account.passes, account.discarded = {}, [], []
 
     def end_batch(self) -> None:
@@ -124,7 +129,8 @@ class StaleGradientCheck(Check):
             if account.passes and marks != account.after_pass and not any(_norms(parameters, range(len(marks)))):
                 account.discarded, account.passes = [*account.discarded, *account.passes][-64:], []
             same = [at for at, (old, new) in enumerate(zip(account.spent, marks, strict=False)) if new and old == new]
-            spent.append([at for at, norm in zip(same, _norms(parameters, same), strict=True) if norm > 0])
+            norms = zip(same, _norms(parameters, same), strict=True)
+            spent.append([at for at, n in norms if n > 0 and math.isclose(n, account.spent_norms[at], rel_tol=1e-4)])
 
         def after() -> None:
             for (number, account), parameters, marks, old in zip(

@@ -32,6 +32,7 @@ _STEPS = re.compile(r"Round|Sign$|Sgn|Floor|Ceil|Trunc|Heaviside")
 _CLAMPS = re.compile(r"Clamp|Hardtanh|Hardsigmoid|Maximum|Minimum")
 _SATURATES = re.compile(r"Sigmoid|Tanh|Exp$|Softplus|Gelu|Silu|Elu|Erf|Hardswish")
 _RELU = re.compile(r"Relu|Threshold")
+_MASKS = re.compile(r"Mul$|Where|MaskedFill|Index")
 _HELP = {
     _STEPS: "this op is flat everywhere: pass the gradient straight through, as in `x + (x.round() - x).detach()`",
     _CLAMPS: "every input lies beyond the bound: start inside the range, or use a smooth bound such as `softplus`",
@@ -153,7 +154,7 @@ class ZeroGradientCheck(Check):
         for cause in sorted(causes, key=lambda cause: -len(cause.parameters)):
             behind = [run for run in runs if id(run.parameter) in cause.parameters]
             pattern = next((pattern for pattern in _HELP if pattern.match(cause.name)), None)
-            is_margin = cause.is_loss_term and (pattern is _RELU or cause.name == "ClampMin")
+            is_margin = cause.is_loss_term and cause.is_floor
             never_learnt = pattern is _CLAMPS and all(run.is_early for run in behind)
             if pattern is _STEPS or (pattern and not is_margin and (never_learnt or self._share(behind) >= _PART)):
                 assert pattern is not None
@@ -161,7 +162,7 @@ class ZeroGradientCheck(Check):
         # A factor of zero may be a mask, or a weight that a later stage turns on.
         program = self._replayer.program()
         may_turn = program.reads_the_clock or program.samples or not self._replayer.host.automatic
-        by_factor = not causes or all(re.match("Mul$|Where|MaskedFill|Index|Relu|ClampMin", c.name) for c in causes)
+        by_factor = all(cause.is_floor or _MASKS.match(cause.name) for cause in causes)
         norms = read_norms([run.parameter for run in runs])[0]
         blank = [run for run, norm in zip(runs, norms, strict=True) if not norm and run.parameter.ndim > 1]
         if causes and not by_factor and (len(blank) > 1 or (blank and self._share(runs) >= _WHOLE)):

@@ -133,11 +133,11 @@ class Validation:
         for _name, module in self._adapter.module_index.modules:
             if isinstance(module, Metric):
                 module.reset()
-        before = set(map(id, stored := also()))
+        before = {id(tensor): tensor for tensor in also()}
         with self._offering(name, actions), self._trainer.precision_plugin.val_step_context():
             self._module.validation_step(*arguments)
-        for tensor in also():
-            if id(tensor) not in before or (any(tensor is other for other in stored) and is_nonfinite(tensor)):
+        for tensor in sorted(also(), key=lambda tensor: id(tensor) in before):  # what this batch has stored comes first
+            if id(tensor) not in before or is_nonfinite(tensor):
                 actions.note_loss(tensor)
 
     def _replay_closing(self, name: str, arguments: tuple[Any, ...], actions: Actions, **_: bool) -> None:
