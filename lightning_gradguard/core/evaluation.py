@@ -22,6 +22,9 @@ class Evaluation(Protocol):
     def is_running(self, name: str) -> bool:
         """Whether each batch logs a value under this name, as opposed to a metric or a closing hook."""
 
+    def was_a_number(self, name: str) -> bool:
+        """Whether a replay has logged a Python number under this name, and not a tensor."""
+
     def first_bad_batch(self, name: str) -> int | None:
         """The first after which the running value was not finite; None if it has none, or that stayed finite."""
 

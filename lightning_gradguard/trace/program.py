@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import inspect
 import operator
+import re
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType
 
@@ -18,6 +19,8 @@ BUILDERS = ("__init__", "__post_init__", "setup", "configure_model", "configure_
 
 _CLOCKS = ("global_step", "current_epoch", "num_iterations", "total_batch_idx")
 _SAMPLING = ("sample", "rsample", "multinomial", "bernoulli", "gumbel_softmax")
+_REPORTS = re.compile(r"print|info|debug|log(_\w+)?|add_(scalars?|images?|histogram|text|figure)")
+_STEPPING = ("add_", "sub_", "mul_", "div_", "fill_")
 _SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Return, ast.Delete)
 _MOST_FUNCTIONS = 2000
 _FIRST_LINE = operator.attrgetter("co_firstlineno")
@@ -31,10 +34,10 @@ class Program:
         self.codes: list[CodeType] = [code for code in dict.fromkeys(others) if ownership.owns_file(code.co_filename)]
         for owner in owners:
             self._add(owner, depth=2)
-        self._names = {name for code in self.codes for name in names_in(code)}
+        self.names = {name for code in self.codes for name in names_in(code)}
 
     def mentions(self, *names: str) -> bool:
-        return not self._names.isdisjoint(names)
+        return not self.names.isdisjoint(names)
 
     @property
     def reads_the_clock(self) -> bool:
@@ -42,9 +45,20 @@ class Program:
         return self.mentions(*_CLOCKS)
 
     @property
+    def changes_over_time(self) -> bool:
+        """Whether it reads the clock for more than a message, or steps a number of its own in place."""
+        quoted = {part for node in self.nodes() if _only_reports(node) for part in ast.walk(node)}
+        clocks = [node for node in self.nodes() if isinstance(node, ast.Attribute) and node.attr in _CLOCKS]
+        is_read = any(node not in quoted for node in clocks) if clocks else self.reads_the_clock
+        return is_read or bool(self.statements(_steps_an_attribute))
+
+    @property
     def samples(self) -> bool:
         """Whether it draws actions or targets from a model, so that its data moves as it learns."""
         return self.mentions(*_SAMPLING)
+
+    def nodes(self) -> Iterator[ast.AST]:
+        return (node for code in self.codes for node in _nodes_of(code))
 
     def statements(self, matches: Callable[[ast.AST], bool], *, builders: bool = False) -> list[Span]:
         """The simple statements with a part that matches; with ``builders``, also those that set the model up."""
@@ -103,11 +117,12 @@ def names_in(code: CodeType) -> set[str]:
     return {name for inner in codes_in(code) for name in inner.co_names}
 
 
-def calls_after(frame: Frame) -> set[str]:
-    """The names that a function calls on the lines after the one that it is at."""
+def calls_after(frame: Frame, *, only_next: bool = False) -> set[str]:
+    """The names that a function calls after the line that it is at; or only on the next line that calls any."""
     line = frame.position[1] or 0
-    calls = (node for node in _nodes_of(frame.code) if isinstance(node, ast.Call) and node.lineno > line)
-    return {last_name(call.func) or "" for call in calls}
+    calls = [node for node in _nodes_of(frame.code) if isinstance(node, ast.Call) and node.lineno > line]
+    first = min((call.lineno for call in calls), default=0)
+    return {last_name(call.func) or "" for call in calls if call.lineno == first or not only_next}
 
 
 def last_name(node: ast.AST) -> str | None:
@@ -140,6 +155,21 @@ def stores_to(name: str) -> Callable[[ast.AST], bool]:
         return is_statement and any(not isinstance(p, ast.Name | None) and last_name(p) == name for p in parts)
 
     return matches
+
+
+def _only_reports(node: ast.AST) -> bool:
+    if isinstance(node, ast.If):
+        return all(map(_only_reports, (*node.body, *node.orelse)))
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+        return bool(_REPORTS.fullmatch(last_name(node.value.func) or ""))
+    return isinstance(node, ast.JoinedStr)
+
+
+def _steps_an_attribute(node: ast.AST) -> bool:
+    """As in ``self.weight.mul_(1.01)``."""
+    if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _STEPPING):
+        return False
+    return bool(re.fullmatch(r"\w+\.(?!data|grad)\w+(\.data)?", ast.unparse(node.func.value)))
 
 
 def _is_function(code: CodeType) -> bool:

@@ -31,6 +31,7 @@ class Zeroing:
     parameters: set[int]  # the ids of the suspects behind it
     is_loss_term: bool  # nothing lies between it and the loss but sums and factors
     is_floor: bool  # it only bounds from below, as a hinge does
+    is_on_parameter: bool  # its one input with a gradient is a parameter
 
 
 class Zeros(Observer):
@@ -70,7 +71,8 @@ class Zeros(Observer):
         for node in (node for node in inner if behind[node]):
             edges = [behind[child] for child, _ in node.next_functions]
             stack = self._stack_of(torch_private.node_number(node))
-            known = Zeroing(_name_of(node), stack, set(), node in last, _is_floor(node))
+            leaves = [hasattr(child, "variable") for child, _ in node.next_functions if child is not None]
+            known = Zeroing(_name_of(node), stack, set(), node in last, _is_floor(node), leaves == [True])
             handles.append(node.register_hook(partial(self._compare, known, edges)))
         self.passes += bool(handles)
 

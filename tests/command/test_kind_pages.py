@@ -11,7 +11,18 @@ from lightning_gradguard.kinds import KINDS
 from lightning_gradguard.report import files, manual
 
 PAGES = Path(__file__).parents[2] / "lightning_gradguard/report/kinds"
-FAULTS = [kind for kind in KINDS if kind != "internal_error"]
+BETWEEN_RANKS = ("replica_drift", "rank_desync")  # their examples need several processes
+FAULTS = [kind for kind in KINDS if kind not in ("internal_error", *BETWEEN_RANKS)]
+# No single training step shows these, so there is nothing to replay.
+SILENT = (
+    "divergence",
+    "nonfinite_validation",
+    "zero_gradient",
+    "stalled_update",
+    "stale_gradient",
+    "graph_leak",
+    "eval_mode_training",
+)
 
 
 def examples(kind):
@@ -26,7 +37,14 @@ def alarms():
     return {finding.kind for finding in findings if finding.severity != "info"}
 
 
-@pytest.mark.parametrize("kind", FAULTS)
+@pytest.mark.parametrize("kind", SILENT)
+def test_broken_example_of_a_silent_fault_warns_and_trains_on(kind, program):
+    trainer = program(examples(kind)[0]).trainer
+    assert trainer.current_epoch == trainer.max_epochs
+    assert alarms() == {kind}
+
+
+@pytest.mark.parametrize("kind", [kind for kind in FAULTS if kind not in SILENT])
 def test_broken_example_gives_its_kind_and_so_does_its_replay(kind, program, gradguard, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     broken = examples(kind)[0].replace("GradGuard()", "GradGuard(save_repro=True)")

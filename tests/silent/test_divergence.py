@@ -37,7 +37,22 @@ class LogitsForLogProbabilities(Classifier):
         return F.nll_loss(self(batch[0]), batch[1])
 
 
-@pytest.mark.parametrize("build", [WarmUpWithNoCap, TargetsFromItself, WrongSign, LogitsForLogProbabilities])
+class TooHighFromTheStart(Classifier):
+    """The loss is thrown up at once, and `tanh` keeps it from running further."""
+
+    rate = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 4))
+
+    def on_train_epoch_end(self):
+        self.log("done", float(self.current_epoch))
+
+
+@pytest.mark.parametrize(
+    "build", [WarmUpWithNoCap, TargetsFromItself, WrongSign, LogitsForLogProbabilities, TooHighFromTheStart]
+)
 def test_a_runaway_is_one_alarm_with_its_start_and_rate(build):
     finding = train(build(), epochs=8).only("divergence")
     assert f"began at step {finding.evidence[FIRST_SIGN]['global_step']}, at a learning rate" in finding.summary
@@ -124,6 +139,16 @@ class PenaltySetByACallback(Classifier):
         return Raise()
 
 
+class PenaltyInABuffer(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("weight", torch.tensor(0.2))
+
+    def loss(self, batch):
+        self.weight.mul_(1.04).clamp_(max=100)
+        return super().loss(batch) + self.weight * (1 + self(batch[0]).square().mean())
+
+
 class Restarts(Classifier):
     rate = 0.1
 
@@ -138,7 +163,9 @@ class OneCycle(Classifier):
         return each_step(optimizer, OneCycleLR(optimizer, 0.5, total_steps=240))
 
 
-@pytest.mark.parametrize("build", [SharpLikelihood, AnnealedPenalty, PenaltySetByACallback, Restarts, OneCycle])
+@pytest.mark.parametrize(
+    "build", [SharpLikelihood, AnnealedPenalty, PenaltySetByACallback, PenaltyInABuffer, Restarts, OneCycle]
+)
 def test_healthy_course(build):
     assert_healthy(build, epochs=6)
 

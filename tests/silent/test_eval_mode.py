@@ -55,7 +55,18 @@ class RestoredOnOnePathOnly(Regularized):
             self.train()
 
 
-@pytest.mark.parametrize("build", [PreviewedByACallback, PseudoLabels, TeacherIsNoCopy, RestoredOnOnePathOnly])
+class ScoredInTheStep(Regularized):
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        if batch_idx == 5:
+            self.eval()  # origin
+            self.log("accuracy", (self(batch[0]).argmax(1) == batch[1]).float().mean())
+        return loss
+
+
+@pytest.mark.parametrize(
+    "build", [PreviewedByACallback, PseudoLabels, TeacherIsNoCopy, RestoredOnOnePathOnly, ScoredInTheStep]
+)
 def test_the_switch_is_named(build):
     finding = train(build(), epochs=2).located("eval_mode_training", "warning")
     assert finding.parameters == ("net.1", "net.2")
@@ -86,6 +97,15 @@ class DropoutOffForTheLastEpoch(Regularized):
         self.log("is_regularized", float(self.net.training))
 
 
+class FineTunedWithItsStatisticsHeld(Regularized):
+    def training_step(self, batch, batch_idx):
+        self.net.eval()
+        scores = self(batch[0])
+        with torch.no_grad():
+            self.log("accuracy", (scores.argmax(1) == batch[1]).float().mean())
+        return F.cross_entropy(scores, batch[1])
+
+
 class SwitchedBackAtEachStep(Regularized):
     def training_step(self, batch, batch_idx):
         self.train()
@@ -103,7 +123,14 @@ class ValidatedWithinTheEpoch(Regularized):
 
 
 @pytest.mark.parametrize(
-    "build", [StatisticsHeldAfterAnEpoch, MeanTeacher, DropoutOffForTheLastEpoch, SwitchedBackAtEachStep]
+    "build",
+    [
+        StatisticsHeldAfterAnEpoch,
+        MeanTeacher,
+        DropoutOffForTheLastEpoch,
+        FineTunedWithItsStatisticsHeld,
+        SwitchedBackAtEachStep,
+    ],
 )
 def test_healthy_switch(build):
     assert_healthy(build, epochs=2)

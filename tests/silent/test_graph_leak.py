@@ -61,6 +61,16 @@ class FeatureBank(Classifier):
         return self.loss(batch)
 
 
+class OnlyTheTailIsRead(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.outputs = []
+        self.net[0].register_forward_hook(lambda layer, inputs, output: self.outputs.append(output))  # origin
+
+    def on_train_epoch_end(self):
+        self.log("activation", torch.stack(self.outputs[-40:]).mean())
+
+
 class HookInACallback(Classifier):
     def configure_callbacks(self):
         class Activations(L.Callback):
@@ -74,7 +84,9 @@ class HookInACallback(Classifier):
         return Activations()
 
 
-@pytest.mark.parametrize("build", [Metered, HistoryByName, ReplayMemory, FeatureBank, HookInACallback])
+@pytest.mark.parametrize(
+    "build", [Metered, HistoryByName, ReplayMemory, FeatureBank, OnlyTheTailIsRead, HookInACallback]
+)
 def test_the_line_that_keeps_the_graphs_is_named(build):
     train(build(), epochs=4).located("graph_leak", "warning")
 
@@ -124,6 +136,18 @@ class SumThatIsResetAtEachReport(Classifier):
         return loss
 
 
+class FirstFewOnly(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.examples = []
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        if len(self.examples) < 100:
+            self.examples.append(loss)
+        return loss
+
+
 class NormalizedWeights(Classifier):
     def __init__(self):
         super().__init__()
@@ -131,7 +155,8 @@ class NormalizedWeights(Classifier):
 
 
 @pytest.mark.parametrize(
-    "build", [OutputsOfOneEpoch, Window, LastOutputOfEachBatch, SumThatIsResetAtEachReport, NormalizedWeights]
+    "build",
+    [OutputsOfOneEpoch, Window, LastOutputOfEachBatch, SumThatIsResetAtEachReport, FirstFewOnly, NormalizedWeights],
 )
 def test_bounded_graphs(build):
     assert_healthy(build, batches=100, epochs=2)

@@ -52,12 +52,18 @@ class CounterMadeInInferenceMode(Classifier):
         return super().loss(batch)
 
 
+class AugmentedOnTheDevice(Classifier):
+    @torch.inference_mode()  # origin
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return [batch[0].flip(0), batch[1].flip(0)]
+
+
 def assert_explained(outcome):
     outcome.located("inference_tensor", "error")
     assert type(outcome.error) is RuntimeError and "inference_tensor" in "".join(outcome.error.__notes__)
 
 
-@pytest.mark.parametrize("build", [Probe, ClassWeightsOfEachEpoch, CounterMadeInInferenceMode])
+@pytest.mark.parametrize("build", [Probe, ClassWeightsOfEachEpoch, CounterMadeInInferenceMode, AugmentedOnTheDevice])
 def test_where_it_was_made_is_named(build):
     assert_explained(train(build(), 3))
 

@@ -24,7 +24,34 @@ class AccumulatedButClearedInEveryBatch(Manual):
             self.optimizers().step()
 
 
-@pytest.mark.parametrize("build", [ClearedBeforeTheStep, AccumulatedButClearedInEveryBatch])
+class ClearedInAHook(Classifier):
+    def on_before_optimizer_step(self, optimizer):
+        optimizer.zero_grad(set_to_none=False)  # origin
+
+
+class ClearedByHand(Manual):
+    def training_step(self, batch, batch_idx):
+        for half in zip(batch[0].chunk(2), batch[1].chunk(2), strict=True):
+            for parameter in self.parameters():
+                parameter.grad = None  # origin
+            self.manual_backward(self.loss(half))
+        self.optimizers().step()
+
+
+class ClearedBetweenTwoTerms(Manual):
+    def training_step(self, batch, batch_idx):
+        optimizer = self.optimizers()
+        optimizer.zero_grad()
+        self.manual_backward(self.loss(batch))
+        optimizer.zero_grad()  # origin
+        self.manual_backward(self(batch[0]).square().mean())
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [ClearedBeforeTheStep, AccumulatedButClearedInEveryBatch, ClearedInAHook, ClearedByHand, ClearedBetweenTwoTerms],
+)
 def test_the_clearing_line_is_named(build):
     train(build(), epochs=1).located("stale_gradient", "warning")
 
@@ -115,6 +142,40 @@ class GradientsThatDecay(Manual):
             parameter.grad.data.mul_(0.5)
 
 
-@pytest.mark.parametrize("build", [SharpnessAware, Adversarial, Gan, AccumulatedAndClearedInPlace, GradientsThatDecay])
+class Surgery(Manual):
+    def training_step(self, batch, batch_idx):
+        optimizer, gradients = self.optimizers(), []
+        for loss in (self.loss(batch), self(batch[0]).square().mean()):
+            optimizer.zero_grad()
+            self.manual_backward(loss)
+            gradients.append([parameter.grad.clone() for parameter in self.parameters()])
+        for parameter, first, second in zip(self.parameters(), *gradients, strict=True):
+            parameter.grad = first + second * (first * second > 0)
+        optimizer.step()
+
+
+class OneTermIsMeasuredFirst(Manual):
+    def training_step(self, batch, batch_idx):
+        optimizer = self.optimizers()
+        optimizer.zero_grad()
+        self.manual_backward(self.loss(batch))
+        self.log("task_norm", nn.utils.clip_grad_norm_(self.parameters(), 1e9))
+        optimizer.zero_grad()
+        self.manual_backward(self.loss(batch) + self(batch[0]).square().mean())
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        SharpnessAware,
+        Adversarial,
+        Gan,
+        AccumulatedAndClearedInPlace,
+        GradientsThatDecay,
+        Surgery,
+        OneTermIsMeasuredFirst,
+    ],
+)
 def test_healthy_handling(build):
     assert_healthy(build, epochs=1)

@@ -31,6 +31,20 @@ class EpochDecayAtEveryStep(Classifier):
         return each_step(optimizer, StepLR(optimizer, 2, 0.1))
 
 
+class TimestampAsAWeight(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.onset = torch.nn.Parameter(torch.tensor(1.7e9))
+
+    def loss(self, batch):
+        return super().loss(batch) + (self.onset - 1.7001e9).abs()
+
+
+class HookThatForgetsToStep(Classifier):
+    def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure):
+        optimizer_closure()
+
+
 class TwoPlayers(Manual):
     def __init__(self):
         super().__init__()
@@ -57,6 +71,8 @@ class SecondStepForgotten(TwoPlayers):
         (DecayCountedInEpochs, "net.", "has been 0"),
         (WarmUpThatIsNeverStepped, "net.", "has been 0"),
         (EpochDecayAtEveryStep, "net.", "did not change"),
+        (TimestampAsAWeight, "onset", "did not change"),
+        (HookThatForgetsToStep, "net.", "has not stepped"),
         (SecondStepForgotten, "critic.", "has not stepped"),
     ],
 )
@@ -88,7 +104,13 @@ class CosineByEpochThroughZero(Classifier):
         return [optimizer], [CosineAnnealingLR(optimizer, 2)]
 
 
-class BackboneRestoredAfterEachStep(Classifier):
+class HeldForTheFirstEpochs(Classifier):
+    def on_before_optimizer_step(self, optimizer):
+        for parameter in self.parameters() if self.current_epoch < 3 else ():
+            parameter.grad.zero_()
+
+
+class BiasAtItsConstraint(Classifier):
     """Projection onto a constraint that is active puts the bias back where it was."""
 
     def on_train_batch_end(self, *_):
@@ -102,7 +124,8 @@ class BackboneRestoredAfterEachStep(Classifier):
         SecondPlayerStepsOnceAnEpoch,
         WarmUpByEpochFromZero,
         CosineByEpochThroughZero,
-        BackboneRestoredAfterEachStep,
+        HeldForTheFirstEpochs,
+        BiasAtItsConstraint,
     ],
 )
 def test_healthy_rest(build):

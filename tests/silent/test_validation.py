@@ -6,7 +6,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch.nn import functional as F
 from torchmetrics import Metric
 
-from tests.harness import state_of, twice
+from tests.harness import has_related, state_of, twice
 from tests.silent.programs import Classifier, Regressor, assert_healthy, data, loader_of, records, train
 
 KIND = "nonfinite_validation"
@@ -96,6 +96,31 @@ def test_losses_that_are_stored_and_averaged_at_the_end():
     x, label, y = records(64, seed=2)
     y[50] = 0
     assert train(Relative(), 5, validation=loader_of(x, label, y)).located(KIND, "warning").batch_idx == 3
+
+
+def test_losses_that_are_stored_as_numbers():
+    class Numbers(Classifier):
+        def on_validation_epoch_start(self):
+            self.losses = []
+
+        def validation_step(self, batch, batch_idx):
+            self.losses.append((self.loss(batch) * (1 - batch_idx)).sqrt().item())  # origin
+
+        def on_validation_epoch_end(self):
+            self.log("val_loss", sum(self.losses) / len(self.losses))
+
+    assert train(Numbers(), 5, validation=data(3)).located(KIND, "warning").batch_idx == 2
+
+
+def test_a_nan_from_python_blames_no_line():
+    class Outside(Classifier):
+        def validation_step(self, batch, batch_idx):
+            self.spread = float(self.loss(batch)) * torch.inf
+
+        def on_validation_epoch_end(self):
+            self.log("val_loss", self.spread - self.spread)  # related
+
+    assert has_related(train(Outside(), 5, validation=data(3)).only(KIND, "warning"))
 
 
 class NanInTheSanityCheckOnly(Classifier):

@@ -35,12 +35,39 @@ class RawPixelsIntoTanh(Classifier):
         return self.net[2](hidden)
 
 
+class SoftmaxOverTheWrongAxis(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.score = nn.Linear(8, 1, bias=False)
+
+    def forward(self, x):
+        attention = self.score(x).softmax(-1)  # origin
+        return self.net(attention * x)
+
+
+class GateAtItsKink(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Parameter(torch.zeros(()))
+
+    def forward(self, x):
+        return self.net(x) + x[:, :4] * self.gate.relu()  # origin
+
+
+class SquaredGate(GateAtItsKink):
+    def forward(self, x):
+        return self.net(x) + x[:, :4] * self.gate**2  # origin
+
+
 @pytest.mark.parametrize(
     ("build", "parameters"),
     [
         (Quantized, {"net.0.weight", "net.0.bias"}),
         (Binarized, {"net.0.weight"}),
         (TemperatureBeyondItsClamp, {"temperature"}),
+        (SoftmaxOverTheWrongAxis, {"score.weight"}),
+        (GateAtItsKink, {"gate"}),
+        (SquaredGate, {"gate"}),
         (RawPixelsIntoTanh, {"net.0.weight", "net.0.bias"}),
     ],
 )
@@ -108,6 +135,11 @@ class FreeBits(Classifier):
         return super().loss(batch) + self.prior(batch[0]).square().mean().clamp(min=3.0)
 
 
+class Solved(Classifier):
+    def loss(self, batch):
+        return F.cross_entropy(self(batch[0]) + 10 * self.global_step * F.one_hot(batch[1], 4), batch[1])
+
+
 class FloorAsOneOfTwoRoutes(Classifier):
     def forward(self, x):
         hidden = self.net[0](x)
@@ -131,6 +163,7 @@ class StraightThroughWithALearntStep(Classifier):
         HeadThatIsTurnedOnLater,
         ScaleThatReachesItsCap,
         FreeBits,
+        Solved,
         FloorAsOneOfTwoRoutes,
         StraightThroughWithALearntStep,
     ],

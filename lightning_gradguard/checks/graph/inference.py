@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 import re
+import traceback
 
 import torch
 from torch import Tensor
@@ -76,11 +77,19 @@ class InferenceTensorCheck(Check):
         if len(writers) == 1 or len(blocks) != 1:
             shown = [dataclasses.replace(block, label="inference mode", role="block") for block in blocks[:2]]
             finding = with_statement(dataclasses.replace(finding, related=(*shown, *used)), writers, "this makes it")
-        elif place is not None:
+        elif place is not None or self._came_in_the_batch(error):
             finding = with_statement(finding, blocks, "it is made inside this block, and kept")
         if not blocks:
             finding = with_notes(finding, _IN_LIGHTNING)
         return dataclasses.replace(finding, certainty="unlocated" if finding.origin is None else "observed")
+
+    def _came_in_the_batch(self, error: Exception) -> bool:
+        """A replay cannot tell, since it gets a copy of the batch."""
+        steps = (
+            frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == "training_step"
+        )
+        batches = [frame.f_locals.get(name) for frame in steps for name in frame.f_code.co_varnames[1:2]]
+        return any(tensor.is_inference() for tensor in tensors_in(batches))
 
     def _made_in_step(self, finding: Finding, stack: Stack) -> Finding:
         """Blames the call inside the block, since every op below it makes such tensors."""

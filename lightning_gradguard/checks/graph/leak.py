@@ -94,10 +94,14 @@ class GraphLeakCheck(Check):
             )
 
         def trims(node: ast.AST) -> bool:
-            is_slice = isinstance(node, ast.Subscript) and (
-                isinstance(node.slice, ast.Slice) or isinstance(node.ctx, ast.Del)
-            )
-            return is_on_it(node, "pop", "popleft") or (is_slice and last_name(node) == name.rpartition(".")[2])
+            if isinstance(node, ast.Compare):  # of its length with a capacity
+                lengths = [part for part in ast.walk(node) if isinstance(part, ast.Call) and is_call_of(part, "len")]
+                return any(last_name(argument) in parts for length in lengths for argument in length.args)
+            if isinstance(node, ast.Assign) and isinstance(node.value, ast.Subscript):
+                return last_name(node.targets[0]) == last_name(node.value) == name.rpartition(".")[2]
+            if isinstance(node, ast.Delete):
+                return any(last_name(target) in parts for target in node.targets)
+            return is_on_it(node, "pop", "popleft", "popitem")
 
         def resets(node: ast.AST) -> bool:
             if isinstance(node, ast.Assign) and any(
@@ -109,7 +113,7 @@ class GraphLeakCheck(Check):
             return is_on_it(node, "clear", "reset", "detach_")
 
         is_ring = bool(program.statements(_is_bounded_queue(name), builders=True))
-        least = _LASTING_IF_TRIMMED if is_ring or program.statements(trims) else _LASTING
+        least = _LASTING_IF_TRIMMED if is_ring or any(map(trims, program.nodes())) else _LASTING
         return batches >= least and (epochs >= _EPOCHS_IF_RESET or not program.statements(resets))
 
 

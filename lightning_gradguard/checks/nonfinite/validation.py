@@ -21,15 +21,30 @@ from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.stage import stop
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support import words
-from lightning_gradguard.trace.provenance import Provenance
+from lightning_gradguard.trace.observer import Observer, OpCall
+from lightning_gradguard.trace.provenance import Cause, Provenance
 from lightning_gradguard.trace.spoilage import Harm, Spoilage
 
 KIND = "nonfinite_validation"
 
 _HELP = "look for an empty selection, a division by zero or an overflow in how it is computed, and for NaN in the data"
 _STORED = "the value was stored before the validation was summed up, and no replayed batch made it again"
+_IN_PYTHON = "it was computed outside torch, where it cannot be traced"
 _OF_THE_LOSS = {"loss", "losses", "val", "valid", "validation", "eval", "dev", "total", "mean", "avg", "epoch", "step"}
 _RECORDS = ("best", "min", "max", "lowest")  # which start at infinity
+
+
+class _Numbers(Observer):
+    """The causes of the non-finite values that leave their tensors, as by `item()`."""
+
+    def __init__(self, provenance: Provenance) -> None:
+        self._provenance = provenance
+        self.causes: list[Cause] = []
+
+    def after_op(self, call: OpCall) -> None:
+        if isinstance(call.result, float) and not math.isfinite(call.result):
+            cause = self._provenance.cause_of(*call.inputs)
+            self.causes += [cause] if cause is not None and cause not in self.causes else []
 
 
 class ValidationCheck(Check):
@@ -83,6 +98,8 @@ class ValidationCheck(Check):
                 return None
             at_close = dataclasses.replace(self._explain(harm, step), batch_idx=None)
             source = harm.cause.mask or harm.cause  # an infinity that a batch has stored looks like a mask
+            if source.how == "written" and evaluation.was_a_number(name):
+                return self._behind_a_number(evaluation, name, at_close)
             if source.how != "found" or source.place is None:
                 return at_close
             kept = [source.place.name]
@@ -93,6 +110,22 @@ class ValidationCheck(Check):
                     return found
         # The line that only read the stored value is not to blame.
         return at_close and dataclasses.replace(at_close, origin=None, certainty="unlocated", notes=(_STORED,))
+
+    def _behind_a_number(self, evaluation: Evaluation, name: str, at_close: Finding) -> Finding:
+        """The closing hook has logged a Python number, which may have left a tensor in some batch."""
+        for step in evaluation.batches(name, None, list):
+            with self._replayer.open(step, alone=True) as stage:
+                provenance = Provenance(stage.places, stage.rows(self._replayer.layout_of(step)))
+                stage.observe(provenance, numbers := _Numbers(provenance))
+                stage.run()
+            if len(numbers.causes) == 1:
+                return self._explain(Harm(numbers.causes[0], "the loss"), step)
+            if numbers.causes:
+                break
+        logged = [dataclasses.replace(s, label="it is logged here", role="logged") for s in [at_close.origin] if s]
+        return dataclasses.replace(
+            at_close, summary=_IN_PYTHON, help=_HELP, origin=None, related=tuple(logged), certainty="unlocated"
+        )
 
     def _tensors_like(self, names: list[str]) -> list[Tensor]:
         """The attributes that have these names, but for their place in a list."""

@@ -47,6 +47,7 @@ class DivergenceCheck(Check):
         self._reported: set[tuple[int, Severity]] = set()
         self._signs: dict[int, object] = {}  # the first sign of each divergence that was warned of
         self._weights_at_start: float | None = None
+        self._weighed_at = 0  # updates
         self._last_seen: Entry | None = None
         self._unjudged: set[int] = set()  # the optimizers that have completed a block
         self._is_fixed: bool | None = None
@@ -79,6 +80,7 @@ class DivergenceCheck(Check):
         due, self._unjudged = self._unjudged, set()
         for index in sorted(due):
             yield from self._once(index, self._judge(index, has_ended=False))
+            yield from self._once(index, self._never_learnt(index))
 
     def end_fit(self) -> Iterator[Finding]:
         for index, trend in list(self._trends.items()):
@@ -137,7 +139,8 @@ class DivergenceCheck(Check):
         if now.loss < 0 and times > _FAR_IF_FIXED:
             # A likelihood may fall far, but ever more slowly.
             earlier = [trend.last(1, before).loss for before in (blocks // 2, blocks // 4)]
-            speeds_up = blocks >= 8 and now.loss - earlier[1] <= earlier[1] - earlier[0] < 0
+            has_lasted = blocks >= 8 and trend.last(1, _RELAPSE // 2).loss < start.loss - trend.size
+            speeds_up = has_lasted and now.loss - earlier[1] <= earlier[1] - earlier[0] < 0
             is_sure = now.norm > 3 * start.norm and (
                 times > _FAR or (times > _BEFORE_A_NAN and self._has_fixed_objective())
             )
@@ -174,18 +177,34 @@ class DivergenceCheck(Check):
         what = f"fell to {best.loss:.3g}, and has climbed back past its untrained value"
         return self._finding(index, now, what, is_sure or now.rate > 30 * best.rate > 0)
 
+    def _never_learnt(self, index: int) -> Finding | None:
+        """A rate that is too high from the start may throw the loss up at once, and hold it there."""
+        trend = self._trends[index]
+        if len(trend.blocks) < _RELAPSE or trend.updates < 2 * self._weighed_at or self.has_reported(index):
+            return None
+        first, best, now = trend.first[0], trend.best, trend.last(_RELAPSE // 2)
+        size, at_once = max(abs(first.loss), 1), trend.blocks[0].loss
+        is_high = best is not None and min(at_once, best.loss) > 2 * size and now.loss > max(_LEVEL * size, at_once / 2)
+        if not is_high or not self._weights_at_start:
+            return None
+        self._weighed_at = trend.updates
+        if not self._weights() > _SUDDEN_GROWTH * self._weights_at_start:
+            return None
+        what = f"rose from {first.loss:.3g} to {now.loss:.3g}, and has stayed there"
+        return self._finding(index, now, what, self._has_fixed_objective(), trend.first[1])
+
     def _has_fixed_objective(self) -> bool:
         """Whether nothing in the program reweights its loss over time, or makes its own data."""
         if self._is_fixed is None:
             program, replayer = self._replayer.program(), self._replayer
-            keeps_time = program.reads_the_clock or bool(replayer.assignments().counters)
+            keeps_time = program.changes_over_time or bool(replayer.assignments().counters)
             self._is_fixed = len(replayer.host.optimizers) == 1 and replayer.host.automatic
             self._is_fixed &= not (keeps_time or program.samples)
         return self._is_fixed
 
-    def _finding(self, index: int, now: Level, what: str, is_sure: bool) -> Finding:
+    def _finding(self, index: int, now: Level, what: str, is_sure: bool, onset: Level | None = None) -> Finding:
         trend = self._trends[index]
-        onset = trend.onset(rising=now.loss > 0 or now.loss > trend.untrained.loss)
+        onset = onset or trend.onset(rising=now.loss > 0 or now.loss > trend.untrained.loss)
         sign = {"text": f"step {onset.global_step}: {self._story(index, onset, now)}", "global_step": onset.global_step}
         summary = f"the loss {what}: it began at step {onset.global_step}, at a learning rate of {onset.rate:.3g}"
         finding = Finding(KIND, "warning" if is_sure else "info", summary, _HELP, "observed", optimizer=index)

@@ -21,14 +21,13 @@ from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support import words
 from lightning_gradguard.trace.modes import Switch, depends_on_mode
-from lightning_gradguard.trace.program import calls_after, is_call_of, names_in
+from lightning_gradguard.trace.program import calls_after, is_call_of
 from lightning_gradguard.trace.stack import Frame
 
 KIND = "eval_mode_training"
 
 _LASTING = 10  # updates
-_WITHOUT_GRAD = ("no_grad", "inference_mode")
-_EVALUATES = re.compile(r"evaluat|validat|predict|generate|infer|accuracy|argmax")
+_EVALUATES = re.compile(r"no_grad|evaluat|validat|predict|generate|infer|accuracy|argmax|trace|export|onnx")
 _READS = frozenset({"item", "log", "log_dict", "numpy", "cpu"})
 _RUNS_NOTHING = _READS | {"eval", "info", "apply", "modules", "parameters", "requires_grad_", *dir(builtins)}
 _ON_PURPOSE = ("freeze", "frozen", "unfreeze")
@@ -92,7 +91,7 @@ class EvalModeCheck(Check):
             return None
         help = "call `train()` on it once the evaluation is done, best in a `finally` block"
         return self._finding(
-            layers, help, is_sure=switch.without_grad or _evaluates(frames[0], self._replayer.host.automatic)
+            layers, help, is_sure=switch.without_grad or _evaluates(frames, self._replayer.host.automatic)
         )
 
     def _trains(self, module: nn.Module | None) -> bool:
@@ -136,11 +135,12 @@ def _is_eval_call(node: ast.AST) -> bool:
     return is_call_of(node, "eval", "freeze")
 
 
-def _evaluates(frame: Frame, automatic: bool) -> bool:
+def _evaluates(frames: list[Frame], automatic: bool) -> bool:
     """Whether the function that switched goes on to measure something. A step that trains so may log, too."""
-    if not names_in(frame.code).isdisjoint(_WITHOUT_GRAD):
-        return True
-    if frame.code.co_name in ("training_step", "forward") or not automatic:
-        return False
+    frame = frames[0]
+    if frame.code.co_name == "forward" or any(
+        outer.code.co_name == "training_step" for outer in frames[: 1 if automatic else None]
+    ):
+        return any(map(_EVALUATES.search, calls_after(frame, only_next=True)))
     calls = calls_after(frame)
     return any(map(_EVALUATES.search, calls)) or bool(calls & _READS and calls - _RUNS_NOTHING)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import dataclasses
 import math
+import re
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,25 +16,31 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_gradguard.checks.wording import with_ignore_note
+from lightning_gradguard.checks.wording import with_ignore_note, with_statement
 from lightning_gradguard.core.check import Check, Findings
 from lightning_gradguard.core.follower import Follower
 from lightning_gradguard.core.update import PendingUpdate
-from lightning_gradguard.finding import Finding
+from lightning_gradguard.finding import Finding, Span
 from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.monitor.norms import read_norms
 from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support import torch_private, words
+from lightning_gradguard.support.ownership import in_package
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.trace.conditions import variability
 from lightning_gradguard.trace.graph import leaves_of
+from lightning_gradguard.trace.program import Program, is_call_of
 from lightning_gradguard.trace.stack import Stack
 
 KIND = "stale_gradient"
 
 _IN_A_ROW = 4  # updates that must show it
 _MOST_BATCHES = 256  # that are watched at a time
+_FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_gradguard")
+_CLEARS = "this clears gradients that are still waiting"
+_BY_HAND = re.compile(r"\w+\.grad( = None|\.zero_\(\))")
+_READERS = re.compile(r"^(?!clip_|zero_|no_|requires_|enable_|set_grad_|autograd).*grad.|backward_hook|register_hook")
 
 _Mark = tuple[weakref.ref[Tensor], int] | None
 
@@ -41,7 +50,7 @@ class _Pass:
     """One backward pass, and which optimizers it fed."""
 
     stack: Stack
-    serves_others: bool  # it reached a tensor that is no parameter, as in an attack on the input
+    serves_others: bool  # it reached a tensor that no optimizer holds, as in an attack on the input
     weights: object  # their versions
     fed: set[int] = field(default_factory=set)
 
@@ -88,10 +97,13 @@ class StaleGradientCheck(Check):
             return None
         parameters = parameters_of(update.optimizer)
         stale = [parameters[at] for at, gradient in account.stale.items() if parameters[at].grad is gradient()]
-        kept = {each.stack.frames for each in account.passes}
-        wasted = [p for p in account.discarded if p.stack.frames in kept and self._had_no_use(p, update.index, account)]
-        is_emptied = bool(account.passes) and not update.stats.is_empty and not update.stats.norm
-        is_emptied = is_emptied and _marks(parameters) != account.after_pass and update.scaler is None
+        wasted = [
+            each for each in account.discarded if account.passes and self._had_no_use(each, update.index, account)
+        ]
+        # The statistics may be from before a hook, and gradients of `None` are `optimizer_without_gradients`.
+        is_edited = bool(account.passes) and update.scaler is None and _marks(parameters) != account.after_pass
+        norms = _norms(parameters, range(len(parameters))) if is_edited else []
+        is_emptied = bool(norms) and not any(norms)
         seen = {"stale": bool(stale), "wasted": bool(wasted), "emptied": is_emptied}
         account.streaks = {name: account.streaks.get(name, 0) + 1 for name, holds in seen.items() if holds}
         if account.streaks.keys() - {"stale"} and not account.is_listening:
@@ -119,10 +131,10 @@ class StaleGradientCheck(Check):
         self._patches.undo()
 
     def _before_backward(self, roots: Sequence[Any]) -> Callable[[], None]:
-        optimizers, index = self._host.optimizers, self._replayer.module_index
-        held = [parameters_of(optimizer) for optimizer in optimizers]
+        held = [parameters_of(optimizer) for optimizer in self._host.optimizers]
+        known = {id(parameter) for parameters in held for parameter in parameters}
         versions = torch_private.ids_and_versions([parameter for parameters in held for parameter in parameters])
-        current = _Pass(Stack.here(), any(index.name_of(leaf) is None for leaf in leaves_of(roots)), versions)
+        current = _Pass(Stack.here(), any(id(leaf) not in known for leaf in leaves_of(roots)), versions)
         before = [_marks(parameters) for parameters in held]
         spent: list[list[int]] = []
         for account, parameters, marks in zip(self._accounts.values(), held, before, strict=False):
@@ -150,9 +162,16 @@ class StaleGradientCheck(Check):
             discarded.fed == {index} and not discarded.serves_others and discarded.weights == account.passes[-1].weights
         )
 
+    def _is_direct(self, stack: Stack) -> bool:
+        """Whether the user's own code called backward. A library that does may also read the gradients."""
+        files = (frame.code.co_filename for frame in stack.frames)
+        caller = next((file for file in files if not in_package(file, *_FRAMEWORKS)), None)
+        return caller is None or self._replayer.module_index.ownership.owns_file(caller)
+
     def _listen_to_clearing(self, optimizer: Optimizer, account: _Account) -> None:
         def are_waiting() -> bool:
-            return bool(account.passes) and _marks(parameters_of(optimizer)) == account.after_pass
+            parameters = parameters_of(optimizer)
+            return bool(account.passes) and any(_norms(parameters, range(len(parameters))))
 
         def note(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             were_waiting, result = are_waiting(), original(*args, **kwargs)
@@ -180,18 +199,21 @@ class StaleGradientCheck(Check):
             )
         else:
             stacks = [account.cleared_at, *(each.stack for each in account.passes)]
+            clearing: list[Span] = []
             if wasted:  # gradient surgery reads them first
-                is_sure = not replayer.program(*stacks).mentions("grad")
+                program = replayer.program(*stacks, *(each.stack for each in wasted))
+                is_sure = not _may_read_gradients(program) and all(self._is_direct(each.stack) for each in wasted)
+                # A pass of its own may be there to measure one term's gradient.
+                is_repeated = any(old.stack.frames == new.stack.frames for old in wasted for new in account.passes)
+                is_sure &= is_repeated or not program.statements(_takes_the_norm)
+                clearing = program.statements(_clears_by_hand) if account.cleared_at is None else []
                 note = (
                     f"{len(wasted)} of the {len(wasted) + len(account.passes)} backward passes of each update are lost"
                 )
             else:
                 changing = replayer.assignments().changing
-                is_sure = account.cleared_at is not None
-                is_sure = (
-                    is_sure
-                    and variability(account.cleared_at or Stack(), replayer.module_index.ownership, changing) == "fixed"
-                )
+                site, ownership = account.cleared_at, replayer.module_index.ownership
+                is_sure = site is not None and variability(site, ownership, changing) == "fixed"
                 note = f"in each of {_IN_A_ROW} updates in a row, the optimizer got nothing but zeros"
             finding = Finding(
                 KIND,
@@ -199,10 +221,39 @@ class StaleGradientCheck(Check):
                 "gradients are cleared before any step has used them",
                 "call `zero_grad()` once for each step: right after it, or before the first backward that feeds it",
                 "observed",
-                origin=replayer.locator.span(account.cleared_at, "this clears gradients that are still waiting"),
+                origin=replayer.locator.span(account.cleared_at, _CLEARS),
                 parameters=replayer.module_index.names_of(stats.parameters),
             )
+            finding = with_statement(finding, clearing, _CLEARS)
         yield with_ignore_note(dataclasses.replace(finding, optimizer=index, notes=(note,)))
+
+
+def clears_gradients(replayer: Replayer) -> bool:
+    """Whether the program calls `zero_grad`, though the framework may do so too."""
+    with contextlib.suppress(Exception):
+        return replayer.program().mentions("zero_grad")
+    return False
+
+
+def _clears_by_hand(node: ast.AST) -> bool:
+    return isinstance(node, ast.Assign | ast.Call) and bool(_BY_HAND.fullmatch(ast.unparse(node)))
+
+
+def _may_read_gradients(program: Program) -> bool:
+    nodes = list(program.nodes())
+    harmless = {part for node in nodes if _clears_by_hand(node) or _is_test_for_none(node) for part in ast.walk(node)}
+    uses = [node for node in nodes if isinstance(node, ast.Attribute) and node.attr == "grad"]
+    is_read = any(use not in harmless for use in uses) if uses else program.mentions("grad")
+    return is_read or any(map(_READERS.search, program.names))
+
+
+def _takes_the_norm(node: ast.AST) -> bool:
+    parts = () if isinstance(node, ast.Expr) else ast.iter_child_nodes(node)
+    return any(is_call_of(part, "clip_grad_norm_") for part in parts)
+
+
+def _is_test_for_none(node: ast.AST) -> bool:
+    return isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Is | ast.IsNot)
 
 
 def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -30,6 +33,7 @@ _LASTING, _AT_THE_END = 80, 30  # updates
 _LONG = 1000  # batches, for what could otherwise wait for the end of an epoch
 _AT_ZERO, _STILL = 0.3, 0.8  # shares of the run so far, which the end of a schedule stays below
 _NEGLIGIBLE = 1e-4  # of the total norm, such as the gradient of a bias before a norm layer
+_TAKEN_AWAY = "the rate is high enough to move them: look for a hook that clears their gradients, or resets them"
 _MOMENTS = re.compile(r"(max_)?exp_(avg|inf)\w*|moment\w*|(square|grad)_avg|sum|acc_delta")
 
 
@@ -86,6 +90,7 @@ class StalledUpdateCheck(Check):
 
     def checkup(self, batches: int) -> Iterator[Finding]:
         self._compare(batches)
+        self._note_gradients()
         return self._judge(has_ended=False)
 
     def end_fit(self) -> Iterator[Finding]:
@@ -175,7 +180,11 @@ class StalledUpdateCheck(Check):
             if _has_gradient(parameter, course.sample) and not self._policy.ignores_name(KIND, name)
         }
         is_most = 2 * sum(map(Tensor.numel, still.values())) >= sum(map(Tensor.numel, held.values()))
-        still = {name: p for name, p in still.items() if is_most or (p.element_size() <= 2 and name not in self._moved)}
+        steps = {name: self._steps_in_ulps(name, p, rates[id(p)], course) for name, p in still.items()}
+        # In fp32, a tiny rate for some of the parameters is a way to freeze them.
+        top = {name for name, p in still.items() if rates[id(p)] == max(course.last.rates, default=0)}
+        lost = {name for name, p in still.items() if p.element_size() <= 2 or (name in top and steps[name][1] < 1)}
+        still = {name: p for name, p in still.items() if is_most or (name in lost and name not in self._moved)}
         if not still or course.last.norm < 1e-3 * course.first.norm:  # then it has converged
             return None
         narrowest = min(still.values(), key=Tensor.element_size)
@@ -186,23 +195,33 @@ class StalledUpdateCheck(Check):
         )
         lasted = min(self._rest(index, name) for name in still)
         summary = f"{words.counted(len(still), 'parameter')} got gradients for {lasted} updates, and did not change"
+        if all(steps[name][0] > 1 for name in still):
+            return _finding(index, summary, _TAKEN_AWAY, list(still), {}, is_sure=False)
         rate = (
             f"{max(course.last.rates, default=0):.3g}, whose updates round to nothing in {dtype_name(narrowest.dtype)}"
         )
         is_sure = not any(_may_carry_errors(optimizer, parameter) for parameter in still.values())
         return _finding(index, summary, help, list(still), {"rate": rate}, is_sure=is_sure)
 
+    def _steps_in_ulps(self, name: str, parameter: Tensor, rate: Any, course: _Course) -> tuple[float, float]:
+        """The least and the most that an optimizer, adaptive or not, would move a weight, in units of its precision."""
+        count = math.sqrt(parameter.numel())
+        gradient = statistics.median(_norm_in(entry, parameter) for entry in course.sample) / count
+        ulp = torch.finfo(parameter.dtype).eps * self._still[name][0].norm / count
+        scale = float(rate) / ulp if rate is not None and ulp else math.inf
+        return scale * min(gradient, 0.01), scale * max(gradient, 1)
+
     def _rest(self, index: int, name: str) -> int:
         """For how many of an optimizer's updates a weight has been seen to stand still."""
         return self._courses[index].updates - self._still[name][1].get(index, 0)
 
 
+def _norm_in(entry: Entry, parameter: Tensor) -> float:
+    return next((norm for p, norm in zip(entry.parameters, entry.norms, strict=True) if p is parameter), 0)
+
+
 def _has_gradient(parameter: Tensor, entries: Sequence[Entry]) -> bool:
-    shares = [
-        next((norm for p, norm in zip(e.parameters, e.norms, strict=True) if p is parameter), 0) / e.norm
-        for e in entries
-        if e.was_applied and e.norm
-    ]
+    shares = [_norm_in(entry, parameter) / entry.norm for entry in entries if entry.was_applied and entry.norm]
     return bool(shares) and statistics.median(shares) > _NEGLIGIBLE
 
 

@@ -27,17 +27,22 @@ _LOOK_AGAIN = 10  # times as long
 _EARLY = 10  # updates, within which a gradient that vanishes counts as never having been there
 _MOST_FOLLOWED = 8  # batches, in search of a backward pass that reaches the suspects
 _PART, _WHOLE = 0.1, 0.9  # shares of the trainable values
+_SOLVED = 1e-6  # of the first loss
 
 _STEPS = re.compile(r"Round|Sign$|Sgn|Floor|Ceil|Trunc|Heaviside")
 _CLAMPS = re.compile(r"Clamp|Hardtanh|Hardsigmoid|Maximum|Minimum")
 _SATURATES = re.compile(r"Sigmoid|Tanh|Exp$|Softplus|Gelu|Silu|Elu|Erf|Hardswish")
 _RELU = re.compile(r"Relu|Threshold")
+_KINKS = re.compile(r"Abs|Pow")
+_SOFTMAX = re.compile(r"Softmax")
 _MASKS = re.compile(r"Mul$|Where|MaskedFill|Index")
 _HELP = {
     _STEPS: "this op is flat everywhere: pass the gradient straight through, as in `x + (x.round() - x).detach()`",
     _CLAMPS: "every input lies beyond the bound: start inside the range, or use a smooth bound such as `softplus`",
     _SATURATES: "every input lies where this op is flat: normalize or scale down what goes in, or lower the rate",
     _RELU: "every unit is dead: lower the learning rate, normalize the layer's input, or use `GELU` or `LeakyReLU`",
+    _KINKS: "this op is flat at 0, where the parameter is: start it away from zero, or use `softplus` or `exp`",
+    _SOFTMAX: "a softmax over one value, or over values very far apart, is constant: check `dim` and the scale",
 }
 _BLANK = "these weights are all zero, and keep each other so: initialize them, or load the weights that were meant"
 _OTHER = (
@@ -149,13 +154,17 @@ class ZeroGradientCheck(Check):
         causes = list({id(cause): cause for run in runs for cause in run.causes or ()}.values())
         is_early, (first, last) = all(run.is_early for run in runs), self._losses[runs[0].optimizer]
         has_learnt = first is not None and last is not None and last < first
-        if causes and all(cause.is_loss_term for cause in causes) and has_learnt and not is_early:
+        is_solved = first is not None and last is not None and abs(last) <= _SOLVED * first
+        if has_learnt and (is_solved or (causes and not is_early and all(cause.is_loss_term for cause in causes))):
             return None
         for cause in sorted(causes, key=lambda cause: -len(cause.parameters)):
             behind = [run for run in runs if id(run.parameter) in cause.parameters]
             pattern = next((pattern for pattern in _HELP if pattern.match(cause.name)), None)
-            is_margin = cause.is_loss_term and cause.is_floor
-            never_learnt = pattern is _CLAMPS and all(run.is_early for run in behind)
+            is_margin = cause.is_loss_term and (cause.is_floor or pattern is _KINKS)
+            if pattern is _KINKS and not cause.is_on_parameter:
+                continue
+            # A few dead units are found in many networks that train well.
+            never_learnt = all(run.is_early for run in behind) and (pattern is not _RELU or cause.is_on_parameter)
             if pattern is _STEPS or (pattern and not is_margin and (never_learnt or self._share(behind) >= _PART)):
                 assert pattern is not None
                 return self._finding(behind, cause, _HELP[pattern], is_sure=True)

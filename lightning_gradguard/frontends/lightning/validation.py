@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -54,6 +55,7 @@ class Validation:
         )
         self._batches: list[_Batch] = []
         self._closing: Step | None = None
+        self._numbers: set[str] = set()
         # Lightning keeps a sum for every name that was ever logged, and replaces it whenever more is added.
         self._at_start = lightning_private.logged_by_name(trainer)
 
@@ -91,6 +93,9 @@ class Validation:
 
     def is_running(self, name: str) -> bool:
         return bool(self._batches) and name in self._batches[-1].running
+
+    def was_a_number(self, name: str) -> bool:
+        return name in self._numbers
 
     def first_bad_batch(self, name: str) -> int | None:
         return None if (batch := self._first_bad(name)) is None else batch.batch_idx
@@ -151,7 +156,8 @@ class Validation:
 
         def log_dict(values: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
             value = dict(values.items()).get(name.partition("/dataloader_idx")[0])
-            if isinstance(value, Tensor | float):
+            if isinstance(value, Tensor | Real):
+                self._numbers.update([name] * isinstance(value, Real))
                 actions.note_loss(torch.as_tensor(value))
 
         patches = Patches()
