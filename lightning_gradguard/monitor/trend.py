@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
 from collections import deque
@@ -12,6 +13,7 @@ from lightning_gradguard.monitor.history import Entry
 
 BLOCK = 8  # updates
 _MOST_BLOCKS = 256
+_AROUND = 16  # blocks
 _RECENT = 4 * BLOCK
 
 
@@ -38,6 +40,8 @@ class Trend:
         self.recent: deque[Level] = deque(maxlen=_RECENT)  # the last ones, likewise
         self.blocks: deque[Level] = deque(maxlen=_MOST_BLOCKS)
         self.best: Level | None = None
+        self.survived_rate = 0.0  # the highest on the way to the best
+        self._highest_rate = 0.0
         self.first_epoch_peak = 0.0  # the largest size of a block's loss while the data was new
         self.updates = 0
 
@@ -52,10 +56,11 @@ class Trend:
         if self.updates % BLOCK:
             return False
         self.blocks.append(block := Level.of(list(self.recent)[-BLOCK:]))
+        self._highest_rate = max(self._highest_rate, block.rate)
         if block.epoch == self.first[0].epoch:
             self.first_epoch_peak = max(self.first_epoch_peak, abs(block.loss))
         if len(self.blocks) > 1 and (level := self.last(2)).loss < (math.inf if self.best is None else self.best.loss):
-            self.best = level
+            self.best, self.survived_rate = level, self._highest_rate
         return True
 
     @property
@@ -65,9 +70,27 @@ class Trend:
         return three[0] if abs(three[-1].loss) > 10 * abs(three[0].loss) else Level.of(three)
 
     @property
+    def is_resumed(self) -> bool:
+        """Then its first loss is that of a trained model."""
+        return self.first[0].epoch > 0
+
+    @property
     def size(self) -> float:
         """What a large loss is measured against. One that starts near zero may grow to 1 and mean nothing by it."""
         return max(abs(self.untrained.loss), 1.0)
+
+    @property
+    def noise(self) -> float:
+        """How much the loss usually changes from one block to the next, in those around the best."""
+        blocks, best = list(self.blocks), self.best.global_step if self.best is not None else 0
+        at = sum(block.global_step < best for block in blocks)
+        around = blocks[max(at - _AROUND, 0) : at + _AROUND // 2]
+        return statistics.median(abs(a.loss - b.loss) for a, b in itertools.pairwise(around))
+
+    def epochs_above(self, loss: float) -> int:
+        """How many epochs have begun since a block's loss was last as low as this."""
+        above = list(itertools.takewhile(lambda block: block.loss > loss, reversed(self.blocks)))
+        return above[0].epoch - above[-1].epoch if above else 0
 
     def last(self, count: int, before: int = 0) -> Level:
         """The medians of so many blocks, which end so many ``before`` the newest."""

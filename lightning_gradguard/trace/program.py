@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ast
+import functools
 import inspect
 import operator
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from types import CodeType, FunctionType
 
 from lightning_gradguard.finding import Span
@@ -31,6 +32,7 @@ class Program:
 
     def __init__(self, owners: Iterable[object], ownership: Ownership, others: Iterable[CodeType] = ()) -> None:
         self._ownership, self._seen = ownership, set[int]()
+        self._nodes_of = functools.cache(lambda code: list(_nodes_of(code)))
         self.codes: list[CodeType] = [code for code in dict.fromkeys(others) if ownership.owns_file(code.co_filename)]
         for owner in owners:
             self._add(owner, depth=2)
@@ -57,8 +59,14 @@ class Program:
         """Whether it draws actions or targets from a model, so that its data moves as it learns."""
         return self.mentions(*_SAMPLING)
 
+    def tests(self, attributes: Container[str]) -> bool:
+        """Whether any condition reads one of these."""
+        conditions = (node.test for node in self.nodes() if isinstance(node, ast.If | ast.IfExp | ast.While))
+        parts = (part for condition in conditions for part in ast.walk(condition))
+        return any(isinstance(part, ast.Attribute) and part.attr in attributes for part in parts)
+
     def nodes(self) -> Iterator[ast.AST]:
-        return (node for code in self.codes for node in _nodes_of(code))
+        return (node for code in self.codes for node in self._nodes_of(code))
 
     def statements(self, matches: Callable[[ast.AST], bool], *, builders: bool = False) -> list[Span]:
         """The simple statements with a part that matches; with ``builders``, also those that set the model up."""
@@ -67,7 +75,7 @@ class Program:
         found = {
             (code.co_filename, node.lineno, node.col_offset): (code, node)
             for code in functions
-            for node in _nodes_of(code)
+            for node in self._nodes_of(code)
             if isinstance(node, _SIMPLE) and any(map(matches, ast.walk(node)))
             if not was_edited(code, node.lineno, node.end_lineno)
         }

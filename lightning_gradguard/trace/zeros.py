@@ -19,7 +19,10 @@ from lightning_gradguard.trace.observer import FunctionCall, Observer
 from lightning_gradguard.trace.stack import Stack
 
 # What a loss is summed up with.
-_REDUCING = re.compile(r"Mean|Sum|Add$|Mul$|Div$|Neg|Stack|Cat|ToCopy|.*View|.*queeze|Reshape|Select|Slice|Clone|Alias")
+_REDUCING = re.compile(
+    r"Mean|Sum|Amax|Max$|LinalgVectorNorm|Add$|Mul$|Div$|Neg|"
+    r"Stack|Cat|ToCopy|.*View|.*queeze|Reshape|Select|Slice|Clone|Alias"
+)
 
 
 @dataclass
@@ -30,7 +33,7 @@ class Zeroing:
     stack: Stack | None
     parameters: set[int]  # the ids of the suspects behind it
     is_loss_term: bool  # nothing lies between it and the loss but sums and factors
-    is_floor: bool  # it only bounds from below, as a hinge does
+    is_floor: bool  # it is flat where a margin is met, or where another value is chosen
     is_on_parameter: bool  # its one input with a gradient is a parameter
 
 
@@ -100,7 +103,7 @@ def _name_of(node: Any) -> str:
 def _is_floor(node: Any) -> bool:
     if node.name() == "ClampBackward1":  # its bounds are numbers, so reading one unpacks no saved tensor
         return getattr(node, "_saved_max", 0) is None
-    return _name_of(node) in ("Relu", "Threshold", "ClampMin", "Maximum")
+    return _name_of(node) in ("Relu", "Threshold", "ClampMin", "Softplus", "Maximum", "Minimum")
 
 
 def _is_zero(gradient: Tensor | None) -> bool | None:

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.optim.lr_scheduler import CosineAnnealingWarmRestarts, ExponentialLR, LambdaLR, OneCycleLR
+from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_gradguard import GradGuardError
 from lightning_gradguard.finding import FIRST_SIGN
@@ -168,6 +169,16 @@ class OneCycle(Classifier):
 )
 def test_healthy_course(build):
     assert_healthy(build, epochs=6)
+
+
+@pytest.mark.parametrize("seed", [0, 4])
+def test_a_noisy_loss_with_nothing_to_learn_is_healthy(seed):
+    torch.manual_seed(seed)
+    x, label, y = records(120, seed)
+    noise = DataLoader(TensorDataset(x, label, 3 * torch.randn_like(y)), batch_size=2, shuffle=True)
+    model = Regressor()
+    model.rate = 1e-4
+    fit(model, noise, max_epochs=12).assert_silent()
 
 
 def test_data_sorted_from_small_to_large_is_healthy():

@@ -87,6 +87,16 @@ class SecondPlayerJoinsLate(TwoPlayers):
         return self.optimizers()[: 1 + (self.current_epoch >= 4)]
 
 
+class SecondPlayerWaitsForALowLoss(TwoPlayers):
+    has_joined = False
+
+    def due(self):
+        return self.optimizers() if self.has_joined else self.optimizers()[:1]
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.has_joined = self.loss(batch).item() < 0.01
+
+
 class SecondPlayerStepsOnceAnEpoch(TwoPlayers):
     def due(self):
         return self.optimizers()[: 1 + self.trainer.is_last_batch]
@@ -121,6 +131,7 @@ class BiasAtItsConstraint(Classifier):
     "build",
     [
         SecondPlayerJoinsLate,
+        SecondPlayerWaitsForALowLoss,
         SecondPlayerStepsOnceAnEpoch,
         WarmUpByEpochFromZero,
         CosineByEpochThroughZero,

@@ -6,6 +6,8 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch.nn import functional as F
 from torchmetrics import Metric
 
+from benchmarks.loopback import placement
+from tests.distributed.launch import launch, result_of
 from tests.harness import has_related, state_of, twice
 from tests.silent.programs import Classifier, Regressor, assert_healthy, data, loader_of, records, train
 
@@ -29,6 +31,30 @@ def test_a_bad_record_is_named_once_with_what_it_does_to_checkpoints():
     finding = outcome.only(KIND, "warning")
     assert (finding.batch_idx, finding.samples, finding.records[0]["index"]) == (1, (13,), 29)
     assert any("`ModelCheckpoint` monitors `val_loss`" in note for note in finding.notes)
+
+
+def test_a_bad_record_in_the_second_of_two_loaders():
+    class TwoSets(Classifier):
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            self.log("val_loss", self.loss(batch))
+
+    finding = train(TwoSets(), 5, validation=[data(2), with_a_gap()]).only(KIND, "warning")
+    assert (finding.parameters, finding.records[0]["index"]) == (("val_loss/dataloader_idx_1",), 29)
+
+
+class Synchronized(Classifier):
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.loss(batch), sync_dist=True)
+
+
+def on_two_ranks(rank):
+    return result_of(train(Synchronized(), 6, validation=with_a_gap(), strategy="ddp", **placement()))
+
+
+def test_only_the_rank_with_the_bad_record_reports_it():
+    results, printed = launch(on_two_ranks)
+    found = [(alarm.kind, alarm.rank, alarm.records[0]["index"]) for result in results for alarm in result.alarms]
+    assert found == [(KIND, 1, 29)], printed
 
 
 def test_the_diagnosis_leaves_the_run_as_it_was():

@@ -113,6 +113,14 @@ class HeadThatIsTurnedOnLater(Classifier):
         return super().loss(batch) + (self.current_epoch >= 2) * F.mse_loss(self.head(batch[0]), batch[2])
 
 
+class PenaltiesThatAreMet(IdleExpert):
+    forward = Classifier.forward
+
+    def loss(self, batch):
+        excess = self.rare(batch[0]).abs() - 200
+        return super().loss(batch) + excess.relu().amax() + F.softplus(excess).mean()
+
+
 class ScaleThatReachesItsCap(Classifier):
     rate = 0.05
 
@@ -163,6 +171,7 @@ class StraightThroughWithALearntStep(Classifier):
         HeadThatIsTurnedOnLater,
         ScaleThatReachesItsCap,
         FreeBits,
+        PenaltiesThatAreMet,
         Solved,
         FloorAsOneOfTwoRoutes,
         StraightThroughWithALearntStep,
@@ -170,3 +179,8 @@ class StraightThroughWithALearntStep(Classifier):
 )
 def test_healthy_zeros(build):
     assert_healthy(build)
+
+
+def test_a_cap_that_was_reached_before_the_run_was_resumed():
+    train(ScaleThatReachesItsCap()).trainer.save_checkpoint("capped.ckpt")
+    train(ScaleThatReachesItsCap(), epochs=6, ckpt_path="capped.ckpt").assert_silent()

@@ -24,6 +24,7 @@ KIND = "divergence"
 # How many times its untrained size a loss must reach: whatever the program, and if its objective cannot change.
 _FAR, _FAR_IF_FIXED = 3000, 30
 _BEFORE_A_NAN = 100
+_ABOVE_NOISE = 6  # times
 _LEVEL = 3  # times, within which losses count as alike
 _AFTERMATH = ("zero_gradient", "nonfinite_validation")  # warnings that a divergence may be the cause of
 _RELAPSE = 12  # blocks for which a loss that had fallen must be back above its untrained value
@@ -147,7 +148,7 @@ class DivergenceCheck(Check):
             return self._finding(index, now, "keeps falling with no floor", is_sure) if speeds_up else None
         if times > _FAR_IF_FIXED and blocks >= 3:
             is_new = has_seen_the_data and now.loss > _FAR_IF_FIXED * trend.first_epoch_peak
-            was_learning = trend.best is not None and now.rate > 2 * trend.best.rate
+            was_learning = trend.best is not None and now.rate > 2 * trend.survived_rate
             is_sure = self._has_fixed_objective() and (is_new or was_learning or self._has_blown_up(trend))
             is_sure |= times > _FAR and (self._has_fixed_objective() or self._keeps_growing(trend))
             return self._finding(index, now, "has run away", is_sure)
@@ -172,10 +173,14 @@ class DivergenceCheck(Check):
         is_recovering = now.loss < before.loss - 0.2 * (before.loss - best.loss)
         if min(before.loss, now.loss) <= start.loss or is_recovering or len(self._replayer.host.optimizers) > 1:
             return None
-        is_same_data = best.epoch > start.epoch and now.epoch > before.epoch > best.epoch
-        is_sure = self._has_fixed_objective() and (now.rate > 2 * best.rate or is_same_data)
-        what = f"fell to {best.loss:.3g}, and has climbed back past its untrained value"
-        return self._finding(index, now, what, is_sure or now.rate > 30 * best.rate > 0)
+        if min(before.loss, now.loss) - best.loss < _ABOVE_NOISE * trend.noise:
+            return None  # the best of a noisy loss is only its luckiest
+        is_same_data = trend.epochs_above((start.loss + best.loss) / 2) >= 2  # so for one whole epoch
+        is_sure = self._has_fixed_objective() and (now.rate > 2 * trend.survived_rate or is_same_data)
+        is_sure |= now.rate > 30 * trend.survived_rate > 0
+        first = "first" if trend.is_resumed else "untrained"
+        what = f"fell to {best.loss:.3g}, and has climbed back past its {first} value"
+        return self._finding(index, now, what, is_sure and not trend.is_resumed)
 
     def _never_learnt(self, index: int) -> Finding | None:
         """A rate that is too high from the start may throw the loss up at once, and hold it there."""
@@ -212,10 +217,10 @@ class DivergenceCheck(Check):
         return with_ignore_note(with_evidence(finding, **{FIRST_SIGN: sign}))
 
     def _story(self, index: int, onset: Level, now: Level) -> str:
-        start = self._trends[index].untrained
+        start, then = self._trends[index].untrained, "on resuming" if self._trends[index].is_resumed else "untrained"
         spiked = any(e.event == "spike" and e.global_step == onset.global_step for e in self._history.entries)
         return (
-            f"{'after a gradient spike there, ' * spiked}the loss went from {start.loss:.3g} untrained to "
+            f"{'after a gradient spike there, ' * spiked}the loss went from {start.loss:.3g} {then} to "
             f"{now.loss:.3g}, the gradient norm from {start.norm:.3g} to {now.norm:.3g}, and the learning rate from "
             f"{start.rate:.3g} to {now.rate:.3g}"
         )

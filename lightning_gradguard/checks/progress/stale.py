@@ -170,8 +170,10 @@ class StaleGradientCheck(Check):
 
     def _listen_to_clearing(self, optimizer: Optimizer, account: _Account) -> None:
         def are_waiting() -> bool:
-            parameters = parameters_of(optimizer)
-            return bool(account.passes) and any(_norms(parameters, range(len(parameters))))
+            with contextlib.suppress(Exception):  # this runs inside the user's call
+                parameters = parameters_of(optimizer)
+                return bool(account.passes) and any(_norms(parameters, range(len(parameters))))
+            return False
 
         def note(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             were_waiting, result = are_waiting(), original(*args, **kwargs)

@@ -136,8 +136,10 @@ class StalledUpdateCheck(Check):
         ):
             return None
         # It may wait for its turn, unless nothing trains at all.
-        program = self._replayer.program()
-        is_sure = not self._moved or not (program.reads_the_clock or self._replayer.assignments().counters)
+        program, assignments = self._replayer.program(), self._replayer.assignments()
+        is_sure = not self._moved or not (
+            program.reads_the_clock or assignments.counters or program.tests(assignments.assigned)
+        )
         summary = f"optimizer {index} gets gradients, and has not stepped in {self._batches} batches"
         help = "call its `step()`; if that is under a condition on `global_step`, note that only a step advances it"
         return _finding(index, summary, help, list(held), {}, is_sure=is_sure and (has_ended or epochs >= 2))

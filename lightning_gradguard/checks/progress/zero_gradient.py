@@ -76,10 +76,13 @@ class ZeroGradientCheck(Check):
         self._suspects: list[_Run] = []
         self._zeros: Zeros | None = None
         self._followed = 0
+        self._is_resumed: bool | None = None
 
     def review_history(self, entries: Sequence[Entry]) -> Findings:
         for entry in entries:
             index = entry.optimizer
+            if self._is_resumed is None:
+                self._is_resumed = entry.global_step > _EARLY
             # At a rate of 0, a layer that starts at zero cannot let the gradient through yet.
             if entry.event is None and (any(entry.rates) or not entry.rates):
                 self._updates[index] = self._updates.get(index, 0) + 1
@@ -120,9 +123,8 @@ class ZeroGradientCheck(Check):
             elif (run := self._runs.get(id(parameter))) is not None:
                 run.length += 1
             elif parameter.numel():
-                self._runs[id(parameter)] = _Run(
-                    parameter, entry.optimizer, self._updates[entry.optimizer] <= _EARLY, 1
-                )
+                is_early = self._updates[entry.optimizer] <= _EARLY and not self._is_resumed
+                self._runs[id(parameter)] = _Run(parameter, entry.optimizer, is_early, 1)
 
     def _report(self, due: list[_Run]) -> Iterator[Finding]:
         for index in dict.fromkeys(run.optimizer for run in due):
