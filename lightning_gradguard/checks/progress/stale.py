@@ -140,6 +140,10 @@ class StaleGradientCheck(Check):
         for account, parameters, marks in zip(self._accounts.values(), held, before, strict=False):
             if account.passes and marks != account.after_pass and not any(_norms(parameters, range(len(marks)))):
                 account.discarded, account.passes = [*account.discarded, *account.passes][-64:], []
+            # Another optimizer's pass may add to spent gradients, as long as they are cleared before their own.
+            held_over = [at for at in account.stale if marks[at]]
+            norms_held = zip(held_over, _norms(parameters, held_over), strict=True)
+            account.stale = {at: account.stale[at] for at, norm in norms_held if norm}
             same = [at for at, (old, new) in enumerate(zip(account.spent, marks, strict=False)) if new and old == new]
             norms = zip(same, _norms(parameters, same), strict=True)
             spent.append([at for at, n in norms if n > 0 and math.isclose(n, account.spent_norms[at], rel_tol=1e-4)])
