@@ -123,6 +123,13 @@ class Gan(Manual):
         return [torch.optim.Adam(part.parameters()) for part in (self.net, self.critic)]
 
 
+class GanClearedInPlace(Gan):
+    def update(self, optimizer, loss):
+        optimizer.zero_grad(set_to_none=False)
+        self.manual_backward(loss.mean())
+        optimizer.step()
+
+
 class AccumulatedAndClearedInPlace(Manual):
     def training_step(self, batch, batch_idx):
         self.manual_backward(self.loss(batch) / 4)
@@ -171,6 +178,7 @@ class OneTermIsMeasuredFirst(Manual):
         SharpnessAware,
         Adversarial,
         Gan,
+        GanClearedInPlace,
         AccumulatedAndClearedInPlace,
         GradientsThatDecay,
         Surgery,

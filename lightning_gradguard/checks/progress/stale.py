@@ -35,8 +35,8 @@ from lightning_gradguard.trace.stack import Stack
 
 KIND = "stale_gradient"
 
-_IN_A_ROW = 4  # updates that must show it
-_MOST_BATCHES = 256  # that are watched at a time
+_IN_A_ROW = 8  # updates that must show it
+_MOST_BATCHES = 512  # that are watched at a time
 _FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_gradguard")
 _CLEARS = "this clears gradients that are still waiting"
 _BY_HAND = re.compile(r"\w+\.grad( = None|\.zero_\(\))")
@@ -111,6 +111,9 @@ class StaleGradientCheck(Check):
         return self._findings(update, account, stale, wasted) if _IN_A_ROW in account.streaks.values() else None
 
     def after_update(self, update: PendingUpdate) -> None:
+        for index, other in self._accounts.items():
+            for each in other.passes if index != update.index else ():
+                each.serves_others = True  # it was meant for this optimizer, even if it did not reach it
         if (account := self._accounts.get(update.index)) is not None:
             parameters = parameters_of(update.optimizer)
             account.spent, account.updates = _marks(parameters), account.updates + 1
