@@ -76,7 +76,8 @@ class Follower:
     def watch_backward(self, listener: BackwardListener) -> None:
         """Tell it of each backward pass of this batch. That needs no mode, so it suits compiled code too."""
         if not self._on_backward:
-            entry = getattr(torch.autograd, torch_private.ENGINE_ENTRY, None) or torch_private.engine_entry()
+            if (entry := getattr(torch.autograd, torch_private.ENGINE_ENTRY, None)) is None:
+                return  # the listener sees nothing; the first replay will say what this torch lacks
             self._patches.set_for_thread(torch.autograd, torch_private.ENGINE_ENTRY, partial(self._backward, entry))
         self._on_backward.append(listener)
 
