@@ -51,6 +51,18 @@ KINDS = {
 # The kinds that a non-finite loss or gradient can turn out to be.
 VALUE_KINDS = tuple(name for name, kind in KINDS.items() if (kind.family, kind.cured_by_skip) == ("nonfinite", "yes"))
 
+# No single training step shows their warnings, so a repro of one would pass.
+SILENT_KINDS = (
+    "divergence",
+    "nonfinite_validation",
+    "zero_gradient",
+    "stalled_update",
+    "stale_gradient",
+    "graph_leak",
+    "eval_mode_training",
+    "replica_drift",
+)
+
 
 def kinds_in(*families: Family) -> tuple[str, ...]:
     return tuple(name for name, kind in KINDS.items() if kind.family in families)

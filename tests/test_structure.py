@@ -73,7 +73,8 @@ def test_engine_names_no_kind():
         "engine.py",
         *(f"core/{name}.py" for name in ("control", "decide", "dispatch", "explanations", "responder")),
     ]
-    assert [(name, kind) for name in names for kind in KINDS if kind in (PACKAGE / name).read_text()] == []
+    words = {name: re.findall(r"\w+", (PACKAGE / name).read_text()) for name in names}
+    assert [(name, kind) for name in names for kind in KINDS if kind in words[name]] == []
 
 
 def test_every_class_says_what_it_is_for():

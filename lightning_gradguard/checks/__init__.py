@@ -19,7 +19,7 @@ from lightning_gradguard.checks.nonfinite.values import ValueCheck
 from lightning_gradguard.checks.progress.divergence import DivergenceCheck
 from lightning_gradguard.checks.progress.eval_mode import EvalModeCheck
 from lightning_gradguard.checks.progress.spike import SpikeCheck
-from lightning_gradguard.checks.progress.stale import StaleGradientCheck
+from lightning_gradguard.checks.progress.stale import StaleGradientCheck, clears_gradients
 from lightning_gradguard.checks.progress.stalled import StalledUpdateCheck
 from lightning_gradguard.checks.progress.statistics import StatisticsCheck
 from lightning_gradguard.checks.progress.unoptimized import UnoptimizedParamCheck
@@ -77,7 +77,7 @@ def make_checks(
         (ValidationCheck(policy, peers, replayer), policy.wants("nonfinite_validation")),
         (
             StaleGradientCheck(replayer, follower),
-            adapter.handles_gradients and is_whole and policy.wants("stale_gradient"),
+            is_whole and policy.wants("stale_gradient") and (adapter.handles_gradients or clears_gradients(replayer)),
         ),
         (ZeroGradientCheck(policy, replayer, follower), is_whole and policy.wants("zero_gradient")),
         (StalledUpdateCheck(policy, replayer, follower, digests), is_whole and policy.wants("stalled_update")),

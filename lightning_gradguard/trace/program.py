@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import ast
+import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+import operator
+import re
+from collections.abc import Callable, Container, Iterable, Iterator
 from types import CodeType, FunctionType
 
 from lightning_gradguard.finding import Span
 from lightning_gradguard.support.nested import namespace_of
 from lightning_gradguard.support.ownership import Ownership
 from lightning_gradguard.trace.source import codes_in, nodes_in, text_of, was_edited
-from lightning_gradguard.trace.stack import source_span
+from lightning_gradguard.trace.stack import Frame, source_span
 
 BUILDERS = ("__init__", "__post_init__", "setup", "configure_model", "configure_optimizers")
 
 _CLOCKS = ("global_step", "current_epoch", "num_iterations", "total_batch_idx")
 _SAMPLING = ("sample", "rsample", "multinomial", "bernoulli", "gumbel_softmax")
+_REPORTS = re.compile(r"print|info|debug|log(_\w+)?|add_(scalars?|images?|histogram|text|figure)")
+_STEPPING = ("add_", "sub_", "mul_", "div_", "fill_")
 _SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Return, ast.Delete)
 _MOST_FUNCTIONS = 2000
+_FIRST_LINE = operator.attrgetter("co_firstlineno")
 
 
 class Program:
@@ -26,13 +32,14 @@ class Program:
 
     def __init__(self, owners: Iterable[object], ownership: Ownership, others: Iterable[CodeType] = ()) -> None:
         self._ownership, self._seen = ownership, set[int]()
+        self._nodes_of = functools.cache(lambda code: list(_nodes_of(code)))
         self.codes: list[CodeType] = [code for code in dict.fromkeys(others) if ownership.owns_file(code.co_filename)]
         for owner in owners:
             self._add(owner, depth=2)
-        self._names = {name for code in self.codes for name in names_in(code)}
+        self.names = {name for code in self.codes for name in names_in(code)}
 
     def mentions(self, *names: str) -> bool:
-        return not self._names.isdisjoint(names)
+        return not self.names.isdisjoint(names)
 
     @property
     def reads_the_clock(self) -> bool:
@@ -40,21 +47,39 @@ class Program:
         return self.mentions(*_CLOCKS) or any(map(_holds_training_loop, self.codes))
 
     @property
+    def changes_over_time(self) -> bool:
+        """Whether it reads the clock for more than a message, or steps a number of its own in place."""
+        quoted = {part for node in self.nodes() if _only_reports(node) for part in ast.walk(node)}
+        clocks = [node for node in self.nodes() if isinstance(node, ast.Attribute) and node.attr in _CLOCKS]
+        is_read = any(node not in quoted for node in clocks) if clocks else self.reads_the_clock
+        return is_read or bool(self.statements(_steps_an_attribute))
+
+    @property
     def samples(self) -> bool:
         """Whether it draws actions or targets from a model, so that its data moves as it learns."""
         return self.mentions(*_SAMPLING)
 
+    def tests(self, attributes: Container[str]) -> bool:
+        """Whether any condition reads one of these."""
+        conditions = (node.test for node in self.nodes() if isinstance(node, ast.If | ast.IfExp | ast.While))
+        parts = (part for condition in conditions for part in ast.walk(condition))
+        return any(isinstance(part, ast.Attribute) and part.attr in attributes for part in parts)
+
+    def nodes(self) -> Iterator[ast.AST]:
+        return (node for code in self.codes for node in self._nodes_of(code))
+
     def statements(self, matches: Callable[[ast.AST], bool], *, builders: bool = False) -> list[Span]:
         """The simple statements with a part that matches; with ``builders``, also those that set the model up."""
+        # Each counts for the innermost function, since a hook that a builder defines runs later.
+        functions = sorted(filter(_is_function, {i: None for c in self.codes for i in codes_in(c)}), key=_FIRST_LINE)
         found = {
-            _span(code, node): None
-            for code in self.codes
-            if builders or code.co_name not in BUILDERS
-            for node in _nodes_of(code)
+            (code.co_filename, node.lineno, node.col_offset): (code, node)
+            for code in functions
+            for node in self._nodes_of(code)
             if isinstance(node, _SIMPLE) and any(map(matches, ast.walk(node)))
             if not was_edited(code, node.lineno, node.end_lineno)
         }
-        return list(found)
+        return [_span(code, node) for code, node in found.values() if builders or code.co_name not in BUILDERS]
 
     def blocks(self, name: str) -> list[Span]:
         """Each `with` block and decorator that calls a function of this name."""
@@ -100,6 +125,14 @@ def names_in(code: CodeType) -> set[str]:
     return {name for inner in codes_in(code) for name in inner.co_names}
 
 
+def calls_after(frame: Frame, *, only_next: bool = False) -> set[str]:
+    """The names that a function calls after the line that it is at; or only on the next line that calls any."""
+    line = frame.position[1] or 0
+    calls = [node for node in _nodes_of(frame.code) if isinstance(node, ast.Call) and node.lineno > line]
+    first = min((call.lineno for call in calls), default=0)
+    return {last_name(call.func) or "" for call in calls if call.lineno == first or not only_next}
+
+
 def last_name(node: ast.AST) -> str | None:
     """The `total` of ``total``, ``self.meter.total`` and ``self.total[key]``."""
     while isinstance(node, ast.Subscript):
@@ -136,6 +169,27 @@ def _holds_training_loop(code: CodeType) -> bool:
     """Any variable of a plain loop may count its steps."""
     loops = (node for node in _nodes_of(code) if isinstance(node, ast.For | ast.While))
     return code.co_name != "training_step" and any(is_call_of(n, "step") for loop in loops for n in ast.walk(loop))
+
+
+def _only_reports(node: ast.AST) -> bool:
+    if isinstance(node, ast.If):
+        return all(map(_only_reports, (*node.body, *node.orelse)))
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+        return bool(_REPORTS.fullmatch(last_name(node.value.func) or ""))
+    return isinstance(node, ast.JoinedStr)
+
+
+def _steps_an_attribute(node: ast.AST) -> bool:
+    """As in ``self.weight.mul_(1.01)``."""
+    if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _STEPPING):
+        return False
+    return bool(re.fullmatch(r"\w+\.(?!data|grad)\w+(\.data)?", ast.unparse(node.func.value)))
+
+
+def _is_function(code: CodeType) -> bool:
+    """As opposed to a class body or a comprehension."""
+    is_named = not code.co_name.startswith("<") or code.co_name == "<lambda>"
+    return is_named and bool(code.co_flags & inspect.CO_NEWLOCALS)
 
 
 def _is_bound(function: FunctionType) -> bool:

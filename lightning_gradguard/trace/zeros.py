@@ -6,7 +6,7 @@ import bisect
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,10 @@ from lightning_gradguard.trace.observer import FunctionCall, Observer
 from lightning_gradguard.trace.stack import Stack
 
 # What a loss is summed up with.
-_REDUCING = re.compile(r"Mean|Sum|Add$|Mul$|Div$|Neg|Stack|Cat|ToCopy|.*View|.*queeze|Reshape|Select|Slice|Clone|Alias")
+_REDUCING = re.compile(
+    r"Mean|Sum|Amax|Max$|LinalgVectorNorm|Add$|Mul$|Div$|Neg|"
+    r"Stack|Cat|ToCopy|.*View|.*queeze|Reshape|Select|Slice|Clone|Alias"
+)
 
 
 @dataclass
@@ -30,6 +33,8 @@ class Zeroing:
     stack: Stack | None
     parameters: set[int]  # the ids of the suspects behind it
     is_loss_term: bool  # nothing lies between it and the loss but sums and factors
+    is_floor: bool  # it is flat where a margin is met, or where another value is chosen
+    is_on_parameter: bool  # its one input with a gradient is a parameter
 
 
 class Zeros(Observer):
@@ -68,7 +73,9 @@ class Zeros(Observer):
         handles = []
         for node in (node for node in inner if behind[node]):
             edges = [behind[child] for child, _ in node.next_functions]
-            known = _name_of(node), self._stack_of(torch_private.node_number(node)), node in last
+            stack = self._stack_of(torch_private.node_number(node))
+            leaves = [hasattr(child, "variable") for child, _ in node.next_functions if child is not None]
+            known = Zeroing(_name_of(node), stack, set(), node in last, _is_floor(node), leaves == [True])
             handles.append(node.register_hook(partial(self._compare, known, edges)))
         self.passes += bool(handles)
 
@@ -82,15 +89,21 @@ class Zeros(Observer):
         position = bisect.bisect_right(self._numbers, number)
         return self._stacks[position - 1] if position else None
 
-    def _compare(self, known: tuple[str, Stack | None, bool], edges: list[set[int]], given: Any, got: Any) -> None:
+    def _compare(self, known: Zeroing, edges: list[set[int]], given: Any, got: Any) -> None:
         with torch_private.without_modes():
             if any(_is_zero(gradient) is False for gradient in got):
                 lost = [behind for behind, gradient in zip(edges, given, strict=False) if behind and _is_zero(gradient)]
-                self.found += [Zeroing(known[0], known[1], set().union(*lost), known[2])] if lost else []
+                self.found += [replace(known, parameters=set().union(*lost))] if lost else []
 
 
 def _name_of(node: Any) -> str:
     return re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])
+
+
+def _is_floor(node: Any) -> bool:
+    if node.name() == "ClampBackward1":  # its bounds are numbers, so reading one unpacks no saved tensor
+        return getattr(node, "_saved_max", 0) is None
+    return _name_of(node) in ("Relu", "Threshold", "ClampMin", "Softplus", "Maximum", "Minimum")
 
 
 def _is_zero(gradient: Tensor | None) -> bool | None:

@@ -377,7 +377,7 @@ def test_divergence():
 
         return Model(lambda m, b: m.gain.pow(4).sum(), optimizers, net=None, gain=nn.Parameter(torch.tensor([1.5])))
 
-    advised(fit(build(), batches(12)), "nonfinite_forward", "a lower learning rate, a warm-up, gradient clipping")
+    advised(fit(build(), batches(12)), "divergence", "lower the learning rate", "warm it up", "clip gradients")
     assert_trains(build(rate=0.05), batches(12))
     assert_trains(build(warm_up=8), batches(12))
     assert_trains(build(), batches(12), gradient_clip_val=1.0)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import dataclasses
 import re
+import traceback
 
 import torch
 from torch import Tensor
@@ -17,7 +19,7 @@ from lightning_gradguard.support.tensors import IdentityMap, storage_of, tensors
 from lightning_gradguard.trace import syntax
 from lightning_gradguard.trace.observer import FunctionCall, Observer
 from lightning_gradguard.trace.places import Place
-from lightning_gradguard.trace.program import stores_to
+from lightning_gradguard.trace.program import last_name, stores_to
 from lightning_gradguard.trace.stack import Stack
 
 KIND = "inference_tensor"
@@ -71,15 +73,23 @@ class InferenceTensorCheck(Check):
         blocks = program.blocks("inference_mode")
         is_attribute = place is not None and place.role != "batch field"
         name = re.findall(r"\w+", place.name.partition("[")[0])[-1] if place is not None and is_attribute else ""
-        writers = program.statements(stores_to(name)) if name else []
+        writers = program.statements(lambda node: stores_to(name)(node) and not _is_in_place(node)) if name else []
         if len(writers) == 1 or len(blocks) != 1:
             shown = [dataclasses.replace(block, label="inference mode", role="block") for block in blocks[:2]]
             finding = with_statement(dataclasses.replace(finding, related=(*shown, *used)), writers, "this makes it")
-        elif place is not None:
+        elif place is not None or self._came_in_the_batch(error):
             finding = with_statement(finding, blocks, "it is made inside this block, and kept")
         if not blocks:
             finding = with_notes(finding, _IN_LIGHTNING)
         return dataclasses.replace(finding, certainty="unlocated" if finding.origin is None else "observed")
+
+    def _came_in_the_batch(self, error: Exception) -> bool:
+        """A replay cannot tell, since it gets a copy of the batch."""
+        steps = (
+            frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == "training_step"
+        )
+        batches = [frame.f_locals.get(name) for frame in steps for name in frame.f_code.co_varnames[1:2]]
+        return any(tensor.is_inference() for tensor in tensors_in(batches))
 
     def _made_in_step(self, finding: Finding, stack: Stack) -> Finding:
         """Blames the call inside the block, since every op below it makes such tensors."""
@@ -96,3 +106,9 @@ class InferenceTensorCheck(Check):
             if not _MESSAGE.search(str(stage.run())) or not seen.given:
                 return None, None
             return places.of(seen.given[0]), seen.made.get(storage_of(seen.given[0]))
+
+
+def _is_in_place(node: ast.AST) -> bool:
+    """Such a write makes no tensor."""
+    method = last_name(node.func) if isinstance(node, ast.Call) else None
+    return isinstance(node, ast.AugAssign) or (method or "").endswith("_")

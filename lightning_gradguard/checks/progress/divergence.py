@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -23,6 +24,9 @@ KIND = "divergence"
 # How many times its untrained size a loss must reach: whatever the program, and if its objective cannot change.
 _FAR, _FAR_IF_FIXED = 3000, 30
 _BEFORE_A_NAN = 100
+_ABOVE_NOISE = 6  # times
+_LEVEL = 3  # times, within which losses count as alike
+_AFTERMATH = ("zero_gradient", "nonfinite_validation")  # warnings that a divergence may be the cause of
 _RELAPSE = 12  # blocks for which a loss that had fallen must be back above its untrained value
 _SUDDEN_GROWTH, _SUDDEN, _LEAST_WEIGHTS = 3, 20, 100  # times the weights' norm; in so many steps; of so many values
 
@@ -42,8 +46,11 @@ class DivergenceCheck(Check):
         self._policy, self._replayer, self._history = policy, replayer, history
         self._trends: defaultdict[int, Trend] = defaultdict(Trend)
         self._reported: set[tuple[int, Severity]] = set()
+        self._signs: dict[int, object] = {}  # the first sign of each divergence that was warned of
         self._weights_at_start: float | None = None
+        self._weighed_at = 0  # updates
         self._last_seen: Entry | None = None
+        self._unjudged: set[int] = set()  # the optimizers that have completed a block
         self._is_fixed: bool | None = None
 
     def begin_step(self, step: Step) -> None:
@@ -52,21 +59,37 @@ class DivergenceCheck(Check):
 
     def is_running_away(self, index: int) -> bool:
         """Whether an optimizer's last losses are far above their untrained size."""
+        self._take(self._history.unreviewed)
         trend = self._trends[index]
         return bool(trend.recent) and abs(Level.of(list(trend.recent)[-3:]).loss) > 10 * trend.size
+
+    def begins_a_stage(self, index: int, step: int) -> bool:
+        """Whether the loss jumped to a new level at this step and kept to it, in a program that may reweight it."""
+        since = [e for e in self._history.entries if e.optimizer == index and e.global_step >= step][:BLOCK]
+        losses = [abs(entry.loss) for entry in since if entry.loss is not None and entry.was_applied]
+        if len(losses) < BLOCK or since[0].global_step != step:
+            return False
+        is_level = max(losses) < _LEVEL * losses[0] and statistics.median(losses) > losses[0] / _LEVEL
+        is_steep = statistics.median(entry.norm for entry in since) > since[0].norm / _LEVEL**2
+        return is_level and is_steep and not self._has_fixed_objective()
 
     def has_reported(self, index: int) -> bool:
         return (index, "warning") in self._reported
 
     def review_history(self, entries: Sequence[Entry]) -> Iterator[Finding]:
-        for index in self._take(entries):
+        self._take(entries)
+        due, self._unjudged = self._unjudged, set()
+        for index in sorted(due):
             yield from self._once(index, self._judge(index, has_ended=False))
+            yield from self._once(index, self._never_learnt(index))
 
     def end_fit(self) -> Iterator[Finding]:
         for index, trend in list(self._trends.items()):
             yield from self._once(index, self._judge(index, has_ended=True) if trend.blocks else None)
 
     def in_view_of_history(self, finding: Finding) -> Finding | None:
+        if finding.kind in _AFTERMATH and (sign := self._signs.get(finding.optimizer or 0)) is not None:
+            return with_evidence(finding, **{FIRST_SIGN: sign})
         if finding.kind == KIND or (finding.severity != "error" and finding.kind not in VALUE_KINDS):
             return None
         self._take(self._history.unreviewed)
@@ -95,15 +118,17 @@ class DivergenceCheck(Check):
             policy.wants(KIND) and policy.options(KIND) is policy.options(finding.kind) and not policy.ignores(finding)
         )
 
-    def _take(self, entries: Sequence[Entry]) -> set[int]:
-        """Add those that are new. Returns the optimizers that have completed a block."""
+    def _take(self, entries: Sequence[Entry]) -> None:
+        """Add those that are new."""
         start = next((at + 1 for at, entry in enumerate(entries) if entry is self._last_seen), 0)
         self._last_seen = entries[-1] if entries else self._last_seen
-        return {entry.optimizer for entry in entries[start:] if self._trends[entry.optimizer].add(entry)}
+        self._unjudged |= {entry.optimizer for entry in entries[start:] if self._trends[entry.optimizer].add(entry)}
 
     def _once(self, index: int, finding: Finding | None) -> Iterator[Finding]:
         if finding is not None and not self.has_reported(index) and (index, finding.severity) not in self._reported:
             self._reported.add((index, finding.severity))
+            if finding.severity != "info":
+                self._signs[index] = finding.evidence[FIRST_SIGN]
             yield finding
 
     def _judge(self, index: int, *, has_ended: bool) -> Finding | None:
@@ -115,14 +140,15 @@ class DivergenceCheck(Check):
         if now.loss < 0 and times > _FAR_IF_FIXED:
             # A likelihood may fall far, but ever more slowly.
             earlier = [trend.last(1, before).loss for before in (blocks // 2, blocks // 4)]
-            speeds_up = blocks >= 8 and now.loss - earlier[1] <= earlier[1] - earlier[0] < 0
+            has_lasted = blocks >= 8 and trend.last(1, _RELAPSE // 2).loss < start.loss - trend.size
+            speeds_up = has_lasted and now.loss - earlier[1] <= earlier[1] - earlier[0] < 0
             is_sure = now.norm > 3 * start.norm and (
                 times > _FAR or (times > _BEFORE_A_NAN and self._has_fixed_objective())
             )
             return self._finding(index, now, "keeps falling with no floor", is_sure) if speeds_up else None
         if times > _FAR_IF_FIXED and blocks >= 3:
             is_new = has_seen_the_data and now.loss > _FAR_IF_FIXED * trend.first_epoch_peak
-            was_learning = trend.best is not None and now.rate > 2 * trend.best.rate
+            was_learning = trend.best is not None and now.rate > 2 * trend.survived_rate
             is_sure = self._has_fixed_objective() and (is_new or was_learning or self._has_blown_up(trend))
             is_sure |= times > _FAR and (self._has_fixed_objective() or self._keeps_growing(trend))
             return self._finding(index, now, "has run away", is_sure)
@@ -147,23 +173,43 @@ class DivergenceCheck(Check):
         is_recovering = now.loss < before.loss - 0.2 * (before.loss - best.loss)
         if min(before.loss, now.loss) <= start.loss or is_recovering or len(self._replayer.host.optimizers) > 1:
             return None
-        is_same_data = best.epoch > start.epoch and now.epoch > before.epoch > best.epoch
-        is_sure = self._has_fixed_objective() and (now.rate > 2 * best.rate or is_same_data)
-        what = f"fell to {best.loss:.3g}, and has climbed back past its untrained value"
-        return self._finding(index, now, what, is_sure or now.rate > 30 * best.rate > 0)
+        if min(before.loss, now.loss) - best.loss < _ABOVE_NOISE * trend.noise:
+            return None  # the best of a noisy loss is only its luckiest
+        is_same_data = trend.epochs_above((start.loss + best.loss) / 2) >= 2  # so for one whole epoch
+        is_sure = self._has_fixed_objective() and (now.rate > 2 * trend.survived_rate or is_same_data)
+        is_sure |= now.rate > 30 * trend.survived_rate > 0
+        first = "first" if trend.is_resumed else "untrained"
+        what = f"fell to {best.loss:.3g}, and has climbed back past its {first} value"
+        return self._finding(index, now, what, is_sure and not trend.is_resumed)
+
+    def _never_learnt(self, index: int) -> Finding | None:
+        """A rate that is too high from the start may throw the loss up at once, and hold it there."""
+        trend = self._trends[index]
+        if len(trend.blocks) < _RELAPSE or trend.updates < 2 * self._weighed_at or self.has_reported(index):
+            return None
+        first, best, now = trend.first[0], trend.best, trend.last(_RELAPSE // 2)
+        size, at_once = max(abs(first.loss), 1), trend.blocks[0].loss
+        is_high = best is not None and min(at_once, best.loss) > 2 * size and now.loss > max(_LEVEL * size, at_once / 2)
+        if not is_high or not self._weights_at_start:
+            return None
+        self._weighed_at = trend.updates
+        if not self._weights() > _SUDDEN_GROWTH * self._weights_at_start:
+            return None
+        what = f"rose from {first.loss:.3g} to {now.loss:.3g}, and has stayed there"
+        return self._finding(index, now, what, self._has_fixed_objective(), trend.first[1])
 
     def _has_fixed_objective(self) -> bool:
         """Whether nothing in the program reweights its loss over time, or makes its own data."""
         if self._is_fixed is None:
             program, replayer = self._replayer.program(), self._replayer
-            keeps_time = program.reads_the_clock or bool(replayer.assignments().counters)
+            keeps_time = program.changes_over_time or bool(replayer.assignments().counters)
             self._is_fixed = len(replayer.host.optimizers) == 1 and replayer.host.automatic
             self._is_fixed &= not (keeps_time or program.samples)
         return self._is_fixed
 
-    def _finding(self, index: int, now: Level, what: str, is_sure: bool) -> Finding:
+    def _finding(self, index: int, now: Level, what: str, is_sure: bool, onset: Level | None = None) -> Finding:
         trend = self._trends[index]
-        onset = trend.onset(rising=now.loss > 0 or now.loss > trend.untrained.loss)
+        onset = onset or trend.onset(rising=now.loss > 0 or now.loss > trend.untrained.loss)
         sign = {"text": f"step {onset.global_step}: {self._story(index, onset, now)}", "global_step": onset.global_step}
         summary = f"the loss {what}: it began at step {onset.global_step}, at a learning rate of {onset.rate:.3g}"
         finding = Finding(KIND, "warning" if is_sure else "info", summary, _HELP, "observed", optimizer=index)
@@ -171,10 +217,10 @@ class DivergenceCheck(Check):
         return with_ignore_note(with_evidence(finding, **{FIRST_SIGN: sign}))
 
     def _story(self, index: int, onset: Level, now: Level) -> str:
-        start = self._trends[index].untrained
+        start, then = self._trends[index].untrained, "on resuming" if self._trends[index].is_resumed else "untrained"
         spiked = any(e.event == "spike" and e.global_step == onset.global_step for e in self._history.entries)
         return (
-            f"{'after a gradient spike there, ' * spiked}the loss went from {start.loss:.3g} untrained to "
+            f"{'after a gradient spike there, ' * spiked}the loss went from {start.loss:.3g} {then} to "
             f"{now.loss:.3g}, the gradient norm from {start.norm:.3g} to {now.norm:.3g}, and the learning rate from "
             f"{start.rate:.3g} to {now.rate:.3g}"
         )
@@ -195,13 +241,14 @@ class DivergenceCheck(Check):
 
 def _in_place_of(finding: Finding, onset: Level, rate: float) -> Finding:
     """The op that happened to overflow first is not to blame."""
+    began = f"it began at step {onset.global_step}, at a learning rate of {onset.rate or rate:.3g}"
     kept = {key: value for key, value in finding.evidence.items() if key == FIRST_SIGN}
     return dataclasses.replace(
         with_notes(
             dataclasses.replace(finding, notes=()), f"in the end, at step {finding.global_step}, {finding.summary}"
         ),
         kind=KIND,
-        summary=f"training has diverged: it began at step {onset.global_step}, at a learning rate of {onset.rate or rate:.3g}",
+        summary=f"training has diverged: {began}",
         help=_HELP,
         certainty="observed",
         origin=None,

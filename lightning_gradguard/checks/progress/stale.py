@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import dataclasses
+import math
+import re
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,25 +16,31 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_gradguard.checks.wording import with_ignore_note
+from lightning_gradguard.checks.wording import with_ignore_note, with_statement
 from lightning_gradguard.core.check import Check, Findings
 from lightning_gradguard.core.follower import Follower
 from lightning_gradguard.core.update import PendingUpdate
-from lightning_gradguard.finding import Finding
+from lightning_gradguard.finding import Finding, Span
 from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.monitor.norms import read_norms
 from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support import torch_private, words
+from lightning_gradguard.support.ownership import in_package
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.trace.conditions import variability
 from lightning_gradguard.trace.graph import leaves_of
+from lightning_gradguard.trace.program import Program, is_call_of
 from lightning_gradguard.trace.stack import Stack
 
 KIND = "stale_gradient"
 
-_IN_A_ROW = 4  # updates that must show it
-_MOST_BATCHES = 256  # that are watched at a time
+_IN_A_ROW = 8  # updates that must show it
+_MOST_BATCHES = 512  # that are watched at a time
+_FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_gradguard")
+_CLEARS = "this clears gradients that are still waiting"
+_BY_HAND = re.compile(r"\w+\.grad( = None|\.zero_\(\))")
+_READERS = re.compile(r"^(?!clip_|zero_|no_|requires_|enable_|set_grad_|autograd).*grad.|backward_hook|register_hook")
 
 _Mark = tuple[weakref.ref[Tensor], int] | None
 
@@ -40,7 +50,7 @@ class _Pass:
     """One backward pass, and which optimizers it fed."""
 
     stack: Stack
-    serves_others: bool  # it reached a tensor that is no parameter, as in an attack on the input
+    serves_others: bool  # it reached a tensor that no optimizer holds, as in an attack on the input
     weights: object  # their versions
     fed: set[int] = field(default_factory=set)
 
@@ -50,11 +60,13 @@ class _Account:
     """One optimizer's gradients since its last update."""
 
     spent: list[_Mark] = field(default_factory=list)  # as that update left them
+    spent_norms: dict[int, float] = field(default_factory=dict)  # a write through `.data` leaves no other trace
     stale: dict[int, weakref.ref[Tensor]] = field(default_factory=dict)  # by position: added to while still spent
     passes: list[_Pass] = field(default_factory=list)  # whose gradients are waiting
     after_pass: list[_Mark] = field(default_factory=list)
     discarded: list[_Pass] = field(default_factory=list)
     cleared_at: Stack | None = None
+    is_listening: bool = False  # to the calls of `zero_grad`
     streaks: dict[str, int] = field(default_factory=dict)
     updates: int = 0  # in this watch
 
@@ -85,19 +97,28 @@ class StaleGradientCheck(Check):
             return None
         parameters = parameters_of(update.optimizer)
         stale = [parameters[at] for at, gradient in account.stale.items() if parameters[at].grad is gradient()]
-        kept = {each.stack.frames for each in account.passes}
-        wasted = [p for p in account.discarded if p.stack.frames in kept and self._had_no_use(p, update.index, account)]
-        is_emptied = bool(account.passes) and not update.stats.is_empty and not update.stats.norm
-        is_emptied = is_emptied and _marks(parameters) != account.after_pass and update.scaler is None
+        wasted = [
+            each for each in account.discarded if account.passes and self._had_no_use(each, update.index, account)
+        ]
+        # The statistics may be from before a hook, and gradients of `None` are `optimizer_without_gradients`.
+        is_edited = bool(account.passes) and update.scaler is None and _marks(parameters) != account.after_pass
+        norms = _norms(parameters, range(len(parameters))) if is_edited else []
+        is_emptied = bool(norms) and not any(norms)
         seen = {"stale": bool(stale), "wasted": bool(wasted), "emptied": is_emptied}
         account.streaks = {name: account.streaks.get(name, 0) + 1 for name, holds in seen.items() if holds}
-        if account.streaks.keys() - {"stale"} and not self._patches.wraps(update.optimizer, "zero_grad"):
+        if account.streaks.keys() - {"stale"} and not account.is_listening:
             self._listen_to_clearing(update.optimizer, account)
         return self._findings(update, account, stale, wasted) if _IN_A_ROW in account.streaks.values() else None
 
     def after_update(self, update: PendingUpdate) -> None:
+        for index, other in self._accounts.items():
+            for each in other.passes if index != update.index else ():
+                each.serves_others = True  # it was meant for this optimizer, even if it did not reach it
         if (account := self._accounts.get(update.index)) is not None:
-            account.spent, account.updates = _marks(parameters_of(update.optimizer)), account.updates + 1
+            parameters = parameters_of(update.optimizer)
+            account.spent, account.updates = _marks(parameters), account.updates + 1
+            held = [at for at, mark in enumerate(account.spent) if mark]
+            account.spent_norms = dict(zip(held, _norms(parameters, held), strict=True))
             account.stale, account.passes, account.discarded = {}, [], []
 
     def end_batch(self) -> None:
@@ -113,17 +134,22 @@ class StaleGradientCheck(Check):
         self._patches.undo()
 
     def _before_backward(self, roots: Sequence[Any]) -> Callable[[], None]:
-        optimizers, index = self._host.optimizers, self._replayer.module_index
-        held = [parameters_of(optimizer) for optimizer in optimizers]
+        held = [parameters_of(optimizer) for optimizer in self._host.optimizers]
+        known = {id(parameter) for parameters in held for parameter in parameters}
         versions = torch_private.ids_and_versions([parameter for parameters in held for parameter in parameters])
-        current = _Pass(Stack.here(), any(index.name_of(leaf) is None for leaf in leaves_of(roots)), versions)
+        current = _Pass(Stack.here(), any(id(leaf) not in known for leaf in leaves_of(roots)), versions)
         before = [_marks(parameters) for parameters in held]
         spent: list[list[int]] = []
         for account, parameters, marks in zip(self._accounts.values(), held, before, strict=False):
             if account.passes and marks != account.after_pass and not any(_norms(parameters, range(len(marks)))):
                 account.discarded, account.passes = [*account.discarded, *account.passes][-64:], []
+            # Another optimizer's pass may add to spent gradients, as long as they are cleared before their own.
+            held_over = [at for at in account.stale if marks[at]]
+            norms_held = zip(held_over, _norms(parameters, held_over), strict=True)
+            account.stale = {at: account.stale[at] for at, norm in norms_held if norm}
             same = [at for at, (old, new) in enumerate(zip(account.spent, marks, strict=False)) if new and old == new]
-            spent.append([at for at, norm in zip(same, _norms(parameters, same), strict=True) if norm > 0])
+            norms = zip(same, _norms(parameters, same), strict=True)
+            spent.append([at for at, n in norms if n > 0 and math.isclose(n, account.spent_norms[at], rel_tol=1e-4)])
 
         def after() -> None:
             for (number, account), parameters, marks, old in zip(
@@ -143,15 +169,29 @@ class StaleGradientCheck(Check):
             discarded.fed == {index} and not discarded.serves_others and discarded.weights == account.passes[-1].weights
         )
 
-    def _listen_to_clearing(self, optimizer: Optimizer, account: _Account) -> None:
-        def note(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if account.passes and _marks(parameters_of(optimizer)) == account.after_pass:
-                account.cleared_at = Stack.here()
-            return original(*args, **kwargs)
+    def _is_direct(self, stack: Stack) -> bool:
+        """Whether the user's own code called backward. A library that does may also read the gradients."""
+        files = (frame.code.co_filename for frame in stack.frames)
+        caller = next((file for file in files if not in_package(file, *_FRAMEWORKS)), None)
+        return caller is None or self._replayer.module_index.ownership.owns_file(caller)
 
-        if self._follower.leaves_no_mark():
-            self._patches.wrap(optimizer, "zero_grad", note)
-            self._patches.set_for_thread(nn.Module, "zero_grad", _as_method(partial(note, nn.Module.zero_grad)))
+    def _listen_to_clearing(self, optimizer: Optimizer, account: _Account) -> None:
+        def are_waiting() -> bool:
+            with contextlib.suppress(Exception):  # this runs inside the user's call
+                parameters = parameters_of(optimizer)
+                return bool(account.passes) and any(_norms(parameters, range(len(parameters))))
+            return False
+
+        def note(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            were_waiting, result = are_waiting(), original(*args, **kwargs)
+            if were_waiting and not are_waiting():
+                account.cleared_at = Stack.here()
+            return result
+
+        account.is_listening = True
+        # On the class, since Lightning's wrapper inherits the method and never calls the optimizer's own.
+        for cls in (type(optimizer), nn.Module) if not self._follower.meets_compiled_code() else ():
+            self._patches.set_for_thread(cls, "zero_grad", _as_method(partial(note, cls.zero_grad)))
 
     def _findings(
         self, update: PendingUpdate, account: _Account, stale: list[Tensor], wasted: list[_Pass]
@@ -168,18 +208,21 @@ class StaleGradientCheck(Check):
             )
         else:
             stacks = [account.cleared_at, *(each.stack for each in account.passes)]
+            clearing: list[Span] = []
             if wasted:  # gradient surgery reads them first
-                is_sure = not replayer.program(*stacks).mentions("grad")
+                program = replayer.program(*stacks, *(each.stack for each in wasted))
+                is_sure = not _may_read_gradients(program) and all(self._is_direct(each.stack) for each in wasted)
+                # A pass of its own may be there to measure one term's gradient.
+                is_repeated = any(old.stack.frames == new.stack.frames for old in wasted for new in account.passes)
+                is_sure &= is_repeated or not program.statements(_takes_the_norm)
+                clearing = program.statements(_clears_by_hand) if account.cleared_at is None else []
                 note = (
                     f"{len(wasted)} of the {len(wasted) + len(account.passes)} backward passes of each update are lost"
                 )
             else:
                 changing = replayer.assignments().changing
-                is_sure = account.cleared_at is not None
-                is_sure = (
-                    is_sure
-                    and variability(account.cleared_at or Stack(), replayer.module_index.ownership, changing) == "fixed"
-                )
+                site, ownership = account.cleared_at, replayer.module_index.ownership
+                is_sure = site is not None and variability(site, ownership, changing) == "fixed"
                 note = f"in each of {_IN_A_ROW} updates in a row, the optimizer got nothing but zeros"
             finding = Finding(
                 KIND,
@@ -187,10 +230,39 @@ class StaleGradientCheck(Check):
                 "gradients are cleared before any step has used them",
                 "call `zero_grad()` once for each step: right after it, or before the first backward that feeds it",
                 "observed",
-                origin=replayer.locator.span(account.cleared_at, "this clears gradients that are still waiting"),
+                origin=replayer.locator.span(account.cleared_at, _CLEARS),
                 parameters=replayer.module_index.names_of(stats.parameters),
             )
+            finding = with_statement(finding, clearing, _CLEARS)
         yield with_ignore_note(dataclasses.replace(finding, optimizer=index, notes=(note,)))
+
+
+def clears_gradients(replayer: Replayer) -> bool:
+    """Whether the program calls `zero_grad`, though the framework may do so too."""
+    with contextlib.suppress(Exception):
+        return replayer.program().mentions("zero_grad")
+    return False
+
+
+def _clears_by_hand(node: ast.AST) -> bool:
+    return isinstance(node, ast.Assign | ast.Call) and bool(_BY_HAND.fullmatch(ast.unparse(node)))
+
+
+def _may_read_gradients(program: Program) -> bool:
+    nodes = list(program.nodes())
+    harmless = {part for node in nodes if _clears_by_hand(node) or _is_test_for_none(node) for part in ast.walk(node)}
+    uses = [node for node in nodes if isinstance(node, ast.Attribute) and node.attr == "grad"]
+    is_read = any(use not in harmless for use in uses) if uses else program.mentions("grad")
+    return is_read or any(map(_READERS.search, program.names))
+
+
+def _takes_the_norm(node: ast.AST) -> bool:
+    parts = () if isinstance(node, ast.Expr) else ast.iter_child_nodes(node)
+    return any(is_call_of(part, "clip_grad_norm_") for part in parts)
+
+
+def _is_test_for_none(node: ast.AST) -> bool:
+    return isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Is | ast.IsNot)
 
 
 def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -27,16 +27,22 @@ _LOOK_AGAIN = 10  # times as long
 _EARLY = 10  # updates, within which a gradient that vanishes counts as never having been there
 _MOST_FOLLOWED = 8  # batches, in search of a backward pass that reaches the suspects
 _PART, _WHOLE = 0.1, 0.9  # shares of the trainable values
+_SOLVED = 1e-6  # of the first loss
 
 _STEPS = re.compile(r"Round|Sign$|Sgn|Floor|Ceil|Trunc|Heaviside")
 _CLAMPS = re.compile(r"Clamp|Hardtanh|Hardsigmoid|Maximum|Minimum")
 _SATURATES = re.compile(r"Sigmoid|Tanh|Exp$|Softplus|Gelu|Silu|Elu|Erf|Hardswish")
 _RELU = re.compile(r"Relu|Threshold")
+_KINKS = re.compile(r"Abs|Pow")
+_SOFTMAX = re.compile(r"Softmax")
+_MASKS = re.compile(r"Mul$|Where|MaskedFill|Index")
 _HELP = {
     _STEPS: "this op is flat everywhere: pass the gradient straight through, as in `x + (x.round() - x).detach()`",
     _CLAMPS: "every input lies beyond the bound: start inside the range, or use a smooth bound such as `softplus`",
     _SATURATES: "every input lies where this op is flat: normalize or scale down what goes in, or lower the rate",
     _RELU: "every unit is dead: lower the learning rate, normalize the layer's input, or use `GELU` or `LeakyReLU`",
+    _KINKS: "this op is flat at 0, where the parameter is: start it away from zero, or use `softplus` or `exp`",
+    _SOFTMAX: "a softmax over one value, or over values very far apart, is constant: check `dim` and the scale",
 }
 _BLANK = "these weights are all zero, and keep each other so: initialize them, or load the weights that were meant"
 _OTHER = (
@@ -70,10 +76,13 @@ class ZeroGradientCheck(Check):
         self._suspects: list[_Run] = []
         self._zeros: Zeros | None = None
         self._followed = 0
+        self._is_resumed: bool | None = None
 
     def review_history(self, entries: Sequence[Entry]) -> Findings:
         for entry in entries:
             index = entry.optimizer
+            if self._is_resumed is None:
+                self._is_resumed = entry.global_step > _EARLY
             # At a rate of 0, a layer that starts at zero cannot let the gradient through yet.
             if entry.event is None and (any(entry.rates) or not entry.rates):
                 self._updates[index] = self._updates.get(index, 0) + 1
@@ -114,9 +123,8 @@ class ZeroGradientCheck(Check):
             elif (run := self._runs.get(id(parameter))) is not None:
                 run.length += 1
             elif parameter.numel():
-                self._runs[id(parameter)] = _Run(
-                    parameter, entry.optimizer, self._updates[entry.optimizer] <= _EARLY, 1
-                )
+                is_early = self._updates[entry.optimizer] <= _EARLY and not self._is_resumed
+                self._runs[id(parameter)] = _Run(parameter, entry.optimizer, is_early, 1)
 
     def _report(self, due: list[_Run]) -> Iterator[Finding]:
         for index in dict.fromkeys(run.optimizer for run in due):
@@ -148,20 +156,24 @@ class ZeroGradientCheck(Check):
         causes = list({id(cause): cause for run in runs for cause in run.causes or ()}.values())
         is_early, (first, last) = all(run.is_early for run in runs), self._losses[runs[0].optimizer]
         has_learnt = first is not None and last is not None and last < first
-        if causes and all(cause.is_loss_term for cause in causes) and has_learnt and not is_early:
+        is_solved = first is not None and last is not None and abs(last) <= _SOLVED * first
+        if has_learnt and (is_solved or (causes and not is_early and all(cause.is_loss_term for cause in causes))):
             return None
         for cause in sorted(causes, key=lambda cause: -len(cause.parameters)):
             behind = [run for run in runs if id(run.parameter) in cause.parameters]
             pattern = next((pattern for pattern in _HELP if pattern.match(cause.name)), None)
-            is_margin = cause.is_loss_term and (pattern is _RELU or cause.name == "ClampMin")
-            never_learnt = pattern is _CLAMPS and all(run.is_early for run in behind)
+            is_margin = cause.is_loss_term and (cause.is_floor or pattern is _KINKS)
+            if pattern is _KINKS and not cause.is_on_parameter:
+                continue
+            # A few dead units are found in many networks that train well.
+            never_learnt = all(run.is_early for run in behind) and (pattern is not _RELU or cause.is_on_parameter)
             if pattern is _STEPS or (pattern and not is_margin and (never_learnt or self._share(behind) >= _PART)):
                 assert pattern is not None
                 return self._finding(behind, cause, _HELP[pattern], is_sure=True)
         # A factor of zero may be a mask, or a weight that a later stage turns on.
         program = self._replayer.program()
         may_turn = program.reads_the_clock or program.samples or not self._replayer.host.automatic
-        by_factor = not causes or all(re.match("Mul$|Where|MaskedFill|Index|Relu|ClampMin", c.name) for c in causes)
+        by_factor = all(cause.is_floor or _MASKS.match(cause.name) for cause in causes)
         norms = read_norms([run.parameter for run in runs])[0]
         blank = [run for run, norm in zip(runs, norms, strict=True) if not norm and run.parameter.ndim > 1]
         if causes and not by_factor and (len(blank) > 1 or (blank and self._share(runs) >= _WHOLE)):

@@ -17,7 +17,7 @@ from lightning_gradguard.frontends.lightning.hooks import LightningHooks
 from lightning_gradguard.frontends.lightning.loggers import log_finding
 from lightning_gradguard.frontends.lightning.validation import Validation
 from lightning_gradguard.frontends.listeners import Listeners
-from lightning_gradguard.kinds import INTERNAL
+from lightning_gradguard.kinds import INTERNAL, SILENT_KINDS
 from lightning_gradguard.options import Options, Policy
 from lightning_gradguard.report.publisher import Publisher
 
@@ -99,6 +99,7 @@ class Session:
 
     def _save_repro(self, finding: Finding, folder: Path) -> None:
         wanted = self._policy.options(finding.kind).save_repro and finding.kind != INTERNAL
+        wanted = wanted and (finding.kind not in SILENT_KINDS or finding.severity == "error")
         if wanted and finding.severity != "info" and finding.rank == self.engine.peers.rank:
             self.engine.supervisor.attempt("saving a repro", self._capture, finding, folder)
 

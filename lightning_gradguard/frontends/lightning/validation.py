@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -54,11 +55,14 @@ class Validation:
         )
         self._batches: list[_Batch] = []
         self._closing: Step | None = None
+        self._numbers: set[str] = set()
+        # Lightning keeps a sum for every name that was ever logged, and replaces it whenever more is added.
+        self._at_start = lightning_private.logged_by_name(trainer)
 
     def note_batch(self, batch_idx: int, loader_idx: int) -> None:
         if len(self._batches) < _MOST_BATCHES:
             logged = lightning_private.logged_by_name(self._trainer).items()
-            running = {name: value for name, value in logged if isinstance(value, Tensor)}
+            running = {name: v for name, v in logged if isinstance(v, Tensor) and v is not self._at_start.get(name)}
             self._batches.append(_Batch(batch_idx, loader_idx, self._loaders.draws(), running))
 
     def before_closing(self) -> None:
@@ -89,6 +93,9 @@ class Validation:
 
     def is_running(self, name: str) -> bool:
         return bool(self._batches) and name in self._batches[-1].running
+
+    def was_a_number(self, name: str) -> bool:
+        return name in self._numbers
 
     def first_bad_batch(self, name: str) -> int | None:
         return None if (batch := self._first_bad(name)) is None else batch.batch_idx
@@ -131,11 +138,11 @@ class Validation:
         for _name, module in self._adapter.module_index.modules:
             if isinstance(module, Metric):
                 module.reset()
-        before = set(map(id, stored := also()))
+        before = {id(tensor): tensor for tensor in also()}
         with self._offering(name, actions), self._trainer.precision_plugin.val_step_context():
             self._module.validation_step(*arguments)
-        for tensor in also():
-            if id(tensor) not in before or (any(tensor is other for other in stored) and is_nonfinite(tensor)):
+        for tensor in sorted(also(), key=lambda tensor: id(tensor) in before):  # what this batch has stored comes first
+            if id(tensor) not in before or is_nonfinite(tensor):
                 actions.note_loss(tensor)
 
     def _replay_closing(self, name: str, arguments: tuple[Any, ...], actions: Actions, **_: bool) -> None:
@@ -149,7 +156,8 @@ class Validation:
 
         def log_dict(values: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
             value = dict(values.items()).get(name.partition("/dataloader_idx")[0])
-            if isinstance(value, Tensor | float):
+            if isinstance(value, Tensor | Real):
+                self._numbers.update([name] * isinstance(value, Real))
                 actions.note_loss(torch.as_tensor(value))
 
         patches = Patches()
