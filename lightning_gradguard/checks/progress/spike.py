@@ -50,6 +50,13 @@ class SpikeCheck(Check):
         self._told: list[Finding] = []  # or kept back
         self._kept_back: list[Finding] = []
 
+    def ordinary_up_to(self) -> float:
+        return min((baseline.no_spike_up_to(self._factor) for baseline in self._baselines.values()), default=0.0)
+
+    def after_ordinary(self, entries: Sequence[Entry], members: int) -> None:
+        for entry in entries:
+            self._baselines[entry.optimizer].observe(entry.norm, members, self._factor)
+
     def judge(self, update: PendingUpdate, total: Symptoms, sums: Sequence[float]) -> Alarm | None:
         # A line search tries wild points on purpose.
         if not total.members or not total.is_finite or update.rollback is not None:
