@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from lightning_gradguard.distributed.board import Board
 from lightning_gradguard.finding import Finding
 from lightning_gradguard.replay.collectives import Gather
 from lightning_gradguard.replay.replayable import Moment
@@ -25,11 +26,29 @@ class Communicator:
 
     def __init__(self, rank: int = 0, world_size: int = 1) -> None:
         self.rank, self.world_size = rank, world_size
+        self.board: Board | None = None  # this fit's keys in the job's store, if every rank has the guard
 
     @property
     def in_agreement(self) -> bool:
         """Whether a decision taken here is the whole job's."""
         return self.world_size == 1
+
+    @property
+    def is_exchanging(self) -> bool:
+        """Whether this rank waits for its peers' numbers. Any thread may ask."""
+        return False
+
+    @property
+    def exchanges(self) -> int:
+        """How many messages with numbers this rank has sent. Any thread may ask."""
+        return 0
+
+    def give_up(self, why: str) -> None:
+        """From any thread: have every rank that waits for numbers, now or later, raise `ChannelLost`."""
+
+    def from_first(self, text: str) -> str:
+        """Rank 0's text, or without a channel this rank's own. All ranks call this, once."""
+        return text
 
     def total(self, values: Sequence[float], occasion: int) -> Sequence[float]:
         """Sum over all ranks, which must all call this for the same ``occasion``."""
@@ -69,5 +88,8 @@ class Communicator:
 
     def release(self, *, abort: bool) -> None:
         """Just before raising. With ``abort``, free the peers that would wait for this rank for ever."""
+
+    def abort(self) -> None:
+        """From any thread: make the training group's collectives raise, those under way too."""
 
     def close(self) -> None: ...

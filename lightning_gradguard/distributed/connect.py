@@ -2,24 +2,44 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import torch
 
+from lightning_gradguard.distributed import roll_call
+from lightning_gradguard.distributed.board import Board
 from lightning_gradguard.distributed.communicator import ChannelLost, Communicator
 from lightning_gradguard.options import Policy
+from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.private import MissingName
 
 _SLACK = 5.0  # seconds that a rank waits for its peers, beyond two diagnoses
 
 
-def connect(policy: Policy, rank: int, world_size: int) -> tuple[Communicator, Exception | None]:
+def _has_peers(world_size: int) -> bool:
+    return world_size > 1 and torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def announce(world_size: int) -> bool:
+    """Say that this rank has the guard, where a barrier will follow before `connect`. Returns whether it could."""
+    with contextlib.suppress(RuntimeError, MissingName):
+        if _has_peers(world_size):
+            roll_call.announce(Board(torch_private.default_store()), torch.distributed.get_rank())
+            return True
+    return False
+
+
+def connect(
+    policy: Policy, rank: int, world_size: int, *, announced: bool = False
+) -> tuple[Communicator, Exception | None]:
     """The channel, and why it leads nowhere if it could not be opened."""
     peers = Communicator(rank, world_size)
-    if world_size > 1 and torch.distributed.is_available() and torch.distributed.is_initialized():
+    if _has_peers(world_size):
         from lightning_gradguard.distributed.gloo import GlooCommunicator
 
         try:
             peers = gloo = GlooCommunicator(2 * max(guard.time_limit for guard in policy.guards) + _SLACK)
-            gloo.open()
+            gloo.open(announced=announced)
         except (ChannelLost, MissingName) as error:
             return peers, error
     return peers, None

@@ -1,31 +1,44 @@
-"""A thread that acts on a peer's word while this rank's own thread is stuck."""
+"""Threads that act while this rank's own thread is stuck."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable
-from typing import Any
 
 
-class AbortWatchdog:
-    """Runs ``action`` once if ``key`` appears in the store. It asks only after an ``interval`` with no progress."""
+class Watchdog:
+    """Calls ``on_stall`` with the seconds for which ``progress`` has not changed, once they exceed ``stall``.
 
-    def __init__(self, store: Any, key: str, action: Callable[[], None], interval: float) -> None:
-        self.progressed = False
-        self._store, self._key, self._action, self._interval = store, key, action, interval
+    It does so again at growing intervals, until that returns True; and calls ``on_progress`` when the stall is over.
+    """
+
+    def __init__(
+        self,
+        progress: Callable[[], object],
+        stall: float,
+        on_stall: Callable[[float], bool],
+        on_progress: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._progress, self._stall, self._on_stall, self._on_progress = progress, stall, on_stall, on_progress
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="gradguard-watchdog", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
         self._stopped.set()
-        self._thread.join(self._interval)
+        self._thread.join(2 * self._stall)
 
     def _watch(self) -> None:
-        with contextlib.suppress(RuntimeError):  # the store's host has gone
-            while not self._stopped.wait(self._interval):
-                progressed, self.progressed = self.progressed, False
-                if not progressed and self._store.check([self._key]):
-                    self._action()
+        shortest, longest = self._stall / 4, self._stall * 4
+        # The store's host or the process group has gone, or torch lacks a name. Nothing can be watched any more.
+        with contextlib.suppress(Exception):
+            last, since, stalled = self._progress(), time.monotonic(), 0.0
+            while not self._stopped.wait(min(max(shortest, stalled / 16), longest)):
+                if (now := self._progress()) != last:
+                    if stalled >= self._stall:
+                        self._on_progress()
+                    last, since = now, time.monotonic()
+                if (stalled := time.monotonic() - since) >= self._stall and self._on_stall(stalled):
                     return

@@ -13,8 +13,8 @@ from lightning_gradguard.support.tensors import tensors_in
 from lightning_gradguard.trace.observer import OpCall
 from lightning_gradguard.trace.tracer import run_op
 
-# Given this rank's tensor, every rank's in order; None when the peers' cannot be had.
-Gather = Callable[[Tensor], list[Tensor] | None]
+# Given this rank's tensor and the ranks of a group, each one's in order; None when the peers' cannot be had.
+Gather = Callable[[Tensor, list[int]], list[Tensor] | None]
 
 _REDUCTIONS: dict[object, Callable[[Tensor], Tensor]] = {
     key: reduce
@@ -45,14 +45,15 @@ class Collectives:
             return self._functional(call)
         return run_op(call)
 
-    def _everyones(self, tensor: Tensor, size: int) -> list[Tensor]:
-        whole_world = size == torch.distributed.get_world_size()
-        parts = self._gather(tensor) if self._gather is not None and whole_world else None
+    def _everyones(self, tensor: Tensor, group: Any) -> list[Tensor]:
+        size, parts = group.size(), None
+        if self._gather is not None and size > 1:
+            parts = self._gather(tensor, torch.distributed.get_process_group_ranks(group))
         self.guessed |= parts is None and size > 1
         return parts or [tensor.clone()] * size
 
-    def _reduced(self, tensor: Tensor, size: int, reduction: object) -> Tensor:
-        return _REDUCTIONS.get(reduction, _REDUCTIONS[0])(torch.stack(self._everyones(tensor, size))).to(tensor.dtype)
+    def _reduced(self, tensor: Tensor, group: Any, reduction: object) -> Tensor:
+        return _REDUCTIONS.get(reduction, _REDUCTIONS[0])(torch.stack(self._everyones(tensor, group))).to(tensor.dtype)
 
     def _in_place(self, call: OpCall) -> Any:
         name, first = call.op.name.strip("_"), call.args[0]
@@ -64,17 +65,17 @@ class Collectives:
         self.guessed |= boxed is not None and reduction is None  # and taken to be a sum
         sources = list(tensors_in(call.args[1]))
         if name.startswith(("allreduce", "reduce")) and not sources:
-            results = [self._reduced(tensor, size, reduction) for tensor in targets]
+            results = [self._reduced(tensor, group, reduction) for tensor in targets]
         elif name == "broadcast":
-            results = [self._everyones(tensor, size)[call.argument("root_rank")] for tensor in targets]
+            results = [self._everyones(tensor, group)[call.argument("root_rank")] for tensor in targets]
         elif sources:
             mine = torch.cat([source.flatten() for source in sources])
             if "reduce" in name:
-                results = [self._reduced(mine, size, reduction).chunk(size)[rank]]
+                results = [self._reduced(mine, group, reduction).chunk(size)[rank]]
             elif "gather" in name:
-                results = self._everyones(mine, size)
+                results = self._everyones(mine, group)
             else:
-                results = [part.chunk(size)[rank] for part in self._everyones(mine, size) if part.numel() >= size]
+                results = [part.chunk(size)[rank] for part in self._everyones(mine, group) if part.numel() >= size]
         else:
             results = []
             self.guessed |= "barrier" not in name
@@ -83,16 +84,20 @@ class Collectives:
         return (None, work, (first, work))[len(returns)]
 
     def _functional(self, call: OpCall) -> Any:
-        name, size = call.op.name, call.argument("group_size") or torch.distributed.get_world_size()
+        name, group = call.op.name, call.argument("group_name")
+        if isinstance(group, str):
+            group = torch_private.group_named(group)
 
         def result(tensor: Tensor) -> Tensor:
             if "all_gather" in name:
-                return torch.cat(self._everyones(tensor, size))
+                return torch.cat(self._everyones(tensor, group))
+            if "broadcast" in name:
+                return self._everyones(tensor, group)[int(call.argument("src"))].clone()
             if "reduce" not in name:
                 self.guessed = True
                 return tensor.clone()
-            reduced = self._reduced(tensor, size, call.argument("reduce_op"))
-            return reduced.chunk(size)[torch.distributed.get_rank() % size].clone() if "scatter" in name else reduced
+            reduced = self._reduced(tensor, group, call.argument("reduce_op"))
+            return reduced.chunk(group.size())[int(group.rank())].clone() if "scatter" in name else reduced
 
         results = [result(tensor) for tensor in tensors_in(call.args[0])]
         if call.written:

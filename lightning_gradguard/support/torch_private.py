@@ -272,6 +272,16 @@ def comm_hook_states(ddp: DistributedDataParallel) -> list[object]:
     return [state for _, state in getattr(ddp, "_comm_hooks", ()) if state is not None]
 
 
+def has_comm_hook(ddp: DistributedDataParallel) -> bool:
+    return bool(getattr(ddp, "_comm_hooks", True))
+
+
+def reduced_parameter_count(ddp: DistributedDataParallel) -> int | None:
+    """How many parameters were trainable when DDP wrapped the model."""
+    read: Any = getattr(ddp, "_get_ddp_logging_data", dict)
+    return cast(int | None, read().get("num_parameter_tensors"))
+
+
 def default_store() -> Any:
     return require("torch.distributed.distributed_c10d:_get_default_store")()
 
@@ -288,20 +298,64 @@ def finished_work(result: object) -> Any:
     return require("torch._C:_distributed_c10d._create_work_from_future")(future).boxed()
 
 
+def group_named(name: str) -> Any:
+    """The process group of a functional collective."""
+    return require("torch.distributed.distributed_c10d:_resolve_process_group")(name)
+
+
+def gloo_pair(store: Any, rank: int, device: Any, seconds: float) -> Any:
+    """A gloo group of two ranks, which torch's registry of groups does not know."""
+    options = require("torch.distributed:ProcessGroupGloo._Options")()
+    for name, value in {"_devices": [device], "_threads": 1, "_timeout": timedelta(seconds=seconds)}.items():
+        setattr(options, name, value)
+    return torch.distributed.ProcessGroupGloo(store, rank, 2, options)
+
+
+def _backend(group: Any, name: str) -> Any:
+    """A group's "gloo" or "nccl" part, if it has one."""
+    # After a bare `init_process_group()`, the group's `get_backend()` is "undefined".
+    pairs = (part.partition(":") for part in str(torch.distributed.get_backend_config(group)).split(","))
+    device = next((device for device, _, backend in pairs if backend == name), None)
+    return None if device is None else attribute(group, "_get_backend")(torch.device(device))
+
+
+def collectives_begun() -> int:
+    """How many this rank has begun on the default group. Any thread may ask."""
+    backends = (_backend(torch.distributed.group.WORLD, name) for name in ("gloo", "nccl"))
+    return sum(attribute(each, "_get_sequence_number_for_group")() for each in backends if each is not None)
+
+
+def break_connections(backend: Any) -> None:
+    """Close a gloo backend's sockets, so that its collectives raise at once, here and on its peers."""
+    # gloo's `abort` leaves them open, but a receive that times out closes them all.
+    for peer in range(backend.size()):
+        try:
+            if peer != backend.rank():
+                backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+        except RuntimeError as error:
+            if "Timed out" in str(error):
+                return
+
+
 def abort_gloo_group(group: Any) -> None:
-    """Break a group's connections, so that peers inside a collective get an error at once."""
-    if "gloo" in str(torch.distributed.get_backend_config(group)):
-        # gloo's `abort` leaves its sockets open, but a receive that times out closes them all.
-        for peer in set(range(group.size())) - {group.rank()}:
-            with contextlib.suppress(RuntimeError):
-                group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+    if (backend := _backend(group, "gloo")) is not None:
+        break_connections(getattr(backend, "wrapped_pg", backend))
 
 
 def abort_nccl_groups() -> None:
     """End this process's NCCL kernels, from any thread. Unlike torch's own abort, it leaves the groups registered."""
-    for group in reversed(list(require("torch.distributed.distributed_c10d:_world").pg_names)):
-        if "nccl" in str(torch.distributed.get_backend_config(group)):
-            attribute(group, "_get_backend")(torch.device("cuda")).abort()
+    groups = reversed(list(require("torch.distributed.distributed_c10d:_world").pg_names))
+    found = (_backend(group, "nccl") for group in groups)
+    backends = [getattr(backend, "wrapped_pg", backend) for backend in found if backend is not None]
+    if not backends:
+        return
+    # One by one, the aborts can wait for each other (pytorch issue 119797).
+    attribute(backends[-1], "_group_start")()
+    try:
+        for backend in backends:
+            backend.abort()
+    finally:
+        attribute(backends[-1], "_group_end")()
 
 
 def index_drawer() -> tuple[type, str]:

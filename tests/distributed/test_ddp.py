@@ -249,9 +249,9 @@ def counting_collectives(rank, guarded):
     return [after - before for before, after in itertools.pairwise(marks[8:])]
 
 
-def test_one_collective_for_each_optimizer_step_and_none_while_accumulating():
+def test_no_collective_is_added_to_torchs_groups():
     plain, guarded = (launch(counting_collectives, flag)[0][0] for flag in (False, True))
-    assert [mine - theirs for mine, theirs in zip(guarded, plain, strict=True)] == [0, 1] * 5 + [0]
+    assert guarded == plain and len(plain) == 11 and any(plain)
 
 
 def logging_norms(rank):

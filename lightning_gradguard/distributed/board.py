@@ -1,0 +1,76 @@
+"""The guard's corner of the job's key-value store, where no rank can be left waiting."""
+
+from __future__ import annotations
+
+import time
+import zlib
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+_PAUSES = 0.002, 0.25  # seconds between looks at the store: the first and the longest
+
+
+def wait_until(condition: Callable[[], object], seconds: float) -> bool:
+    """Ask at doubling intervals, so that many ranks that wait long do not swamp the store."""
+    end, (pause, longest) = time.monotonic() + seconds, _PAUSES
+    while not condition():
+        if time.monotonic() > end:
+            return False
+        time.sleep(pause)
+        pause = min(2 * pause, longest)
+    return True
+
+
+class Board:
+    """Keys under one prefix. No call waits for a key, and each raises `RuntimeError` once the store's host has gone.
+
+    ``traffic`` counts its requests, and the bytes of the values in them.
+    """
+
+    def __init__(self, store: Any, prefix: str = "lightning_gradguard", traffic: Counter[str] | None = None) -> None:
+        self.store, self.prefix = store, prefix
+        self.traffic = Counter[str]() if traffic is None else traffic
+
+    def under(self, name: str) -> Board:
+        return Board(self.store, f"{self.prefix}/{name}", self.traffic)
+
+    def has(self, key: str) -> bool:
+        return bool(self.store.check([self._request(key)]))
+
+    def add(self, key: str, amount: int = 1) -> int:
+        return int(self.store.add(self._request(key), amount))
+
+    def count(self, key: str) -> int:
+        return self.add(key, 0)
+
+    def delete(self, key: str) -> bool:
+        """Whether it was there."""
+        return bool(self.store.delete_key(self._request(key)))
+
+    def post(self, key: str, value: str | bytes = "") -> None:
+        self.store.set(self._request(key), self._packed(value))
+
+    def post_first(self, key: str, value: str | bytes) -> bytes:
+        """Post it unless another rank has; return the value that stands."""
+        return self._unpacked(self.store.compare_set(self._request(key), "", self._packed(value)))
+
+    def read(self, key: str) -> bytes | None:
+        """The value, if there is one. No other rank may delete the key meanwhile."""
+        return self._unpacked(self.store.get(self._request(key))) if self.has(key) else None
+
+    def await_value(self, key: str, seconds: float) -> bytes | None:
+        return self.read(key) if wait_until(lambda: self.has(key), seconds) else None
+
+    def _request(self, key: str) -> str:
+        self.traffic["store requests"] += 1
+        return f"{self.prefix}/{key}"
+
+    def _packed(self, value: str | bytes) -> bytes:
+        packed = zlib.compress(value.encode() if isinstance(value, str) else value, 1)
+        self.traffic["store bytes"] += len(packed)
+        return packed
+
+    def _unpacked(self, packed: bytes) -> bytes:
+        self.traffic["store bytes"] += len(packed)
+        return zlib.decompress(packed)

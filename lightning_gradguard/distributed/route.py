@@ -1,0 +1,66 @@
+"""Choosing the network interface of the guard's links.
+
+Left to itself, gloo takes whatever the host's name resolves to, which is often the loopback interface.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import os
+import socket
+from typing import Any
+
+import torch.distributed as dist
+
+from lightning_gradguard.distributed.board import Board, wait_until
+
+
+def device_for(address: str | None) -> Any:
+    """gloo's device on the interface that the user has named, or else at this address."""
+    if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
+        return dist.ProcessGroupGloo.create_device(interface=interface)
+    if address is None:
+        return dist.ProcessGroupGloo.create_default_device()
+    return dist.ProcessGroupGloo.create_device(hostname=address)
+
+
+class Route:
+    """This host's way to the job's store, which every rank can reach."""
+
+    def __init__(self, board: Board) -> None:
+        store = board.store
+        while isinstance(store, dist.PrefixStore):
+            store = store.underlying_store
+        self._ends = _ends_of_route(store.host) if isinstance(store, dist.TCPStore) else None
+
+    @property
+    def own_address(self) -> str | None:
+        return None if self._ends is None else self._ends[0]
+
+    @property
+    def is_loopback(self) -> bool:
+        """The store's own host may know it by such an address, though other hosts do not."""
+        return self._ends is not None and ipaddress.ip_address(self._ends[0]).is_loopback
+
+    def agree(self, session: Board, size: int, seconds: float) -> str | None:
+        """The address to listen on. All ranks call this."""
+        if self._ends is not None and not self.is_loopback:
+            session.post_first("store address", self._ends[1])
+        session.add("routed")
+        if self.is_loopback:
+            wait_until(lambda: session.has("store address") or session.count("routed") >= size, seconds)
+            if (public := session.read("store address")) is not None:
+                self._ends = _ends_of_route(public.decode()) or self._ends
+        return self.own_address
+
+
+def _ends_of_route(host: str) -> tuple[str, str] | None:
+    """This host's address and the other's. Connecting a datagram socket sends nothing."""
+    with contextlib.suppress(OSError):
+        # gloo cannot pair ranks of two address families, so all prefer the same one.
+        for family, kind, _, _, target in sorted(socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)):
+            with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
+                probe.connect(target)
+                return probe.getsockname()[0], probe.getpeername()[0]
+    return None
