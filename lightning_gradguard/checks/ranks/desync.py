@@ -1,0 +1,197 @@
+"""`rank_desync`: every rank waits, and not for the same thing."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import re
+import socket
+import threading
+import time
+
+from lightning_gradguard.checks.ranks import parting
+from lightning_gradguard.checks.ranks.desync_findings import KIND, Account, finding_for
+from lightning_gradguard.core.check import Check, Findings
+from lightning_gradguard.core.responder import Responder
+from lightning_gradguard.distributed import waits
+from lightning_gradguard.distributed.communicator import Communicator
+from lightning_gradguard.distributed.deadlock import DeadlockVote
+from lightning_gradguard.distributed.waits import BACKWARD, EXCHANGE, LEFT, Wait
+from lightning_gradguard.distributed.watchdog import Watchdog
+from lightning_gradguard.finding import Finding
+from lightning_gradguard.options import Policy
+from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.replay.step import Step
+from lightning_gradguard.support import torch_private
+from lightning_gradguard.trace.stack import Frame, Stack
+
+_STALL = 1.0  # seconds
+_IDLE = 0.1  # of one core: a backward that uses less is waiting
+_SLACK = 5.0  # seconds to wait for a peer's account, beyond the time limit of its replay
+_BROKEN = re.compile(r"gloo.*Connection (closed|reset) by peer")
+_OUT_OF_STEP = "the ranks do not step their optimizers at the same points"
+
+
+class RankDesyncCheck(Check):
+    """A watchdog votes while this rank waits. On a deadlock it aborts the group; the fit's thread explains."""
+
+    name = "the watch for ranks that wait for each other"
+
+    def __init__(self, policy: Policy, peers: Communicator, replayer: Replayer, responder: Responder) -> None:
+        assert peers.board is not None
+        self._policy, self._peers, self._replayer, self._responder = policy, peers, replayer, responder
+        self._accounts, self._vote = peers.board.under("accounts"), DeadlockVote(peers.board, peers.world_size)
+        self._watchdog: Watchdog | None = None
+        self._thread = 0
+        self._callers: tuple[Frame, ...] = ()  # of the fit, which are no part of where a rank waits
+        self._step: Step | None = None
+        self._begun = self._ended = self._idle = 0  # batches
+        self._last_idle: Step | None = None
+        self._clocks = 0.0, 0.0  # of the wall and the CPU, at the last look
+        self._waiting: tuple[Wait, Stack, bool] | None = None  # as last seen, and whether that was inside a batch
+        self._deadlock: tuple[Wait, Wait] | None = None
+
+    def begin_step(self, step: Step) -> Findings:
+        if self._vote.has_confirmed and (finding := self._explain()):  # the collective's error has been swallowed
+            return [finding]
+        if self._watchdog is None:
+            self._thread = threading.get_ident()
+            self._callers = waits.stack_of(self._thread).frames
+            self._watchdog = Watchdog(self._progress, _STALL, self._on_stall, self._on_progress)
+        self._step, self._begun = step, self._begun + 1
+        return None
+
+    def end_batch(self) -> None:
+        self._ended = self._begun
+        if (step := self._step) is not None and not (step.losses or step.unread_losses):
+            self._idle, self._last_idle = self._idle + 1, dataclasses.replace(step)
+
+    def end_fit(self) -> Findings:
+        if finding := self._explain():
+            return [finding]
+        self._stop_watching()
+        with contextlib.suppress(RuntimeError):  # the store's host has gone
+            wait = Wait(self._peers.rank, LEFT, torch_private.collectives_begun())
+            if self._vote.leave(wait):
+                self._accounts.post(str(wait.rank), self._account(wait, Stack(), False, may_replay=False).to_json())
+        return None
+
+    def explain_error(self, error: Exception, in_step: bool) -> Finding | None:
+        if (finding := self._explain()) is not None:
+            # The error is only what the abort did to a collective, so it makes way for the guard's own.
+            self._peers.cancel_failure()
+            self._responder.stop(finding)
+        return self._explain_departure(error) if _BROKEN.search(str(error)) else None
+
+    def close(self) -> None:
+        self._stop_watching()
+        self._step = self._last_idle = None
+
+    def _stop_watching(self) -> None:
+        if self._watchdog is not None:
+            self._watchdog.stop()
+
+    def _progress(self) -> object:
+        return self._begun, self._ended, self._peers.exchanges, torch_private.collectives_begun()
+
+    def _on_progress(self) -> None:
+        if self._agreed() is None:  # else it was a peer's abort that moved this rank
+            self._vote.withdraw()
+            self._waiting = None
+
+    def _on_stall(self, stalled: float) -> bool:
+        """On the watchdog's thread. Returns whether its work is done."""
+        wait = self._wait(stalled)
+        if wait is None or (self._waiting is not None and self._waiting[0] != wait):
+            self._on_progress()
+            return False
+        self._waiting = self._waiting or (wait, waits.stack_of(self._thread, self._callers), self._begun > self._ended)
+        if (pair := self._vote.cast(wait)) is None:
+            return False
+        if _is_the_guards(pair):
+            # Without the guard these ranks might not wait at all, so it is the guard that gives way.
+            self._peers.give_up(_OUT_OF_STEP)
+            self._vote.withdraw()
+            return False
+        if self._policy.options(KIND).action == "warn":
+            self._responder.report(self._finding(pair, may_replay=False))
+        else:
+            self._deadlock = pair
+            self._peers.abort()
+        return True
+
+    def _wait(self, stalled: float) -> Wait | None:
+        (wall, cpu), self._clocks = self._clocks, (time.monotonic(), time.process_time())
+        what = EXCHANGE if self._peers.is_exchanging else waits.blocking_call(self._thread, stalled)
+        if what is None or (what == BACKWARD and self._clocks[1] - cpu > _IDLE * (self._clocks[0] - wall)):
+            return None
+        return Wait(self._peers.rank, what, torch_private.collectives_begun())
+
+    def _agreed(self) -> tuple[Wait, Wait] | None:
+        """The deadlock that the ranks have agreed on, unless it was of the guard's own making."""
+        with contextlib.suppress(RuntimeError):
+            if self._deadlock is None and (pair := self._vote.outcome()) and not _is_the_guards(pair):
+                self._deadlock = pair
+        return self._deadlock
+
+    def _explain(self) -> Finding | None:
+        """The deadlock that this rank has just been freed from, if there was one."""
+        if self._policy.options(KIND).action == "warn" or (pair := self._agreed()) is None:
+            return None
+        self._stop_watching()
+        return self._finding(pair, may_replay=True)
+
+    def _explain_departure(self, error: Exception) -> Finding | None:
+        """A collective has failed because a peer had ended its fit, and then its process."""
+        stack, begun = Stack.of_error(error), torch_private.collectives_begun()
+        with contextlib.suppress(RuntimeError):
+            if (left := self._vote.first_to_leave()) is not None and begun > left.begun:
+                self._stop_watching()
+                wait = Wait(self._peers.rank, waits.failed_call(stack), begun)
+                self._waiting = wait, stack, self._begun > self._ended
+                return self._finding((left, wait), may_replay=False)
+        return None
+
+    def _finding(self, pair: tuple[Wait, Wait], *, may_replay: bool) -> Finding:
+        accounts = {wait.rank: Account(wait) for wait in pair}
+        with contextlib.suppress(RuntimeError):
+            if (rank := self._peers.rank) in accounts and self._waiting is not None:
+                accounts[rank] = self._account(*self._waiting, may_replay=may_replay)
+                self._accounts.post(str(rank), accounts[rank].to_json())
+            for peer in accounts.keys() - {rank}:
+                text = self._accounts.await_value(str(peer), self._policy.options(KIND).time_limit + _SLACK)
+                accounts[peer] = accounts[peer] if text is None else Account.from_json(text)
+        one, other = accounts.values()
+        return finding_for(one, other, self._peers.world_size)
+
+    def _account(self, wait: Wait, stack: Stack, in_batch: bool, *, may_replay: bool) -> Account:
+        replayer, step, idle = self._replayer, self._step, self._last_idle
+        conditions = list(parting.conditions_on(stack, replayer.module_index.ownership)) if wait.is_collective else []
+        detour = None
+        if may_replay and idle is not None and replayer.why_not(idle) is None:
+            detour = replayer.search(KIND, parting.way_round_backward, replayer, idle)
+        return Account(
+            wait,
+            socket.gethostname(),
+            None if step is None else step.moment,
+            self._begun,
+            None if step is None or wait.what == LEFT else _length_of(step),  # that run may be a healthy one
+            in_batch,
+            replayer.locator.span(stack, ""),
+            # Inside a batch a condition may turn on the data, which differ by rank.
+            bool(conditions) if in_batch else any(map(parting.names_a_rank, conditions)),
+            self._idle,
+            None if idle is None else idle.moment,
+            detour,
+        )
+
+
+def _is_the_guards(pair: tuple[Wait, Wait]) -> bool:
+    return any(wait.what == EXCHANGE for wait in pair)
+
+
+def _length_of(step: Step) -> int | None:
+    with contextlib.suppress(Exception):  # an iterable dataset need not have one
+        (draw,) = step.draws
+        return len(draw.loader)
+    return None

@@ -1,0 +1,111 @@
+"""The finding of `replica_drift`: why two replicas differ, and whether the program may mean them to."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lightning_gradguard.checks.wording import with_ignore_note, with_statement
+from lightning_gradguard.finding import Finding, with_notes
+from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.support import torch_private, words
+from lightning_gradguard.support.ownership import is_a
+from lightning_gradguard.trace.program import Program, is_call_of, last_name, names_in
+from lightning_gradguard.trace.stack import Stack
+
+KIND = "replica_drift"
+
+_COLLECTIVES = frozenset({"all_reduce", "all_reduce_coalesced", "broadcast", "reduce", "all_gather", "isend", "send"})
+_WEIGHTS = frozenset({"parameters", "named_parameters", "state_dict", "param_groups", "weight", "data", "copy_"})
+_AVERAGERS = ("average_parameters", "PeriodicModelAverager", "HierarchicalModelAverager")
+
+
+@dataclass(frozen=True)
+class Drift:
+    """How two ranks differ. Lists have an entry for each."""
+
+    ranks: list[int]
+    gaps: dict[str, float]  # by parameter: between its norms, relative to the larger
+    between: tuple[int, int]  # batches: when they were last seen equal, and first seen apart
+    updates: list[int]
+    rates: list[Sequence[tuple[int, int, float]]]  # of the recent updates: global step, optimizer, rate
+    thawed: bool
+    unreduced: Stack | None  # a backward that DDP did not reduce
+
+
+def finding_for(drift: Drift, replayer: Replayer) -> Finding:
+    program, (equal, apart), widest = replayer.program(), drift.between, max(drift.gaps, key=drift.gaps.__getitem__)
+    finding = Finding(
+        KIND,
+        "warning",
+        f"{words.counted(len(drift.gaps), 'parameter')} that DDP should keep equal "
+        f"{'differs' if len(drift.gaps) == 1 else 'differ'} between ranks {words.listing(drift.ranks)}",
+        "look for what changes weights or reduced gradients on some ranks only, or with each rank's own data or "
+        "random numbers; and run every backward through DDP, outside `no_sync`",
+        "observed",
+        parameters=tuple(drift.gaps),
+        evidence={"ranks": drift.ranks, "largest gap": drift.gaps[widest]},
+        notes=(
+            f"they were equal after {words.counted(equal, 'batch')}; after {apart}, the norms of `{widest}` differ by "
+            f"a share of {drift.gaps[widest]:.2g}",
+            "each rank trains a model of its own, and a checkpoint holds only rank 0's",
+        ),
+    )
+    if (intent := _intent(replayer, program)) is not None:
+        return dataclasses.replace(with_notes(finding, f"this may be meant, since {intent}"), severity="info")
+    return with_ignore_note(_with_cause(finding, drift, replayer, program))
+
+
+def _with_cause(finding: Finding, drift: Drift, replayer: Replayer, program: Program) -> Finding:
+    def because(note: str, help: str) -> Finding:
+        return dataclasses.replace(finding, notes=(note, *finding.notes), help=help)
+
+    if drift.unreduced is not None:
+        origin = replayer.locator.span(drift.unreduced, "DDP does not average the gradients of this backward")
+        help = "call `self.manual_backward(loss)`, which tells DDP that a backward is coming"
+        return dataclasses.replace(because("their gradients are never averaged", help), origin=origin)
+    if drift.thawed:
+        found = because(
+            "they were frozen when DDP wrapped the model, so it never averages their gradients",
+            "leave them trainable until training has started and freeze them in `on_train_start`, with "
+            '`strategy="ddp_find_unused_parameters_true"`; or keep them trainable, and hold their rate at 0',
+        )
+        return with_statement(found, program.statements(_thaws), "they are made trainable here")
+    if len(set(drift.updates)) > 1:
+        help = "let all ranks decide together whether to step, as with `self.trainer.strategy.reduce_boolean_decision`"
+        return because(f"the ranks have taken {words.listing(drift.updates)} optimizer steps", help)
+    for (step, index, rate), (*when, other) in zip(*drift.rates, strict=False):
+        if when == [step, index] and abs(rate - other) > 0:
+            found = because(
+                f"the ranks' learning rates differ: {rate:.6g} and {other:.6g} at step {step}",
+                "give the schedule the same input on every rank: log its metric with `sync_dist=True`, and step it "
+                "on all ranks",
+            )
+            return dataclasses.replace(found, optimizer=index)
+    return finding
+
+
+def _thaws(node: ast.AST) -> bool:
+    if isinstance(node, ast.Assign) and any(last_name(target) == "requires_grad" for target in node.targets):
+        values = [node.value]
+    elif isinstance(node, ast.Call) and is_call_of(node, "requires_grad_"):
+        values = [*node.args, *(keyword.value for keyword in node.keywords)]
+    else:
+        return is_call_of(node, "unfreeze", "make_trainable", "unfreeze_and_add_param_group")
+    return not any(isinstance(value, ast.Constant) and not value.value for value in values)
+
+
+def _intent(replayer: Replayer, program: Program) -> str | None:
+    """Why the replicas may be apart by design, as they are between the rounds of local SGD."""
+    host = replayer.host
+    if host.ddp is not None and torch_private.has_comm_hook(host.ddp):
+        return "DDP has a communication hook"
+    if program.mentions(*_AVERAGERS) or any(is_a(each, "PostLocalSGDOptimizer") for each in host.optimizers):
+        return "the program has a model averager"
+    names = {code.co_name: names_in(code) for code in program.codes}
+    reducers = _COLLECTIVES | {function for function, used in names.items() if used & _COLLECTIVES}
+    if any(used & reducers and used & _WEIGHTS for used in map(names_in, program.codes)):
+        return "the program itself sends weights between the ranks"
+    return None

@@ -1,0 +1,84 @@
+"""Agreeing, through the store, that every rank waits and that two of them wait for different things."""
+
+from __future__ import annotations
+
+import json
+import time
+
+from lightning_gradguard.distributed.board import Board
+from lightning_gradguard.distributed.waits import Wait, conflict
+
+_CONFIRMATION = 1.5  # seconds for which a rank must go on waiting, once it has seen that all do
+
+
+class DeadlockVote:
+    """One rank's part. Each of its calls makes a few requests, whatever the world's size.
+
+    Votes are counted by round, and a rank that moves again begins a new one. So a deadlock needs a time at which all
+    ranks were waiting, and a rank that is busy with anything else never votes.
+    """
+
+    def __init__(self, board: Board, size: int) -> None:
+        self._board, self._size = board.under("waits"), size
+        self._round: int | None = None  # in which this rank is counted
+        self._all_since: float | None = None
+        self.has_confirmed = False
+
+    def cast(self, wait: Wait) -> tuple[Wait, Wait] | None:
+        """Call it again and again while this rank waits. Returns two waits in conflict, once that is certain."""
+        board = self._board
+        if self.has_confirmed and (pair := self.outcome()) is not None:
+            return pair
+        number, left = board.count("round"), board.count("left")
+        # Those that have left have no watchdog, so the others compare themselves with one of them too.
+        first = (self.first_to_leave() if left else None) or _load(board.post_first(f"{number}/first", _dump(wait)))
+        if conflict(first, wait):
+            board.post_first(f"{number}/pair", json.dumps(sorted([first, wait])))
+        if number != self._round:
+            self._round, self._all_since, self.has_confirmed = number, None, False
+            board.add(f"{number}/waiting")
+        if board.count(f"{number}/waiting") + left < self._size or not board.has(f"{number}/pair"):
+            return None
+        self._all_since = self._all_since or time.monotonic()
+        if not self.has_confirmed and time.monotonic() - self._all_since >= _CONFIRMATION:
+            self.has_confirmed = True
+            board.add(f"{number}/confirmed")
+        if self.has_confirmed and board.count(f"{number}/confirmed") + left >= self._size:
+            board.post_first(f"{number}/outcome", board.read(f"{number}/pair") or b"")
+            return self.outcome()
+        return None
+
+    def outcome(self) -> tuple[Wait, Wait] | None:
+        """What the round that this rank has confirmed came to. A peer may have learnt it first, and acted on it."""
+        text = self._board.read(f"{self._round}/outcome") if self.has_confirmed else None
+        if text is None:
+            return None
+        one, other = json.loads(text)
+        return Wait(*one), Wait(*other)
+
+    def withdraw(self) -> None:
+        """This rank has moved."""
+        if self._round is not None:
+            number, self._round, self.has_confirmed = self._round, None, False
+            self._board.add("round")
+            for key in ("first", "waiting"):
+                self._board.delete(f"{number}/{key}")
+
+    def first_to_leave(self) -> Wait | None:
+        text = self._board.read("first to leave")
+        return None if text is None else _load(text)
+
+    def leave(self, wait: Wait) -> bool:
+        """This rank's fit is over. Returns whether it is the first."""
+        self.withdraw()
+        is_first = _load(self._board.post_first("first to leave", _dump(wait))) == wait
+        self._board.add("left")
+        return is_first
+
+
+def _dump(wait: Wait) -> str:
+    return json.dumps(wait)
+
+
+def _load(text: bytes) -> Wait:
+    return Wait(*json.loads(text))
