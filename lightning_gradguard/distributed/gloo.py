@@ -207,8 +207,6 @@ class GlooCommunicator(Communicator):
 
     def release(self, *, abort: bool) -> None:
         if (board := self.board) is None:
-            if abort:
-                self.abort()
             return
 
         def all_released() -> bool:

@@ -60,8 +60,10 @@ def blocking_call(thread: int, stalled: float) -> str | None:
         return None
     file, name = frame.f_code.co_filename, frame.f_code.co_name
     if _AUTOGRAD in file and "backward" in name:
-        return BACKWARD
-    if not (file.endswith(_C10D) and name.startswith(_COLLECTIVES)):
+        # NCCL's reductions do not hold up the host, so there a backward that waits is waiting for something else.
+        return None if "nccl" in str(dist.get_backend_config()) else BACKWARD
+    # A function that sends objects is made of several collectives, and may itself be waiting for a device.
+    if not (file.endswith(_C10D) and name.startswith(_COLLECTIVES)) or "object" in name:
         return None
     arguments = dict(frame.f_locals)
     if arguments.get("group") not in (None, dist.group.WORLD):

@@ -26,9 +26,11 @@ SLOW = 5  # seconds: well over what it takes to find a deadlock
 def the_desync(program, *arguments, ranks=2):
     results, printed = launch(program, *arguments, ranks=ranks, timeout=60)
     for result in results:
-        assert (result.error, [f.kind for f in result.findings]) == ("GradGuardError", ["rank_desync"]), printed
-    assert len(reports()) == 1 and printed.count("error[rank_desync]") == 1
-    return results[0].alarms[0]
+        # Older releases of Lightning do not keep the ranks' batches in step, so the guard's links may give way first.
+        kinds = [finding.kind for finding in result.findings if "at the same points" not in finding.summary]
+        assert (result.error, kinds) == ("GradGuardError", ["rank_desync"]), printed
+    assert sum("rank_desync" in path.parent.name for path in reports()) == printed.count("error[rank_desync]") == 1
+    return results[0].alarms[-1]
 
 
 def longer_loader(rank):
@@ -110,7 +112,7 @@ def skipping_on_the_last_of_three(rank):
         model.manual_backward(mse(model, batch))
         model.optimizers().step()
 
-    return result_of(ddp(Model(step, manual=True), batches(seed=rank), max_epochs=2))
+    return result_of(ddp(Model(step, manual=True), batches(seed=rank), callbacks=[AtEpochEnd()]))
 
 
 def test_one_of_three_ranks_skips_a_backward():
