@@ -25,6 +25,8 @@ from lightning_gradguard.checks.progress.statistics import StatisticsCheck
 from lightning_gradguard.checks.progress.unoptimized import UnoptimizedParamCheck
 from lightning_gradguard.checks.progress.zero_gradient import ZeroGradientCheck
 from lightning_gradguard.checks.ranks.comm_hooks import CommHookCheck
+from lightning_gradguard.checks.ranks.desync import RankDesyncCheck
+from lightning_gradguard.checks.ranks.drift import ReplicaDriftCheck
 from lightning_gradguard.checks.ranks.reduction_conflict import ReductionConflictCheck
 from lightning_gradguard.checks.ranks.unused import DDPUnusedParamCheck
 from lightning_gradguard.checks.scaler.collapse import CollapseCheck
@@ -90,4 +92,8 @@ def make_checks(
         (CommHookCheck(adapter), adapter.ddp is not None),
     ]
     statistics = [StatisticsCheck(adapter, max(depths))] if depths else []
+    if peers.board is not None and policy.wants("rank_desync"):  # first, since its abort causes the other errors
+        checks.insert(0, (RankDesyncCheck(policy, peers, replayer, responder), True))
+    if peers.board is not None and policy.wants("replica_drift") and ReplicaDriftCheck.suits(adapter, peers):
+        checks.append((ReplicaDriftCheck(policy, peers, replayer, follower, digests, responder.history), True))
     return [check for check, wanted in checks if wanted] + statistics

@@ -51,6 +51,7 @@ class Check:
     # While it is not due, it is sent the `ROUTINE` events only in inspected batches.
     due = True
     sees_every_batch = False  # `begin_step` and `end_batch` are sent to it around ordinary updates too
+    reads_gradients = False  # in `review` or `after_update`, so that no update is deferred while it is due
     inspecting = False  # set for it: this batch is the time for what costs more than every batch may
 
     def begin_step(self, step: Step) -> Findings:

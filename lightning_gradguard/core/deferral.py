@@ -68,6 +68,8 @@ class Deferral:
             self._eager_updates, self._has_room = self._eager_updates - 1, None
             return False
         optimizer, needs_veto = update.optimizer, self._action != "warn"
+        if any(check.due for check in self._checks.gradient_readers):
+            return False
         if update.evaluations != 1 or update.rollback is not None or update.borrowed:
             return False
         if update.scaler is not None and not torch_private.unscales_itself(optimizer):

@@ -28,6 +28,7 @@ class Checks:
             if callable(event)
         }
         self._per_batch = list({check: None for event in PER_BATCH for check, _ in self._observers[event]})
+        self.gradient_readers = [check for check in checks if check.reads_gradients]
         self.are_asleep = False  # none needs `begin_step` or `end_batch`, and none has been called since it said so
 
     def ordinary_up_to(self) -> float:

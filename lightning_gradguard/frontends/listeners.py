@@ -14,6 +14,7 @@ class Listeners:
     def __init__(self) -> None:
         self.draws, self.replacements, self.mode_switches = DrawLog(), Replacements(), ModeSwitches()
         self.failure: Exception | None = None
+        self.announced = False  # the other ranks have been told that this one has the guard
         self._patches = Patches()
 
     def install(self) -> None:

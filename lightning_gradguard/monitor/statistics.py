@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torchmetrics import MaxMetric, MeanMetric, MetricCollection
 
 from lightning_gradguard.monitor.grad_stats import GradStats
@@ -29,8 +30,14 @@ class Statistics:
         }
         self._aggregates = MetricCollection(aggregates, compute_groups=False).set_dtype(torch.float64)
 
+    def modules(self, optimized: Iterable[Tensor]) -> list[str]:
+        """Those that can train. Ranks may differ in the others, as when only the first loads a network to judge by."""
+        held, modules = set(map(id, optimized)), module_of_each(self._module_index, self._depth)
+        parameters = self._module_index.parameters.values()
+        return list(dict.fromkeys(modules[id(p)] for p in parameters if p.requires_grad or id(p) in held))
+
     def module_squares(self, stats: GradStats | None) -> dict[str, float]:
-        """This rank's part of each module's squared norm. Every rank lists the same modules, in the same order."""
+        """This rank's part of each module's squared norm."""
         modules = module_of_each(self._module_index, self._depth) if self._depth else {}
         squares = {} if stats is None else square_norms_by_module(modules, stats.parameters, stats.norms)
         return {name: squares.get(name, 0.0) for name in modules.values()}

@@ -75,7 +75,7 @@ class StaleGradientCheck(Check):
     """Watches the backward passes of a few updates, from each inspected step on, and for longer on a suspicion."""
 
     name = "the check for stale gradients"
-    due = False
+    due, reads_gradients = False, True
 
     def __init__(self, replayer: Replayer, follower: Follower) -> None:
         self._replayer, self._follower, self._host = replayer, follower, replayer.host

@@ -8,6 +8,7 @@ from lightning_gradguard.core.adapter import Adapter
 from lightning_gradguard.core.check import Check
 from lightning_gradguard.core.symptoms import Symptoms
 from lightning_gradguard.core.update import PendingUpdate
+from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.monitor.statistics import Statistics
 from lightning_gradguard.replay.step import Step
 
@@ -24,7 +25,11 @@ class StatisticsCheck(Check):
 
     def begin_step(self, step: Step) -> None:
         is_due = self._depth and self._adapter.logs_this_batch()
-        self._modules = list(self._statistics.module_squares(None)) if is_due else []
+        self._modules = []
+        if is_due:
+            self._modules = self._statistics.modules(
+                p for each in self._adapter.optimizers for p in parameters_of(each)
+            )
         self.width = len(self._modules)
 
     def measure(self, update: PendingUpdate) -> Sequence[float]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from lightning_gradguard import options
 from lightning_gradguard.core.supervisor import internal_error
+from lightning_gradguard.distributed.connect import announce
 from lightning_gradguard.finding import Finding, Span
 from lightning_gradguard.frontends.lightning import lightning_private
 from lightning_gradguard.frontends.lightning.coverage import coverage_of
@@ -100,6 +101,7 @@ class Guard(Callback):
         if stage == "fit" and self is _guards_of(trainer)[0] and self._listeners is None:
             self._listeners = Listeners()
             self._listeners.install()
+            self._listeners.announced = announce(trainer.world_size)  # Lightning's barrier follows
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         guards = _guards_of(trainer)
@@ -173,11 +175,13 @@ class Guard(Callback):
             self._close()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if self._session is not None and isinstance(exception, Exception):
-            self._session.engine.on_error(exception, in_step=False)
-        elif is_a(exception, "ProcessRaisedException"):  # only the text of a spawned worker's error comes back
-            self.findings += [found for found in files.named_in(str(exception)) if found.kind in self._kinds]
-        self._close()
+        try:
+            if self._session is not None and isinstance(exception, Exception):
+                self._session.engine.on_error(exception, in_step=False)
+            elif is_a(exception, "ProcessRaisedException"):  # only the text of a spawned worker's error comes back
+                self.findings += [found for found in files.named_in(str(exception)) if found.kind in self._kinds]
+        finally:
+            self._close()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close()

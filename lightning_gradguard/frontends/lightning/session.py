@@ -20,6 +20,7 @@ from lightning_gradguard.frontends.listeners import Listeners
 from lightning_gradguard.kinds import INTERNAL, SILENT_KINDS
 from lightning_gradguard.options import Options, Policy
 from lightning_gradguard.report.publisher import Publisher
+from lightning_gradguard.support.patches import Patches
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -41,9 +42,11 @@ class Session:
         listeners: Listeners,
     ) -> None:
         self._trainer, self._policy = trainer, Policy(guards)
-        log_dir = trainer.log_dir  # a broadcast, so every rank asks, and before anything that could fail on one
-        peers, lost = connect(self._policy, trainer.global_rank, trainer.world_size)
-        self.publisher = Publisher(self._policy, f"{str(log_dir or Path.cwd()).rstrip('/')}/gradguard", record)
+        peers, lost = connect(self._policy, trainer.global_rank, trainer.world_size, announced=listeners.announced)
+        with Patches() as patches:  # a rank without the guard would not join the broadcast in `log_dir`
+            patches.set(trainer.strategy, "broadcast", lambda own: own)
+            log_dir = peers.from_first(str(trainer.log_dir or Path.cwd()))
+        self.publisher = Publisher(self._policy, f"{log_dir.rstrip('/')}/gradguard", record)
         self.publisher.after_save, self.publisher.after_show = self._save_repro, self._log
         self.adapter = LightningAdapter(trainer, module, coverage.unreplayable, listeners)
         self.engine = Engine(self.adapter, self._policy, peers, self.publisher)
