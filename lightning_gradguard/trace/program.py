@@ -187,7 +187,9 @@ def _steps_an_attribute(node: ast.AST) -> bool:
 
 
 def _is_function(code: CodeType) -> bool:
-    """As opposed to a class body or a comprehension."""
+    """As opposed to a class body or a comprehension. A script that trains at its top level counts as one."""
+    if code.co_name == "<module>":
+        return _holds_training_loop(code)
     is_named = not code.co_name.startswith("<") or code.co_name == "<lambda>"
     return is_named and bool(code.co_flags & inspect.CO_NEWLOCALS)
 
