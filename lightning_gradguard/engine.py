@@ -255,7 +255,8 @@ class Engine:
                 deferral.launch(update)
             else:
                 update.take(update.launch()())
-                update.is_settled = before_hooks and self.control.skipped is None and self.routine.passes(update)
+                may_pass = before_hooks and self._may_be_routine and self.control.skipped is None
+                update.is_settled = may_pass and self.routine.passes(update)
             if update.is_settled:
                 kept.stepped.add(update.index)
             elif before_hooks and self.adapter.edits_before_step:

@@ -39,7 +39,8 @@ class Routine:
         return True
 
     def before_judging(self, update: PendingUpdate) -> None:
-        self.catch_up()
+        if self._unheard:
+            self.catch_up()
         self._members = -1 if update.stats is None else len(update.stats.parameters)
 
     def catch_up(self) -> None:

@@ -92,12 +92,14 @@ class OptimizerHooks:
         """Those that are new, or whose wrapper has been replaced, as a scheduler that is built later does."""
         self._engine.attempt("wrapping the optimizers", self._wrap_optimizers)
 
+    def are_wrapped(self) -> bool:
+        optimizers, patches = self._engine.adapter.optimizers, self._patches
+        return list(patches) == optimizers and all(map(Patches.wraps, patches.values(), optimizers, repeat("step")))
+
     def _wrap_optimizers(self) -> None:
-        optimizers = self._engine.adapter.optimizers
-        if list(self._patches) == optimizers and all(
-            map(Patches.wraps, self._patches.values(), optimizers, repeat("step"))
-        ):
+        if self.are_wrapped():
             return
+        optimizers = self._engine.adapter.optimizers
         for optimizer, patches in list(self._patches.items()):
             if optimizer not in optimizers or not patches.wraps(optimizer, "step"):
                 self._patches.pop(optimizer).undo()

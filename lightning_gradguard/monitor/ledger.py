@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import weakref
 from dataclasses import dataclass, field
+from itertools import chain, repeat
+from operator import attrgetter, is_, itemgetter
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
@@ -17,6 +19,7 @@ from lightning_gradguard.support.torch_private import ids_and_versions
 Site = TypeVar("Site")  # where a call was made
 
 _MOST_BACKWARDS = 64
+_GRADIENT, _PARAMETERS = attrgetter("grad"), itemgetter("params")
 
 
 @dataclass
@@ -78,10 +81,11 @@ class Account(Generic[Site]):
 
     def changed(self) -> bool:
         # A new gradient often takes the address, and so the id, of the one that was just dropped.
-        return ids_and_versions(self._present()) != self.stamp or any(ref() is None for ref in self._gradients)
+        was_dropped = any(map(is_, map(weakref.ref.__call__, self._gradients), repeat(None)))
+        return was_dropped or ids_and_versions(self._present()) != self.stamp
 
     def _present(self) -> list[Tensor | None]:
-        return [parameter.grad for group in self.optimizer.param_groups for parameter in group["params"]]
+        return list(map(_GRADIENT, chain.from_iterable(map(_PARAMETERS, self.optimizer.param_groups))))
 
     def reconcile(self) -> None:
         """Account for whatever happened to the gradients out of the scaler's sight."""
@@ -108,7 +112,7 @@ class Ledger(Generic[Site]):
         return list(self._accounts.values())
 
     def account(self, optimizer: Optimizer) -> Account[Site] | None:
-        return self._accounts.get(id(raw_optimizer(optimizer)))
+        return self._accounts.get(id(optimizer)) or self._accounts.get(id(raw_optimizer(optimizer)))
 
     def after_backward(self, scaler: GradScaler, site: Site) -> None:
         for account in self._accounts.values():

@@ -93,9 +93,11 @@ class StaleGradientCheck(Check):
 
     def review(self, update: PendingUpdate) -> Findings:
         account = self._accounts.get(update.index) if self.due and update.evaluations == 1 else None
-        for each in () if account is None else account.passes:
+        if account is None:
+            return None
+        for each in account.passes:
             each.serves_others = True  # it was given to a step, even if that is then refused
-        if account is None or update.stats is None or not update.stats.norm >= 0 or update.index in self._reported:
+        if update.stats is None or not update.stats.norm >= 0 or update.index in self._reported:
             return None
         parameters = parameters_of(update.optimizer)
         stale = [parameters[at] for at, gradient in account.stale.items() if parameters[at].grad is gradient()]

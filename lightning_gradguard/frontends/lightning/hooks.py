@@ -70,7 +70,7 @@ class LightningHooks:
     def begin_batch(self, batch_idx: int) -> None:
         """The wrappers act only between our own batch hooks: the tuner runs batches with the callbacks taken away."""
         self._adapter.batch_idx = batch_idx
-        if self._wraps_optimizers:
+        if self._wraps_optimizers and not self._optimizers.are_wrapped():  # no step is running, so none is compiled
             self._optimizers.wrap_optimizers()
         if getattr(self._plugin, "scaler", None) is not self._scaler:
             self._scaler = self._adapter.scaler
