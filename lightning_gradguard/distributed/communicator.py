@@ -43,6 +43,15 @@ class Communicator:
         """How many messages with numbers this rank has sent. Any thread may ask."""
         return 0
 
+    @property
+    def has_outlived_group(self) -> bool:
+        """Whether the program has destroyed the process group that this channel was opened beside."""
+        return False
+
+    def collectives_begun(self) -> int:
+        """How many this rank has begun on that group. Any thread may ask."""
+        return 0
+
     def give_up(self, why: str) -> None:
         """From any thread: have every rank that waits for numbers, now or later, raise `ChannelLost`."""
 

@@ -37,6 +37,8 @@ class GlooCommunicator(Communicator):
     def __init__(self, patience: float) -> None:
         super().__init__(dist.get_rank(), dist.get_world_size())
         self._patience = patience
+        self._group: object = dist.group.WORLD
+        self._backends: list[object] | None = None
         self._board = Board(torch_private.default_store())
         self.traffic = self._board.traffic
         self._claims: Board | None = None
@@ -68,7 +70,7 @@ class GlooCommunicator(Communicator):
         self.board = self._board = self._claims = session
         if "nccl" in str(dist.get_backend_config()):
             # NCCL raises nothing when a peer leaves: the next wait for the GPU lasts until this rank aborts too.
-            self._watchdog = Watchdog(torch_private.collectives_begun, _STALL, self._abort_if_abandoned)
+            self._watchdog = Watchdog(self.collectives_begun, _STALL, self._abort_if_abandoned)
         try:
             links = Links(session, self.rank, self.world_size, self._patience, self._look_up)
             links.open(route.device_for(way.agree(session, self.world_size, _OPENING)), _OPENING)
@@ -88,6 +90,15 @@ class GlooCommunicator(Communicator):
     @property
     def exchanges(self) -> int:
         return self.traffic["messages"]
+
+    @property
+    def has_outlived_group(self) -> bool:
+        return dist.group.WORLD is not self._group
+
+    def collectives_begun(self) -> int:
+        if self._backends is None:
+            self._backends = torch_private.backends_of(self._group)
+        return sum(map(torch_private.collectives_begun, self._backends))
 
     def total(self, values: Sequence[float], occasion: int) -> Sequence[float]:
         return values if self._links is None else self._reduce(values, occasion, _sum)
@@ -241,6 +252,7 @@ class GlooCommunicator(Communicator):
         if self._watchdog is not None:
             self._watchdog.stop()
         self._close_links()
+        self._group, self._backends = None, []
 
     def _close_links(self) -> None:
         if self._links is not None:

@@ -319,10 +319,14 @@ def _backend(group: Any, name: str) -> Any:
     return None if device is None else attribute(group, "_get_backend")(torch.device(device))
 
 
-def collectives_begun() -> int:
-    """How many this rank has begun on the default group. Any thread may ask."""
-    backends = (_backend(torch.distributed.group.WORLD, name) for name in ("gloo", "nccl"))
-    return sum(attribute(each, "_get_sequence_number_for_group")() for each in backends if each is not None)
+def backends_of(group: Any) -> list[Any]:
+    """Those that count their collectives. They go on answering after the group has been destroyed."""
+    return [backend for name in ("gloo", "nccl") if (backend := _backend(group, name)) is not None]
+
+
+def collectives_begun(backend: Any) -> int:
+    """By this rank. Any thread may ask."""
+    return int(attribute(backend, "_get_sequence_number_for_group")())
 
 
 def break_connections(backend: Any) -> None:

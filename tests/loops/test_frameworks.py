@@ -95,6 +95,30 @@ for epoch in range(2):
 torch.manual_seed(0)
 report(model)
 torch.distributed.barrier()
+torch.distributed.destroy_process_group()
+"""
+GROUPS = f"""{HEAD}
+import os, torch.distributed as dist
+rank, batches = int(os.environ["RANK"]), list(data)
+
+def run_epoch(net, batches):
+    for x, y in batches:
+        guard and guard.begin_step(x, y)
+        loss = (net(x) - y.log()).square().mean()  # origin
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+for stage in range(2):
+    dist.init_process_group("gloo", init_method=f"file://{{os.getcwd()}}/store{{stage}}", rank=rank, world_size=2)
+    wrapped = torch.nn.parallel.DistributedDataParallel(model)
+    run_epoch(wrapped, batches[4 * stage : 4 * stage + 4][rank::2] * 3)
+    dist.barrier()
+    dist.destroy_process_group()
+    del wrapped
+if rank == 0:
+    run_epoch(model, batches[:4])
+    report(model)
 """
 
 
@@ -148,3 +172,30 @@ def test_ranks_agree(action, announced):
         assert result.codes == [1, 1] and result.output.count("GradGuardError: ") == 2
     else:
         assert result.codes == [0, 0] and len(set(result.weights)) == 1 and result.value("finite") == "True"
+
+
+@routes
+def test_training_outlives_its_process_groups(announced):
+    plain = run(GROUPS, "--fixed", guard=None, ranks=2)
+    healthy = guarded(GROUPS, announced, "raise", "--fixed", ranks=2)
+    assert plain.weights and (healthy.weights, healthy.alarms) == (plain.weights, []), healthy.output
+    broken = guarded(GROUPS, announced, "skip", ranks=2)
+    assert (broken.blamed, broken.value("finite")) == ({("nonfinite_forward", True)}, "True"), broken.output
+    assert broken.alarms[0]["rank"] == 1 and broken.codes == [0, 0]
+
+
+@pytest.mark.parametrize("ending", ["dist.barrier()", "dist.destroy_process_group()", "pass"])
+def test_one_rank_has_more_batches(ending):
+    source = f"""{HEAD}
+import torch.distributed as dist
+dist.init_process_group("gloo")
+wrapped = torch.nn.parallel.DistributedDataParallel(model)
+for x, y in list(data)[: 5 + dist.get_rank()]:
+    optimizer.zero_grad()
+    (wrapped(x) - y).square().mean().backward()
+    optimizer.step()
+{ending}
+"""
+    result = run(source, "--fixed", ranks=2)
+    assert {finding["kind"] for finding in result.alarms} == {"rank_desync"}, result.output
+    assert result.codes[1] == 1

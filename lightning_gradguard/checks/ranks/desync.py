@@ -22,7 +22,6 @@ from lightning_gradguard.finding import Finding
 from lightning_gradguard.options import Policy
 from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.step import Step
-from lightning_gradguard.support import torch_private
 from lightning_gradguard.trace.stack import Frame, Stack
 
 _STALL = 1.0  # seconds
@@ -71,7 +70,7 @@ class RankDesyncCheck(Check):
             return [finding]
         self._stop_watching()
         with contextlib.suppress(RuntimeError):  # the store's host has gone
-            wait = Wait(self._peers.rank, LEFT, torch_private.collectives_begun())
+            wait = Wait(self._peers.rank, LEFT, self._peers.collectives_begun())
             if self._vote.leave(wait):
                 self._accounts.post(str(wait.rank), self._account(wait, Stack(), False, may_replay=False).to_json())
         return None
@@ -92,7 +91,7 @@ class RankDesyncCheck(Check):
             self._watchdog.stop()
 
     def _progress(self) -> object:
-        return self._begun, self._ended, self._peers.exchanges, torch_private.collectives_begun()
+        return self._begun, self._ended, self._peers.exchanges, self._peers.collectives_begun()
 
     def _on_progress(self) -> None:
         if self._agreed() is None:  # else it was a peer's abort that moved this rank
@@ -125,7 +124,7 @@ class RankDesyncCheck(Check):
         what = EXCHANGE if self._peers.is_exchanging else waits.blocking_call(self._thread, stalled)
         if what is None or (what == BACKWARD and self._clocks[1] - cpu > _IDLE * (self._clocks[0] - wall)):
             return None
-        return Wait(self._peers.rank, what, torch_private.collectives_begun())
+        return Wait(self._peers.rank, what, self._peers.collectives_begun())
 
     def _agreed(self) -> tuple[Wait, Wait] | None:
         """The deadlock that the ranks have agreed on, unless it was of the guard's own making."""
@@ -143,7 +142,7 @@ class RankDesyncCheck(Check):
 
     def _explain_departure(self, error: Exception) -> Finding | None:
         """A collective has failed because a peer had ended its fit, and then its process."""
-        stack, begun = Stack.of_error(error), torch_private.collectives_begun()
+        stack, begun = Stack.of_error(error), self._peers.collectives_begun()
         with contextlib.suppress(RuntimeError):
             if (left := self._vote.first_to_leave()) is not None and begun > left.begun:
                 self._stop_watching()

@@ -55,7 +55,7 @@ class ReplicaDriftCheck(Check):
         assert peers.board is not None
         self._policy, self._replayer, self._follower, self._digests = policy, replayer, follower, digests
         self._board, self._rank, self._index = peers.board.under("digests"), peers.rank, replayer.module_index
-        self._history = history
+        self._history, self._peers = history, peers
         neighbours = [rank for rank in (peers.rank - 1, peers.rank + 1) if 0 <= rank < peers.world_size]
         self._pending: dict[int, dict[int, _Reading]] = {rank: {} for rank in neighbours}
         self._once_equal: dict[int, dict[str, int]] = {rank: {} for rank in neighbours}  # after so many batches
@@ -79,10 +79,10 @@ class ReplicaDriftCheck(Check):
             self._follower.watch_backward(self._note_backward)
 
     def _note_backward(self, roots: Sequence[Any]) -> Callable[[], None]:
-        stack, names, before = Stack.here(), self._index.names_of(leaves_of(roots)), torch_private.collectives_begun()
+        stack, names, before = Stack.here(), self._index.names_of(leaves_of(roots)), self._peers.collectives_begun()
 
         def after() -> None:
-            if torch_private.collectives_begun() != before:
+            if self._peers.collectives_begun() != before:
                 self._reduced.update(names)
             elif stack.depth_of(lambda code: code.co_name == "manual_backward") is None:
                 self._unreduced |= dict.fromkeys(names, stack)

@@ -148,6 +148,9 @@ class Tracker:
         """If the caller ``sees_errors``, it passes those that leave the step to `end_step`."""
         if self.session is not None:
             self.session.end_batch()
+        if self._shared is not None and self._shared.engine.peers.has_outlived_group:
+            self.session = None if self.session is self._shared else self.session
+            self._end_shared(is_complete=False)
         shared = self._shared
         if shared is not None and shared is not self.session and shared.has_run(call.block):
             self._end_session(is_complete=False)
