@@ -190,7 +190,7 @@ def test_one_rank_has_more_batches(ending):
 import torch.distributed as dist
 dist.init_process_group("gloo")
 wrapped = torch.nn.parallel.DistributedDataParallel(model)
-for x, y in list(data)[: 5 + dist.get_rank()]:
+for x, y in list(data)[: 6 - dist.get_rank()]:
     optimizer.zero_grad()
     (wrapped(x) - y).square().mean().backward()
     optimizer.step()
@@ -198,4 +198,4 @@ for x, y in list(data)[: 5 + dist.get_rank()]:
 """
     result = run(source, "--fixed", ranks=2)
     assert {finding["kind"] for finding in result.alarms} == {"rank_desync"}, result.output
-    assert result.codes[1] == 1
+    assert result.codes[0] == 1
