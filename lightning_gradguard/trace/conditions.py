@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import re
 import sys
 from collections.abc import Collection, Iterator
@@ -17,6 +18,7 @@ Variability = Literal["fixed", "variable", "periodic"]
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _CLOCKS = re.compile(r"step|epoch|batch_i|iter|trainer|training")
 _SWITCHES = ("set_grad_enabled", "requires_grad_", "inference_mode")
+_COMMAND = "<string>"
 _PURE = ("isinstance", "hasattr")
 
 
@@ -28,9 +30,7 @@ def variability(stack: Stack, ownership: Ownership, assigned: Collection[str]) -
     result: Variability = "fixed"
     files = {getattr(sys.modules.get("__main__"), "__file__", None) or "", *(f.code.co_filename for f in stack.frames)}
     assigned = {*assigned, *(name for file in files if ownership.owns_file(file) for name in _set_from_outside(file))}
-    for frame in stack.frames:
-        if not ownership.owns_file(frame.code.co_filename):
-            continue
+    for frame in _without_launcher([frame for frame in stack.frames if ownership.owns_file(frame.code.co_filename)]):
         if not (scopes := _scopes_of(frame)):
             result = "variable"
             continue
@@ -63,6 +63,13 @@ def feeds(source: Frame, entry: Frame) -> bool:
             derived.update(target.id for target in targets if isinstance(target, ast.Name))
     at_entry = [node for node in ast.walk(function) if _position(node) == entry.position]
     return any(map(uses, at_entry))
+
+
+def _without_launcher(frames: list[Frame]) -> list[Frame]:
+    """A spawned process begins in `python -c`, whose code has no source and decides nothing about a step."""
+    if not frames or (frames[-1].code.co_filename, frames[-1].code.co_name) != (_COMMAND, "<module>"):
+        return frames
+    return list(itertools.dropwhile(lambda frame: frame.code.co_filename == _COMMAND, frames[::-1]))[::-1] or frames
 
 
 def _set_from_outside(file: str) -> Iterator[str]:

@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import pickle
+import subprocess
 import sys
 import weakref
 
@@ -260,3 +261,21 @@ def test_notebook():
     first, second = sorted(result.alarms, key=lambda finding: finding["kind"])
     assert first["kind"] == "invalid_input" and result.output.count("error[invalid_input]") == 1
     assert (second["origin"]["cell"], second["origin"]["op"]) == ("In[2]", "div")
+
+
+def test_silent_cut_is_found_in_a_process_that_a_launcher_started(tmp_path):
+    (tmp_path / "worker.py").write_text(
+        "import torch, lightning_gradguard\n"
+        "def work():\n"
+        "    encoder, head = torch.nn.Linear(4, 4), torch.nn.Linear(4, 1)\n"
+        "    optimizer = torch.optim.SGD([*encoder.parameters(), *head.parameters()], lr=0.1)\n"
+        "    with lightning_gradguard.LoopGuard(replay=False) as guard:\n"
+        "        for x in torch.randn(12, 8, 4):\n"
+        "            guard.begin_step(x)\n"
+        "            optimizer.zero_grad()\n"
+        "            head(encoder(x).detach()).square().mean().backward()\n"
+        "            optimizer.step()\n"
+        "    print([(finding.kind, finding.origin.line) for finding in guard.findings])\n"
+    )
+    command = [sys.executable, "-c", "import worker; worker.work()"]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "[('graph_cut', 9)]\n"

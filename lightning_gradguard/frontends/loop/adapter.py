@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import attrgetter
 from types import CellType, FunctionType
 from typing import Any
 
@@ -63,6 +64,7 @@ class LoopAdapter:
     automatic = clips_by_value = edits_before_step = has_gradient_hooks = False
     user_steps = edits_scaled_gradients = handles_gradients = True
     precision = "32-true"
+    optimizers = property(attrgetter("parts.optimizers"))  # read many times a step, so with no Python frame
 
     def __init__(
         self, call: Call, given: Given, interception: Interception, taken: Sequence[Optimizer] = (), *, thorough: bool
@@ -87,10 +89,6 @@ class LoopAdapter:
         return None
 
     @property
-    def optimizers(self) -> list[Optimizer]:
-        return self.parts.optimizers
-
-    @property
     def compiled(self) -> bool:
         return self.parts.has_compiled
 
@@ -102,7 +100,7 @@ class LoopAdapter:
         return self.position
 
     def draws(self) -> Sequence[Draw]:
-        return self.call.draws()
+        return self.call.draws
 
     def logs_this_batch(self) -> bool:
         return True

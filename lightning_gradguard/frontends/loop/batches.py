@@ -50,14 +50,20 @@ class BatchOrigins:
                 self._origins.set(tensor, origin)
 
     def origin_of(self, value: object) -> Origin | None:
+        if type(value) is Tensor:
+            return self._origins.get(value)
         return next(filter(None, map(self._origins.get, _tensors(value))), None)
 
 
-def draws_of(parts: Mapping[str, Origin | None], names: Mapping[int, str]) -> Sequence[Draw]:
-    """``parts`` are those of a batch by their paths, and ``names`` the user's own for loaders, by id."""
+def draws_of(parts: Mapping[str, Origin | None], names: Mapping[int, str], *, by_position: bool) -> Sequence[Draw]:
+    """``parts`` are those of a batch by their names, and ``names`` the user's own for loaders, by id."""
     origins = list(parts.values())
-    if origins and all(origin is origins[0] for origin in origins):
+    if not any(origins):
+        return ()
+    if len(set(map(id, origins))) == 1:
         parts = {"batch": origins[0]}
+    else:
+        parts = {f"batch[{at if by_position else repr(name)}]": parts[name] for at, name in enumerate(parts)}
     return [
         Draw(path, names.get(id(loader), "loader"), loader, origin.indices, False)
         for path, origin in parts.items()

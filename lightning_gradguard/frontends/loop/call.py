@@ -7,6 +7,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from operator import attrgetter
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -57,6 +58,7 @@ class Call:
         self.origins: dict[str, Origin | None] = {}  # by the name of each part of the batch
         self.is_tuple = False  # the batch is shaped as its loader gave it, and not by name
         self.loader_names: dict[int, str] = {}
+        self.draws: Sequence[Draw] = ()
         self.iterates_stream = False  # the loop uses up something that a replay could not get again
         self.fed_by: list[str] = []  # the parts of the batch that the loop itself hands out
         self.moment: Moment | None = None  # where a framework counts
@@ -100,11 +102,13 @@ class Call:
                 self.loader_names[id(source)] = name
         if is_shared:
             own.clear()  # or it would keep the last step's activations alive throughout this one
-        parts = {name: self.variables.pop(name) for name in block.targets if is_data(self.variables.get(name))}
-        self.origins = {name: origins.origin_of(value) for name, value in parts.items()}
-        self.fed_by = [name for name in block.own_targets if name in parts]
-        draws = self.draws()
-        self.is_tuple = len(draws) == 1 and draws[0].path == "batch" and not draws[0].is_stacked
+        parts, found = {}, {}
+        for name in block.targets:
+            if type(value := self.variables.get(name)) is Tensor or is_data(value):
+                parts[name], found[name] = self.variables.pop(name), origins.origin_of(value)
+        self.fed_by = list(filter(parts.__contains__, block.own_targets))
+        self.note_origins(found)
+        self.is_tuple = len(self.draws) == 1 and self.draws[0].path == "batch"
         small = [v for v in self.variables.values() if type(v) in _CONTAINERS and len(v) <= _SMALL_CONTAINER]
         self.containers = ObjectSnapshot(holders_of(small)) if small else None
         return self.pack(parts)
@@ -132,9 +136,10 @@ class Call:
             return {names[0]: batch}
         return dict(zip(names, batch.values() if isinstance(batch, dict) else batch, strict=True))
 
-    def draws(self) -> Sequence[Draw]:
-        paths = (f"batch[{at if self.is_tuple else repr(name)}]" for at, name in enumerate(self.origins))
-        return draws_of(dict(zip(paths, self.origins.values(), strict=True)), self.loader_names)
+    def note_origins(self, origins: dict[str, Origin | None]) -> None:
+        """Of further parts of the batch, by their names."""
+        self.origins |= origins
+        self.draws = draws_of(self.origins, self.loader_names, by_position=self.is_tuple)
 
 
 def is_data(value: object) -> bool:
@@ -168,7 +173,7 @@ class LoopArguments(KeptArguments):
 
     @property
     def were_altered(self) -> bool:
-        return self._targets.were_altered or any(kept.were_altered for kept in self._taped.values())
+        return self._targets.were_altered or any(map(attrgetter("were_altered"), self._taped.values()))
 
     def view(self) -> tuple[Any, ...]:
         return self._joined(lambda kept: kept.view()[0], self._tables), self

@@ -199,7 +199,7 @@ class _AnnouncedSteps:
         if isinstance(block, str):
             call = Call(block)
             call.variables = tracker.likely_variables() if tracker.session is None else {}
-            call.origins = {"batch": tracker.interception.origins.origin_of(batch)}
+            call.note_origins({"batch": tracker.interception.origins.origin_of(batch)})
             tracker.begin_step(call, batch, sees_errors=False).follow(is_possible=False)
             return
         call = Call()

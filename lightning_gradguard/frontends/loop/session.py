@@ -55,7 +55,7 @@ def snapshot_before(adapter: LoopAdapter, batch: object) -> Step:
     recorder.keep_state(step)
     recorder.keep_arguments(step, (batch,))
     assert step.arguments is not None
-    step.arguments, step.draws = LoopArguments(step.arguments, adapter.call), adapter.call.draws()
+    step.arguments, step.draws = LoopArguments(step.arguments, adapter.call), adapter.call.draws
     return step
 
 
@@ -75,8 +75,8 @@ def tape_result(step: Step, value: object, origin: Origin | None, room: int) -> 
     else:
         name = f"next #{len(call.tape) + 1}"
         kept.add(name, value, max(room - kept.size, 0))
-        call.origins[name] = origin
-        step.draws = call.draws()
+        call.note_origins({name: origin})
+        step.draws = call.draws
         streams = [*global_generators(), *holders_of([torch.default_generator])]
         call.tape.append(Taped(name, rng_state=ObjectSnapshot(streams)))
 
@@ -101,13 +101,15 @@ class Session:
             ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
             peers, lost = connect(policy, *ranks) if with_peers else (Communicator(*ranks), None)
         self.adapter, self.engine = adapter, Engine(adapter, policy, peers, publisher)
+        self.call = adapter.call  # the latest
         self.has_peers = with_peers and peers.world_size > 1
         self.kept = self.engine.replayer.kept
         self.hooks = OptimizerHooks(self.engine, watcher.on_update_error)
         self.stopped_by: GradGuardError | None = None  # raised in the running batch
         self.is_in_step, self._steps = False, 0
-        self._is_in_batch = self._is_scaled = self._has_compared = self._is_updating = False
-        self._watcher, self._following, self._patches = watcher, contextlib.ExitStack(), Patches()
+        self.is_in_batch = self._is_scaled = self._has_compared = self._is_updating = False
+        self._watcher, self._patches = watcher, Patches()
+        self._following: contextlib.ExitStack | None = None
         self._wrapped: list[Optimizer] = []
         self._scalers: list[GradScaler] = []
         self._blocks: set[object] = set()  # whose variables have been searched for the model
@@ -121,10 +123,6 @@ class Session:
         if lost is not None:
             self.engine.supervisor.note("opening its channel to the other ranks", lost)
 
-    @property
-    def call(self) -> Call:
-        return self.adapter.call
-
     def has_run(self, block: object) -> bool:
         return block is not None and block in self._blocks
 
@@ -132,20 +130,23 @@ class Session:
         return part in self._wrapped or part in self._scalers
 
     def begin_step(self, call: Call, batch: object, moment: Moment, *, snapshot: Step | None = None) -> None:
-        """A ``snapshot`` is for a step that is under way already."""
-        self.end_batch()
+        """After `end_batch`. A ``snapshot`` is for a step that is under way already."""
+        assert not self.is_in_batch
         adapter, engine = self.adapter, self.engine
         is_elsewhere = call.block is not None and call.block is not adapter.call.block
-        adapter.call, adapter.position = call, moment
+        self.call, adapter.call, adapter.position = call, call, moment
         if is_elsewhere and call.block not in self._blocks:
             adapter.module_index.refresh()
         self._blocks.add(call.block)
-        self._is_in_batch = self.is_in_step = True
+        self.is_in_batch = self.is_in_step = True
         self._is_scaled = self._has_compared = False
         self.stopped_by, self._steps = None, self._steps + 1
-        with _buffers_as_in(snapshot.state if snapshot else None):
+        if snapshot is None or snapshot.state is None:
             engine.begin_step((batch,))
-        if (step := self.kept.latest) is not None:
+        else:
+            with _buffers_as_in(snapshot.state):
+                engine.begin_step((batch,))
+        for step in self.kept.steps[-1:]:
             if snapshot is not None:
                 _take_over(step, snapshot)
             elif step.arguments is not None:
@@ -165,20 +166,26 @@ class Session:
         self.kept.clear()
         self.kept.steps += [*earlier, snapshot]
         self._blocks.add(call.block)
-        self.adapter.call, self._is_in_batch, self.is_in_step = call, True, True
+        self.call = self.adapter.call = call
+        self.is_in_batch = self.is_in_step = True
         self.adapter.module_index.refresh()
 
     def follow(self, *, is_possible: bool) -> bool:
         """Put on the observers that the checks have asked for, until the step ends. Whether there are any."""
         follower = self.engine.follower
-        if follower.tracer is not None and is_possible:
+        if follower.tracer is None:
+            return False
+        if is_possible:
+            self._following = self._following or contextlib.ExitStack()
             self._following.enter_context(follower.following())
-        elif follower.tracer is not None:
+        else:
             follower.tracer.failure = RuntimeError("this step cannot be followed")
         return follower.has_followed
 
     def stop_following(self) -> None:
-        self._following.close()
+        if (following := self._following) is not None:
+            self._following = None
+            following.close()
 
     def end_step(self) -> None:
         self.stop_following()
@@ -188,8 +195,8 @@ class Session:
 
     def end_batch(self) -> None:
         self.end_step()
-        if self._is_in_batch:
-            self._is_in_batch, call = False, self.call
+        if self.is_in_batch:
+            self.is_in_batch, call = False, self.call
             self.adapter.end_batch()
             try:
                 self.engine.end_batch()
@@ -264,7 +271,8 @@ class Session:
 
     def _wrap_optimizers(self) -> None:
         self._wrapped = self.adapter.optimizers
-        self.hooks.wrap_optimizers()
+        if not self.hooks.are_wrapped():
+            self.hooks.wrap_optimizers()
 
     @staticmethod
     def _has_graph(call: Call) -> bool:
@@ -317,11 +325,8 @@ def _take_over(step: Step, snapshot: Step) -> None:
 
 
 @contextlib.contextmanager
-def _buffers_as_in(state: State | None) -> Iterator[None]:
+def _buffers_as_in(state: State) -> Iterator[None]:
     """So that the first scan does not take what a forward pass has done for the state at the start."""
-    if state is None:
-        yield
-        return
     copies = {id(tensor): copy for tensor, copy in state.copies.pairs()}
     with contextlib.ExitStack() as restore:
         for (_, slots, key), buffer in zip(state.buffer_slots, state.buffers, strict=True):

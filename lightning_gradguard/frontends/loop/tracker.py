@@ -104,6 +104,7 @@ class Tracker:
         self.interception, self._given, self._policy = Interception.acquire(), given, Policy([options])
         self._publisher = Publisher(self._policy, str(Path.cwd() / "gradguard"), record)
         self.supervisor = Supervisor(torch.device("cpu"), self._report)
+        self.tracker = self  # for `supervised`
         self.session: Session | None = None
         self.finder: StepFinder | None = None
         self.clock, self.patches = Clock(), Patches()
@@ -115,10 +116,6 @@ class Tracker:
         self._replaced = self.interception.add_listener(self)
         if (failure := self.interception.listeners.failure) is not None:
             self.supervisor.note("listening to torch", failure)
-
-    @property
-    def tracker(self) -> Tracker:
-        return self
 
     @property
     @transparent
@@ -146,7 +143,7 @@ class Tracker:
 
     def begin_step(self, call: Call, batch: object, *, sees_errors: bool, snapshot: Step | None = None) -> Session:
         """If the caller ``sees_errors``, it passes those that leave the step to `end_step`."""
-        if self.session is not None:
+        if self.session is not None and self.session.is_in_batch:
             self.session.end_batch()
         if self._shared is not None and self._shared.engine.peers.has_outlived_group:
             self.session = None if self.session is self._shared else self.session
@@ -155,6 +152,7 @@ class Tracker:
         if shared is not None and shared is not self.session and shared.has_run(call.block):
             self._end_session(is_complete=False)
             self.session = shared
+            shared.end_batch()
         session = self.session or self._start_session(call)
         session.begin_step(call, batch, self.clock.tick(call), snapshot=snapshot)
         self._sees_errors = sees_errors
@@ -227,9 +225,9 @@ class Tracker:
     @supervised
     def on_unchecked_step(self, optimizer: Optimizer) -> None:
         """From torch's own hook, which comes just before those of the instance."""
-        known = [each for each in (self.session, self._shared) if each is not None]
-        if any(each.hooks_cover(optimizer) for each in known):
-            return
+        for known in (self.session, self._shared):
+            if known is not None and known.hooks_cover(optimizer):
+                return
         self.interception.note_optimizer(optimizer)
         if self.session is None:
             self._require_step(())
