@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from lightning_gradguard.support import signals
+from lightning_gradguard.support import async_exceptions, signals
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.trace.observer import Observer, OpCall
 
@@ -61,9 +60,8 @@ class Deadline(Observer):
                 # An exception that is already on its way must land here, and not in the sandbox's cleaning up.
                 with contextlib.suppress(Expired), turn:
                     armed.clear()
-                    # Only if one may be on its way: after this call, Python 3.11 spins under any trace function.
-                    if self.remaining < 0 and not has_signals():
-                        _raise_in(threading.get_ident(), None)
+                    if not has_signals():
+                        async_exceptions.drain()
                 done.set()
                 ringer.join()
 
@@ -87,14 +85,9 @@ class Deadline(Observer):
         with Patches() as patches:
             patches.set_for_thread(time, "sleep", lambda seconds: sleep(bounded(seconds)))
             patches.set_for_thread(threading.Condition, "wait", lambda on, timeout=None: wait(on, bounded(timeout)))
-            yield partial(_raise_in, threading.get_ident(), Expired)
+            yield partial(async_exceptions.raise_in, threading.get_ident(), Expired)
 
 
 def has_signals() -> bool:
     """Whether this thread can be woken from any wait."""
     return hasattr(signal, "pthread_kill") and threading.current_thread() is threading.main_thread()
-
-
-def _raise_in(thread: int, error: type[BaseException] | None) -> None:
-    """None takes back one that has not landed yet."""
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), error and ctypes.py_object(error))

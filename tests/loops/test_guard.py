@@ -279,3 +279,39 @@ def test_silent_cut_is_found_in_a_process_that_a_launcher_started(tmp_path):
     )
     command = [sys.executable, "-c", "import worker; worker.work()"]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "[('graph_cut', 9)]\n"
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        "ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(threading.get_ident()), None)",
+        "(thread := threading.Thread(target=time_out)).start(), thread.join(); "
+        "sys.settrace(nothing), (lambda: 0)(), sys.settrace(None)",
+    ],
+    ids=["by a library", "by a replay that timed out"],
+)
+def test_exception_taken_back_from_a_thread_hangs_no_traced_step(before):
+    source = f"""
+    import contextlib, ctypes, sys, threading, time, torch
+    from lightning_gradguard import LoopGuard
+    from lightning_gradguard.replay.deadline import Deadline, Expired
+
+    def nothing(*_):
+        pass
+
+    def time_out():
+        with contextlib.suppress(Expired):
+            Deadline(0.01).run(lambda: time.sleep(5))
+
+    {before}
+    encoder, head = torch.nn.Linear(4, 4), torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD([*encoder.parameters(), *head.parameters()], lr=0.1)
+    with LoopGuard(replay=False) as guard:
+        for x in torch.randn(12, 8, 4):
+            guard.begin_step(x)
+            optimizer.zero_grad()
+            head(encoder(x).detach()).square().mean().backward()  # origin
+            optimizer.step()
+    """
+    result = run(source, guard=None)
+    assert (result.code, result.blamed) == (0, {("graph_cut", True)}), result.output

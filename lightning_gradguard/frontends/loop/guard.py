@@ -23,6 +23,7 @@ from lightning_gradguard.frontends.transformers import TrainerHooks, is_event, r
 from lightning_gradguard.kinds import KINDS
 from lightning_gradguard.options import parse_options
 from lightning_gradguard.report.publisher import say
+from lightning_gradguard.support import async_exceptions
 from lightning_gradguard.support.ownership import claim
 from lightning_gradguard.support.patches import Patches, do_nothing
 from lightning_gradguard.support.torch_private import transparent
@@ -236,6 +237,7 @@ class _AnnouncedSteps:
         self._tracing.on_undo(lambda: sys.settrace(None) if sys.gettrace() is do_nothing else None)
         self._tracing.on_undo(lambda: setattr(frame, "f_trace", None))
         frame.f_trace = on_event
+        async_exceptions.drain()  # a library may have taken one back
         sys.settrace(do_nothing)
 
 
