@@ -306,7 +306,7 @@ def test_exception_taken_back_from_a_thread_hangs_no_traced_step(before):
     {before}
     encoder, head = torch.nn.Linear(4, 4), torch.nn.Linear(4, 1)
     optimizer = torch.optim.SGD([*encoder.parameters(), *head.parameters()], lr=0.1)
-    with LoopGuard(replay=False) as guard:
+    with LoopGuard() as guard:
         for x in torch.randn(12, 8, 4):
             guard.begin_step(x)
             optimizer.zero_grad()
