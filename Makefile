@@ -4,12 +4,14 @@ TORCH := torch==2.13.0
 OLDEST := torch==2.6.0 lightning==2.4.0 pytorch-lightning==2.4.0 torchmetrics==1.4.0 fsspec==2023.10.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-quick lint test-cuda test-oldest test-newest
+.PHONY: demo test test-quick lint test-cuda test-oldest install-newest test-newest
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/focal_loss.py
 
+# Bytecode first, since many tests start a process.
 test: $(VENV)/.dev
+	$(BIN)/python -m compileall -q lightning_gradguard benchmarks
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 test-quick: $(VENV)/.dev
@@ -26,8 +28,11 @@ test-cuda:
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest TORCH="$(OLDEST)"
 
-test-newest:
-	PYTHON="$(PYTHON)" .ci/test-newest $(ARGS)
+install-newest:
+	PYTHON="$(PYTHON)" .ci/install-newest
+
+test-newest: install-newest
+	.venv-newest/bin/python -m pytest -n 2 $(ARGS)
 
 # Torch goes in first and pinned, so that pip does not pick a newer build for the package's open range.
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml

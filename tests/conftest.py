@@ -12,6 +12,12 @@ from tests.harness import DEVICE
 SLOW = tuple(
     f"tests/{name}" for name in ("benchmarks", "distributed", "test_cases", "test_examples", "command/test_end")
 )
+PINNED = (
+    *(f"tests/{name}" for name in ("advice", "benchmarks", "test_examples", "test_structure")),
+    "tests/answers/test_records.py::test_index_is_the_bad_record_or_none",
+    "tests/control/test_skip.py::test_ten_thousand",
+    "tests/upstream/test_releases.py::test_no_private_name",
+)
 
 for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
     logging.getLogger(package).setLevel(logging.WARNING)
@@ -22,6 +28,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.startswith(SLOW):
             item.add_marker(pytest.mark.slow)
+        if item.nodeid.startswith(PINNED):
+            item.add_marker(pytest.mark.pinned)
         marker = item.get_closest_marker("cuda")
         if marker is not None and torch.cuda.device_count() < marker.kwargs.get("devices", 1):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))

@@ -15,8 +15,15 @@ def deep():
     return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 1))
 
 
+def ending_together(rank, program):
+    """A rank that cannot reach the store to claim a finding reports it too."""
+    result = program(rank)
+    dist.barrier()
+    return result
+
+
 def the_drift(program):
-    results, printed = launch(program)
+    results, printed = launch(ending_together, program)
     assert [result.error for result in results] == [None, None], printed
     assert {finding.kind for result in results for finding in result.alarms} == {"replica_drift"}, printed
     assert len(reports()) == 1 and printed.count("[replica_drift]") == 1
