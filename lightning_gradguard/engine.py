@@ -166,7 +166,7 @@ class Engine:
                 steps[-1].unread_losses.append(as_scalar(loss))
         except Exception as error:
             self.supervisor.note(_READING, error)
-        if not self.adapter.automatic:
+        if self.follower.tracer is not None and not self.adapter.automatic:
             self.announce("on_loss", loss)
 
     @event
@@ -209,8 +209,9 @@ class Engine:
 
     @event
     def after_unscale(self, scaler: GradScaler, handle: Optimizer) -> None:
-        self._unscaled[id(raw_optimizer(handle))] = scaler
-        self.announce("on_unscale", raw_optimizer(handle))
+        self._unscaled[id(optimizer := raw_optimizer(handle))] = scaler
+        if self.follower.tracer is not None:
+            self.announce("on_unscale", optimizer)
         self.checks.notify(Check.after_unscale, handle)
 
     @event

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import weakref
 from dataclasses import dataclass, field
-from itertools import chain, repeat
+from itertools import chain, compress, repeat
 from operator import attrgetter, is_, itemgetter
 from typing import Any, Generic, TypeVar
 
-from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
@@ -19,7 +18,7 @@ from lightning_gradguard.support.torch_private import ids_and_versions
 Site = TypeVar("Site")  # where a call was made
 
 _MOST_BACKWARDS = 64
-_GRADIENT, _PARAMETERS = attrgetter("grad"), itemgetter("params")
+_GRADIENT, _SCALER, _PARAMETERS = attrgetter("grad"), attrgetter("scaler"), itemgetter("params")
 
 
 @dataclass
@@ -74,26 +73,23 @@ class Account(Generic[Site]):
             self.unscales = [*(call for call in earlier if not call.shares_record(last)), last]
             self.step = None if self.step is None or self.step.shares_record(last) else self.step
 
-    def restamp(self) -> None:
-        gradients = self._present()
-        self.stamp = ids_and_versions(gradients)
-        self._gradients = [weakref.ref(gradient) for gradient in gradients if gradient is not None]
-
-    def changed(self) -> bool:
+    def restamp(self) -> bool:
+        """Whether the gradients have changed since the last call."""
+        gradients = list(map(_GRADIENT, chain.from_iterable(map(_PARAMETERS, self.optimizer.param_groups))))
+        before, self.stamp = self.stamp, ids_and_versions(gradients)
         # A new gradient often takes the address, and so the id, of the one that was just dropped.
-        was_dropped = any(map(is_, map(weakref.ref.__call__, self._gradients), repeat(None)))
-        return was_dropped or ids_and_versions(self._present()) != self.stamp
+        if before == self.stamp and not any(map(is_, map(weakref.ref.__call__, self._gradients), repeat(None))):
+            return False
+        self._gradients = list(map(weakref.ref, compress(gradients, self.stamp)))
+        return True
 
-    def _present(self) -> list[Tensor | None]:
-        return list(map(_GRADIENT, chain.from_iterable(map(_PARAMETERS, self.optimizer.param_groups))))
-
-    def reconcile(self) -> None:
-        """Account for whatever happened to the gradients out of the scaler's sight."""
-        if self.changed():
-            self.restamp()
+    def reconcile(self) -> bool:
+        """Account for whatever happened to the gradients out of the scaler's sight. Whether anything did."""
+        if has_changed := self.restamp():
             self.spent_at, self.edited = None, any(self.stamp)
             if not self.edited:
                 self.backwards.clear()
+        return has_changed
 
 
 class Ledger(Generic[Site]):
@@ -101,23 +97,20 @@ class Ledger(Generic[Site]):
 
     def __init__(self) -> None:
         self._accounts: dict[int, Account[Site]] = {}
+        self.accounts: list[Account[Site]] = []
         self._scales: dict[int, float] = {}  # as last read, by the id of the scaler
         self.last_update: Site | None = None
 
     def open_accounts(self, optimizers: list[Optimizer]) -> None:
         self._accounts = {id(o): self._accounts.get(id(o)) or Account(o) for o in optimizers}
-
-    @property
-    def accounts(self) -> list[Account[Site]]:
-        return list(self._accounts.values())
+        self.accounts = list(self._accounts.values())
 
     def account(self, optimizer: Optimizer) -> Account[Site] | None:
         return self._accounts.get(id(optimizer)) or self._accounts.get(id(raw_optimizer(optimizer)))
 
     def after_backward(self, scaler: GradScaler, site: Site) -> None:
         for account in self._accounts.values():
-            if account.changed():
-                account.restamp()
+            if account.restamp():
                 account.spent_at = None
                 for call in account.calls:
                     call.added_to = True
@@ -135,7 +128,7 @@ class Ledger(Generic[Site]):
     def after_update(self, scaler: GradScaler, site: Site) -> None:
         scale, self.last_update = self._scales.pop(id(scaler), None), site
         for account in self._accounts.values():
-            if any(unscale.scaler is scaler for unscale in account.unscales):
+            if scaler in map(_SCALER, account.unscales):
                 account.spent_at = site if account.backwards else account.spent_at
                 account.backwards.clear()
                 account.unscales.clear()

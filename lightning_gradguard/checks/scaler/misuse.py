@@ -71,8 +71,7 @@ class GradScalerCheck(Check):
 
     def before_scaled_backward(self) -> None:
         for account in () if self._adapter.automatic else self._ledger.accounts:
-            if account.changed():
-                account.reconcile()
+            if account.reconcile():
                 account.backwards.clear()  # what is left of them can no longer be told
                 if account.edited and (id(account) in self._zeroes_in_place or not any(_read(account))):
                     self._zeroes_in_place.add(id(account))
@@ -85,8 +84,7 @@ class GradScalerCheck(Check):
         if self._stamps:
             self._ledger.after_backward(scaler, site)
             # A write through `.data` moves no version, so an inspected step compares the values too.
-            inspected = self._ledger.accounts if self.inspecting else []
-            self._norms = {id(account): repr(_read(account)) for account in inspected}
+            self._norms = {id(each): repr(_read(each)) for each in self._ledger.accounts} if self.inspecting else {}
 
     def before_unscale(self, scaler: GradScaler, handle: Optimizer, site: Stack) -> None:
         if (account := self._ledger.account(handle)) is not None:
