@@ -13,9 +13,12 @@ SLOW = tuple(
     f"tests/{name}" for name in ("benchmarks", "distributed", "test_cases", "test_examples", "command/test_end")
 )
 PINNED = (
-    *(f"tests/{name}" for name in ("advice", "benchmarks", "test_examples", "test_structure")),
+    *(f"tests/{name}" for name in ("advice", "benchmarks", "command/test_end", "test_examples", "test_structure")),
+    "tests/answers/test_graphs.py::test_replay_rebuilds",
     "tests/answers/test_records.py::test_index_is_the_bad_record_or_none",
     "tests/control/test_skip.py::test_ten_thousand",
+    "tests/distributed/test_launchers.py::test_lightnings_launchers",
+    "tests/upstream/test_releases.py::test_lightnings_logger",
     "tests/upstream/test_releases.py::test_no_private_name",
 )
 
