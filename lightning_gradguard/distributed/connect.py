@@ -10,7 +10,7 @@ from lightning_gradguard.distributed import roll_call
 from lightning_gradguard.distributed.board import Board
 from lightning_gradguard.distributed.communicator import ChannelLost, Communicator
 from lightning_gradguard.options import Policy
-from lightning_gradguard.support import torch_private
+from lightning_gradguard.support import distributed_private
 from lightning_gradguard.support.private import MissingName
 
 _SLACK = 5.0  # seconds that a rank waits for its peers, beyond two diagnoses
@@ -24,7 +24,7 @@ def announce(world_size: int) -> bool:
     """Say that this rank has the guard, where a barrier will follow before `connect`. Returns whether it could."""
     with contextlib.suppress(RuntimeError, MissingName):
         if _has_peers(world_size):
-            roll_call.announce(Board(torch_private.default_store()), torch.distributed.get_rank())
+            roll_call.announce(Board(distributed_private.default_store()), torch.distributed.get_rank())
             return True
     return False
 

@@ -23,7 +23,7 @@ from lightning_gradguard.finding import Finding, cause_key
 from lightning_gradguard.replay.collectives import Gather
 from lightning_gradguard.replay.replayable import Moment
 from lightning_gradguard.serialization import from_json, to_json
-from lightning_gradguard.support import torch_private, words
+from lightning_gradguard.support import distributed_private, words
 
 _OPENING = 30.0  # seconds
 _GRACE = 2.0  # seconds for peers to fail by themselves, or to collect the finding
@@ -39,7 +39,7 @@ class GlooCommunicator(Communicator):
         self._patience = patience
         self._group: object = dist.group.WORLD
         self._backends: list[object] | None = None
-        self._board = Board(torch_private.default_store())
+        self._board = Board(distributed_private.default_store())
         self.traffic = self._board.traffic
         self._claims: Board | None = None
         self._links: Links | None = None
@@ -97,8 +97,8 @@ class GlooCommunicator(Communicator):
 
     def collectives_begun(self) -> int:
         if self._backends is None:
-            self._backends = torch_private.backends_of(self._group)
-        return sum(map(torch_private.collectives_begun, self._backends))
+            self._backends = distributed_private.backends_of(self._group)
+        return sum(map(distributed_private.collectives_begun, self._backends))
 
     def total(self, values: Sequence[float], occasion: int) -> Sequence[float]:
         return values if self._links is None else self._reduce(values, occasion, _sum)
@@ -239,9 +239,9 @@ class GlooCommunicator(Communicator):
 
     def abort(self) -> None:
         with contextlib.suppress(RuntimeError):
-            torch_private.abort_gloo_group(dist.group.WORLD)
+            distributed_private.abort_gloo_group(dist.group.WORLD)
         with contextlib.suppress(RuntimeError):
-            torch_private.abort_nccl_groups()
+            distributed_private.abort_nccl_groups()
 
     def _abort_if_abandoned(self, stalled: float) -> bool:
         if abandoned := self._board.has("abandoned"):

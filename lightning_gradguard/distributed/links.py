@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from lightning_gradguard.distributed.board import Board
 from lightning_gradguard.distributed.communicator import ChannelLost
-from lightning_gradguard.support import torch_private
+from lightning_gradguard.support import distributed_private
 
 # It must give the same on both ranks of a link, which pass it their rows in opposite orders.
 Combine = Callable[[Sequence[float], Sequence[float]], Sequence[float]]
@@ -66,7 +66,7 @@ class Links:
         for peer in partners(self._rank, self._size):
             low, high = sorted((self._rank, peer))
             store = dist.PrefixStore(f"{self._board.prefix}/link/{low}-{high}", self._board.store)
-            self._groups[peer] = torch_private.gloo_pair(store, int(self._rank == high), device, seconds)
+            self._groups[peer] = distributed_private.gloo_pair(store, int(self._rank == high), device, seconds)
 
     def reduce(self, values: Sequence[float], occasion: int, combine: Combine) -> list[float]:
         """The same numbers on every rank, bit for bit. All raise `ChannelLost` if their occasions or lengths differ."""
@@ -86,7 +86,7 @@ class Links:
         """A group waits for its pending work before it ends, so that is cut short."""
         groups, self._groups = self._groups, {}
         for group in groups.values() if self.is_waiting else ():
-            torch_private.break_connections(group)
+            distributed_private.break_connections(group)
         self.is_waiting = False
 
     def _spread(self, row: Sequence[float], combine: Combine) -> Sequence[float]:

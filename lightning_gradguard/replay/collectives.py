@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_gradguard.support import torch_private
+from lightning_gradguard.support import distributed_private, torch_private
 from lightning_gradguard.support.tensors import tensors_in
 from lightning_gradguard.trace.observer import OpCall
 from lightning_gradguard.trace.tracer import run_op
@@ -61,7 +61,7 @@ class Collectives:
             return run_op(call)
         group = torch.distributed.ProcessGroup.unbox(boxed)
         size, rank, targets = group.size(), group.rank(), list(tensors_in(first))
-        reduction = None if (boxed := call.argument("reduce_op")) is None else torch_private.reduction_of(boxed)
+        reduction = None if (boxed := call.argument("reduce_op")) is None else distributed_private.reduction_of(boxed)
         self.guessed |= boxed is not None and reduction is None  # and taken to be a sum
         sources = list(tensors_in(call.args[1]))
         if name.startswith(("allreduce", "reduce")) and not sources:
@@ -80,13 +80,13 @@ class Collectives:
             results = []
             self.guessed |= "barrier" not in name
         _fill(targets if "barrier" not in name and name != "send" else [], results)
-        work, returns = torch_private.finished_work(first), torch_private.op_schema(call.function).returns
+        work, returns = distributed_private.finished_work(first), torch_private.op_schema(call.function).returns
         return (None, work, (first, work))[len(returns)]
 
     def _functional(self, call: OpCall) -> Any:
         name, group = call.op.name, call.argument("group_name")
         if isinstance(group, str):
-            group = torch_private.group_named(group)
+            group = distributed_private.group_named(group)
 
         def result(tensor: Tensor) -> Tensor:
             if "all_gather" in name:

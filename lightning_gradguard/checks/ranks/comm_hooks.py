@@ -9,7 +9,7 @@ from lightning_gradguard.core.check import Check
 from lightning_gradguard.core.symptoms import Symptoms
 from lightning_gradguard.core.update import PendingUpdate
 from lightning_gradguard.finding import Finding
-from lightning_gradguard.support import torch_private
+from lightning_gradguard.support import distributed_private
 from lightning_gradguard.support.nested import nonfinite_fields
 from lightning_gradguard.support.ownership import is_a
 
@@ -29,7 +29,7 @@ class CommHookCheck(Check):
 
     def _reset(self) -> Iterator[str]:
         assert self._adapter.ddp is not None
-        for state in torch_private.comm_hook_states(self._adapter.ddp):
+        for state in distributed_private.comm_hook_states(self._adapter.ddp):
             if is_a(state, "PowerSGDState"):
                 for name in _POWER_SGD:
                     getattr(state, name).clear()

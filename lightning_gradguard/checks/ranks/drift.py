@@ -20,7 +20,7 @@ from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.options import Policy
 from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.step import Step
-from lightning_gradguard.support import torch_private
+from lightning_gradguard.support import distributed_private
 from lightning_gradguard.trace.graph import leaves_of
 from lightning_gradguard.trace.stack import Stack
 
@@ -149,5 +149,5 @@ class ReplicaDriftCheck(Check):
         """DDP reduces only what was trainable when it wrapped the model, which may be before the first step."""
         ddp = self._replayer.host.ddp
         assert ddp is not None and self._frozen_at_first is not None
-        reduced = torch_private.reduced_parameter_count(ddp)
+        reduced = distributed_private.reduced_parameter_count(ddp)
         return self._frozen_at_first.issuperset(names) or (reduced is not None and len(names) <= trainable - reduced)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from lightning_gradguard.checks.wording import with_ignore_note, with_statement
 from lightning_gradguard.finding import Finding, with_notes
 from lightning_gradguard.replay.replayer import Replayer
-from lightning_gradguard.support import torch_private, words
+from lightning_gradguard.support import distributed_private, words
 from lightning_gradguard.support.ownership import is_a
 from lightning_gradguard.trace.program import Program, is_call_of, last_name, names_in
 from lightning_gradguard.trace.stack import Stack
@@ -100,7 +100,7 @@ def _thaws(node: ast.AST) -> bool:
 def _intent(replayer: Replayer, program: Program) -> str | None:
     """Why the replicas may be apart by design, as they are between the rounds of local SGD."""
     host = replayer.host
-    if host.ddp is not None and torch_private.has_comm_hook(host.ddp):
+    if host.ddp is not None and distributed_private.has_comm_hook(host.ddp):
         return "DDP has a communication hook"
     if program.mentions(*_AVERAGERS) or any(is_a(each, "PostLocalSGDOptimizer") for each in host.optimizers):
         return "the program has a model averager"

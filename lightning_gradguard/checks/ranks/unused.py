@@ -16,7 +16,7 @@ from lightning_gradguard.distributed.communicator import Communicator
 from lightning_gradguard.finding import Finding, with_notes
 from lightning_gradguard.options import Policy
 from lightning_gradguard.replay.replayer import Replayer
-from lightning_gradguard.support import torch_private, words
+from lightning_gradguard.support import distributed_private, words
 from lightning_gradguard.trace.graph import hides_leaves, is_checkpoint, leaves_of, nodes_of
 from lightning_gradguard.trace.tracer import GraphTooLarge
 
@@ -39,7 +39,7 @@ class DDPUnusedParamCheck(Check):
         ddp = self._replayer.host.ddp
         assert ddp is not None
         self._backwards += 1
-        if torch_private.reduction_is_incomplete(ddp) or self._never_began(ddp, loss):
+        if distributed_private.reduction_is_incomplete(ddp) or self._never_began(ddp, loss):
             return [self._explain(ddp, loss)]
         return None
 

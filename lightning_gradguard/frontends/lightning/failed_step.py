@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lightning_gradguard.frontends.lightning.adapter import LightningAdapter
 from lightning_gradguard.monitor.module_index import parameters_of
-from lightning_gradguard.support import torch_private
+from lightning_gradguard.support import distributed_private
 
 
 def can_resume(adapter: LightningAdapter, world_size: int) -> bool:
@@ -30,4 +30,4 @@ def stand_in_loss(adapter: LightningAdapter, *, arms_ddp: bool) -> Tensor:
         if not nn.parameter.is_lazy(parameter)
     ]
     loss: Tensor = sum(sums[1:], sums[0]) * math.nan
-    return torch_private.finish_forward(adapter.ddp, loss) if arms_ddp and adapter.ddp is not None else loss
+    return distributed_private.finish_forward(adapter.ddp, loss) if arms_ddp and adapter.ddp is not None else loss
