@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable
-from operator import itemgetter
 from typing import Any, TypeVar
 
 import torch
@@ -21,10 +20,12 @@ from lightning_gradguard.core.deferral import Deferral, suits
 from lightning_gradguard.core.dispatch import Checks
 from lightning_gradguard.core.events import event
 from lightning_gradguard.core.follower import Follower
+from lightning_gradguard.core.inspection import SNAPSHOT, Inspector
 from lightning_gradguard.core.judge import Judge
 from lightning_gradguard.core.responder import Responder
 from lightning_gradguard.core.rollback import Rollback
 from lightning_gradguard.core.routine import Routine
+from lightning_gradguard.core.scaler_events import ScalerEvents
 from lightning_gradguard.core.update import PendingUpdate
 from lightning_gradguard.distributed.communicator import Communicator
 from lightning_gradguard.finding import Finding, GradGuardError
@@ -34,7 +35,6 @@ from lightning_gradguard.monitor.norms import as_scalar
 from lightning_gradguard.options import Policy
 from lightning_gradguard.replay.replayable import Moment
 from lightning_gradguard.replay.replayer import Replayer
-from lightning_gradguard.replay.step import Step
 from lightning_gradguard.report.publisher import Publisher, say
 from lightning_gradguard.support import devices, signals, torch_private
 from lightning_gradguard.trace.stack import Stack
@@ -45,8 +45,8 @@ _FIRST_INSPECTED = 3  # steps
 _INSPECT_AGAIN = 100, 1000  # at this step, and at every multiple of that
 _REVIEWED_TOGETHER = 16  # updates
 _CHECKUP_GAPS = 20, 1000  # steps: the least and the most
-_NOWHERE, _PARAMETERS = Stack(), itemgetter("params")
-_SNAPSHOT, _READING, _FOLLOWING = "its snapshot", "reading the gradients", "following a live step"
+_NOWHERE = Stack()
+_READING, _FOLLOWING = "reading the gradients", "following a live step"
 
 
 class Engine:
@@ -66,21 +66,18 @@ class Engine:
         self._may_be_routine = is_plain
         self._logs = any(guard.log_statistics for guard in policy.guards)
         deferral = Deferral(adapter, policy, self.checks, kept, peers.world_size) if suits(adapter, policy) else None
+        self.inspector = Inspector(adapter, self.checks, kept, supervisor)
+        self.scalers = ScalerEvents(adapter, self.checks, self.follower, self.announce)
         self._judge = Judge(self.checks, self.control, self.routine, deferral, kept, supervisor)
         self.may_defer = deferral is not None
         self.copies_of: Callable[[Tensor], int] | None = None  # how many ranks hold a gradient of a sharded model
         self.update: PendingUpdate | None = None
-        self.on_scaler: Callable[[GradScaler], None] = lambda scaler: None  # told of those that the program owns
         self.resumed_from: str | None = None
         self.observes_end_of_step = True  # False while a call of `end_step` would do nothing
         self._kept, self._attempt = self.replayer.kept, supervisor.attempt
         self._steps = self._failures_logged = self._last_checkup = 0
         self._next_checkup = 1
-        self._is_inspected = False
         self.responder.in_view_of_history = self._in_view_of_history
-        self._sizes: list[int] = []
-        self._borrowed: dict[int, list[Tensor]] = {}
-        self._unscaled: dict[int, GradScaler] = {}  # by the optimizer's id
         self._last_error: Exception | None = None
 
     def _now(self) -> Moment:
@@ -95,17 +92,17 @@ class Engine:
         if deferral is not None and (due or not deferral.may_outlast_batch or self._logs_this_batch()):
             self.read_pending()
         try:
-            self._snapshot(step := self._kept.begin(), arguments, due)
+            self.inspector.snapshot(step := self._kept.begin(), arguments, due)
         except Exception as error:
-            self.supervisor.note(_SNAPSHOT, error)
+            self.supervisor.note(SNAPSHOT, error)
         if step is None:
             self._kept.clear()  # or an earlier step would be taken for this one
             return
         self.follower.batch = arguments[0] if arguments else None
-        if self._is_inspected or not checks.are_asleep:
+        if self.inspector.is_inspecting or not checks.are_asleep:
             checks.notify(Check.begin_step, step)
             is_plain = self._may_be_routine and self.control.agreement.is_implied and self.follower.tracer is None
-            may_pass = is_plain and not (self._is_inspected or self.control.is_muted)
+            may_pass = is_plain and not (self.inspector.is_inspecting or self.control.is_muted)
             self.routine.limit = checks.ordinary_up_to() if may_pass else 0.0
         self.observes_end_of_step = (
             self._kept.recorder.is_comparing or self.follower.tracer is not None or not self.adapter.automatic
@@ -113,37 +110,8 @@ class Engine:
         if not number and self.resumed_from and next(self.checks.ask(Check.state_is_sound), False):
             self.responder.checkpoints[self.resumed_from] = step.moment.global_step
 
-    def _snapshot(self, step: Step, arguments: tuple[Any, ...], due: bool) -> None:
-        """The most needed part comes first, since a failure costs those after it."""
-        recorder = self._kept.recorder
-        # A replaced optimizer, or more parameters, often come with new layers.
-        before, self._sizes = self._sizes, []
-        for optimizer in self.adapter.optimizers:
-            self._sizes += id(optimizer), *map(len, map(_PARAMETERS, optimizer.param_groups))
-        if (inspecting := due or before != self._sizes) != self._is_inspected:
-            self._is_inspected = inspecting
-            self.checks.inspect(inspecting)
-        if inspecting:
-            self._attempt(_SNAPSHOT, self._inspect)
-        recorder.keep_state(step)
-        try:
-            step.draws = self.adapter.draws()
-        except Exception as error:
-            self.supervisor.note("noting the batch's indices", error)
-        if self.adapter.unreplayable is None:
-            recorder.keep_arguments(step, arguments)
-
     def _logs_this_batch(self) -> bool:
         return self._logs and self.adapter.logs_this_batch()
-
-    def _inspect(self) -> None:
-        index, optimizers, recorder = self.adapter.module_index, self.adapter.optimizers, self._kept.recorder
-        index.refresh()
-        self._borrowed = {id(optimizer): index.borrowed_by(optimizer, optimizers) for optimizer in optimizers}
-        found = recorder.survey()
-        for scaler in found.scalers if not self.adapter.compiled else ():
-            self.on_scaler(scaler)
-        recorder.inspect(found)
 
     @event
     def end_step(self, output: object) -> None:
@@ -153,7 +121,7 @@ class Engine:
             if self._kept.steps:
                 self._kept.recorder.end(self._kept.steps[-1])
         except Exception as error:
-            self.supervisor.note(_SNAPSHOT, error)
+            self.supervisor.note(SNAPSHOT, error)
         if self.control.skipped is not None and not self.adapter.automatic:
             # A manual step goes on after a skip, and its later forward passes move the buffers again.
             self._attempt("putting buffers back", self._kept.restore_buffers, self.control.skipped)
@@ -166,7 +134,7 @@ class Engine:
                 steps[-1].unread_losses.append(as_scalar(loss))
         except Exception as error:
             self.supervisor.note(_READING, error)
-        if self.follower.tracer is not None and not self.adapter.automatic:
+        if not self.adapter.automatic:
             self.announce("on_loss", loss)
 
     @event
@@ -192,34 +160,6 @@ class Engine:
         self.checks.notify(Check.after_backward, loss)
 
     @event
-    def before_unscale(self, scaler: GradScaler, handle: Optimizer) -> None:
-        # Capturing a stack is dear, and an update has one already for the calls that the framework makes in it.
-        caller = Stack.caller()
-        if self.update is None or caller.user_frame(self.adapter.module_index.ownership) is not None:
-            site = Stack.here()
-        else:
-            site = Stack(caller.frames + self.update.site.frames)
-        self.checks.notify(Check.before_unscale, scaler, handle, site)
-
-    @event
-    def before_scale_update(self) -> Stack:
-        site = Stack.here() if self.update is None else self.update.site
-        self.checks.notify(Check.before_scale_update, site)
-        return site
-
-    @event
-    def after_unscale(self, scaler: GradScaler, handle: Optimizer) -> None:
-        self._unscaled[id(optimizer := raw_optimizer(handle))] = scaler
-        if self.follower.tracer is not None:
-            self.announce("on_unscale", optimizer)
-        self.checks.notify(Check.after_unscale, handle)
-
-    @event
-    def after_scale_update(self, scaler: GradScaler, site: Stack) -> None:
-        self._unscaled = {key: other for key, other in self._unscaled.items() if other is not scaler}
-        self.checks.notify(Check.after_scale_update, scaler, site)
-
-    @event
     def begin_update(
         self, handle: Optimizer, scaler: GradScaler | None, *, can_veto: bool = True
     ) -> PendingUpdate | None:
@@ -228,12 +168,13 @@ class Engine:
         optimizer = handle if handle in optimizers else raw_optimizer(handle)
         if optimizer not in optimizers or (self.update is not None and not self.update.is_apart_from(optimizer)):
             return None
-        site, borrowed = Stack.here() if self.adapter.user_steps else _NOWHERE, self._borrowed.get(id(optimizer), ())
+        site = Stack.here() if self.adapter.user_steps else _NOWHERE
+        borrowed = self.inspector.borrowed.get(id(optimizer), ())
         update = PendingUpdate(
             optimizer, optimizers.index(optimizer), site, scaler, handle, borrowed, can_veto=can_veto
         )
         if isinstance(optimizer, torch.optim.LBFGS):
-            update.rollback = self._attempt(_SNAPSHOT, Rollback, optimizer)
+            update.rollback = self._attempt(SNAPSHOT, Rollback, optimizer)
         update.occasion = (self._steps * 16 + update.index) % 2**16
         update.outer, update.copies_of, self.update = self.update, self.copies_of, update
         return update
@@ -241,8 +182,8 @@ class Engine:
     @event
     def measure(self, update: PendingUpdate, *, before_hooks: bool = False) -> None:
         """After backward and unscaling; before the user's hooks, and before clipping hides what the gradients were."""
-        update.begin_evaluation(unscaled=id(update.optimizer) in self._unscaled)
-        kept, deferral, update.is_inspected = self._kept, self._judge.deferral, self._is_inspected
+        update.begin_evaluation(unscaled=id(update.optimizer) in self.scalers.unscaled)
+        kept, deferral, update.is_inspected = self._kept, self._judge.deferral, self.inspector.is_inspecting
         if deferral is not None:
             self._judge.read_pending()
         if not self.checks.are_asleep or kept.recorder.copied_buffers:
@@ -267,7 +208,7 @@ class Engine:
             update.stats = None
 
     def _may_defer(self) -> bool:
-        is_special = self._is_inspected or self.control.skipped is not None or self._logs_this_batch()
+        is_special = self.inspector.is_inspecting or self.control.skipped is not None or self._logs_this_batch()
         return self.control.agreement.is_implied and not (is_special or self.control.is_muted)
 
     @event
@@ -286,12 +227,11 @@ class Engine:
             self._kept.note_step(update.index)
             if after_hooks:
                 by_hooks = self.adapter.edits_before_step and not self.adapter.clips_by_value
-                update.read_again(unscaled=id(update.optimizer) in self._unscaled, by_hooks=by_hooks)
+                update.read_again(unscaled=id(update.optimizer) in self.scalers.unscaled, by_hooks=by_hooks)
         except Exception as error:
             self.supervisor.note(_READING, error)
             update.stats = None  # they may be out of date
-        if self.follower.tracer is not None:
-            self.announce("on_optimizer_step", update.optimizer)
+        self.announce("on_optimizer_step", update.optimizer)
         try:
             self._judge.decide(update)
         except GradGuardError:
@@ -302,7 +242,7 @@ class Engine:
         if update.rollback is not None:
             update.rollback.restore()
         if update.scaler is not None:
-            self._unscaled.clear()
+            self.scalers.unscaled.clear()
             torch_private.forget_step(update.scaler)
 
     @event

@@ -75,7 +75,7 @@ class OptimizerHooks:
         self._active = True
         self.wraps_any = False
         self.framework_scales = False  # the running call of `scale` is the framework's, which reports its backward
-        engine.on_scaler = self.adopt_scaler
+        engine.inspector.on_scaler = self.adopt_scaler
 
     def arm(self, active: bool) -> None:
         self._active = self._scaler_patches.active = active
@@ -283,9 +283,9 @@ class OptimizerHooks:
     @transparent
     def _unscale(self, scaler: GradScaler, original: Original, optimizer: Optimizer) -> Any:
         engine = self._engine
-        engine.before_unscale(scaler, optimizer)
+        engine.scalers.before_unscale(scaler, optimizer, engine.update)
         result = original(optimizer)
-        engine.after_unscale(scaler, optimizer)
+        engine.scalers.after_unscale(scaler, optimizer)
         return result
 
     @transparent
@@ -316,7 +316,7 @@ class OptimizerHooks:
     @transparent
     def _update_scale(self, scaler: GradScaler, original: Original, *args: Any, **kwargs: Any) -> Any:
         engine = self._engine
-        site = engine.before_scale_update()
+        site = engine.scalers.before_scale_update(engine.update)
         result = original(*args, **kwargs)
-        engine.after_scale_update(scaler, site)
+        engine.scalers.after_scale_update(scaler, site)
         return result

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from lightning_gradguard.frontends.loop.call import Call
-from lightning_gradguard.frontends.loop.tracker import Tracker, supervised
+from lightning_gradguard.frontends.loop.supervision import supervised
+from lightning_gradguard.frontends.loop.tracker import Tracker
 from lightning_gradguard.replay.replayable import Moment
 from lightning_gradguard.report.publisher import say
 from lightning_gradguard.support.ownership import is_a

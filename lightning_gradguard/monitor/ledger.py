@@ -96,20 +96,18 @@ class Ledger(Generic[Site]):
     """The `Account` of each optimizer."""
 
     def __init__(self) -> None:
-        self._accounts: dict[int, Account[Site]] = {}
-        self.accounts: list[Account[Site]] = []
+        self.accounts: dict[int, Account[Site]] = {}  # by the id of the optimizer
         self._scales: dict[int, float] = {}  # as last read, by the id of the scaler
         self.last_update: Site | None = None
 
     def open_accounts(self, optimizers: list[Optimizer]) -> None:
-        self._accounts = {id(o): self._accounts.get(id(o)) or Account(o) for o in optimizers}
-        self.accounts = list(self._accounts.values())
+        self.accounts = {id(o): self.accounts.get(id(o)) or Account(o) for o in optimizers}
 
     def account(self, optimizer: Optimizer) -> Account[Site] | None:
-        return self._accounts.get(id(optimizer)) or self._accounts.get(id(raw_optimizer(optimizer)))
+        return self.accounts.get(id(optimizer)) or self.accounts.get(id(raw_optimizer(optimizer)))
 
     def after_backward(self, scaler: GradScaler, site: Site) -> None:
-        for account in self._accounts.values():
+        for account in self.accounts.values():
             if account.restamp():
                 account.spent_at = None
                 for call in account.calls:
@@ -127,7 +125,7 @@ class Ledger(Generic[Site]):
 
     def after_update(self, scaler: GradScaler, site: Site) -> None:
         scale, self.last_update = self._scales.pop(id(scaler), None), site
-        for account in self._accounts.values():
+        for account in self.accounts.values():
             if scaler in map(_SCALER, account.unscales):
                 account.spent_at = site if account.backwards else account.spent_at
                 account.backwards.clear()

@@ -32,7 +32,7 @@ PARTS = [
     "core.update:launch_stats",
     "core.update:PendingUpdate.read_again",
     "core.update:PendingUpdate.clear_gradients",
-    "engine:Engine._inspect",
+    "core.inspection:Inspector._inspect",
     "engine:as_scalar",
     "monitor.history:History.as_evidence",
     "monitor.state:StateScanner.scan",

@@ -62,7 +62,7 @@ class GradScalerCheck(Check):
         self.due = self.due or self._adapter.scaler is not None
         if self.inspecting or not self._ledger.accounts:
             self._ledger.open_accounts(self._adapter.optimizers)
-        for account in self._ledger.accounts if self._stamps else ():
+        for account in self._ledger.accounts.values() if self._stamps else ():
             for call in account.calls:
                 call.carried = True
             if account.unscales and account.step is None:
@@ -70,7 +70,7 @@ class GradScalerCheck(Check):
         self._edits.begin_step()
 
     def before_scaled_backward(self) -> None:
-        for account in () if self._adapter.automatic else self._ledger.accounts:
+        for account in () if self._adapter.automatic else self._ledger.accounts.values():
             if account.reconcile():
                 account.backwards.clear()  # what is left of them can no longer be told
                 if account.edited and (id(account) in self._zeroes_in_place or not any(_read(account))):
@@ -84,7 +84,8 @@ class GradScalerCheck(Check):
         if self._stamps:
             self._ledger.after_backward(scaler, site)
             # A write through `.data` moves no version, so an inspected step compares the values too.
-            self._norms = {id(each): repr(_read(each)) for each in self._ledger.accounts} if self.inspecting else {}
+            accounts = self._ledger.accounts.values() if self.inspecting else ()
+            self._norms = {id(each): repr(_read(each)) for each in accounts}
 
     def before_unscale(self, scaler: GradScaler, handle: Optimizer, site: Stack) -> None:
         if (account := self._ledger.account(handle)) is not None:

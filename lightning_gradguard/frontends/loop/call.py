@@ -104,7 +104,7 @@ class Call:
             own.clear()  # or it would keep the last step's activations alive throughout this one
         parts, found = {}, {}
         for name in block.targets:
-            if type(value := self.variables.get(name)) is Tensor or is_data(value):
+            if is_data(value := self.variables.get(name)):
                 parts[name], found[name] = self.variables.pop(name), origins.origin_of(value)
         self.fed_by = list(filter(parts.__contains__, block.own_targets))
         self.note_origins(found)

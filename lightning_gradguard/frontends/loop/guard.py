@@ -17,8 +17,10 @@ from torch.optim import Optimizer
 from lightning_gradguard.finding import Finding
 from lightning_gradguard.frontends.loop.block import Block, NoSource, rest_after
 from lightning_gradguard.frontends.loop.call import Call
+from lightning_gradguard.frontends.loop.escaped_errors import say_note
 from lightning_gradguard.frontends.loop.parts import Given
-from lightning_gradguard.frontends.loop.tracker import Tracker, say_note, supervised
+from lightning_gradguard.frontends.loop.supervision import supervised
+from lightning_gradguard.frontends.loop.tracker import Tracker
 from lightning_gradguard.frontends.transformers import TrainerHooks, is_event, running_trainer
 from lightning_gradguard.kinds import KINDS
 from lightning_gradguard.options import parse_options

@@ -23,7 +23,8 @@ from lightning_gradguard.frontends.loop.block import Block, loop_body
 from lightning_gradguard.frontends.loop.call import Call
 from lightning_gradguard.frontends.loop.marking import IDLE, Marker
 from lightning_gradguard.frontends.loop.session import snapshot_before
-from lightning_gradguard.frontends.loop.tracker import MOST_UPDATES, Tracker, supervised
+from lightning_gradguard.frontends.loop.supervision import supervised
+from lightning_gradguard.frontends.loop.tracker import MOST_UPDATES, Tracker
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.torch_private import transparent

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
@@ -17,24 +18,20 @@ from lightning_gradguard.distributed.connect import connect
 from lightning_gradguard.engine import Engine
 from lightning_gradguard.finding import GradGuardError
 from lightning_gradguard.frontends.loop.adapter import LoopAdapter
-from lightning_gradguard.frontends.loop.batches import Origin
-from lightning_gradguard.frontends.loop.call import Call, LoopArguments, Taped
+from lightning_gradguard.frontends.loop.call import Call, LoopArguments
 from lightning_gradguard.frontends.loop.wording import reworded
 from lightning_gradguard.frontends.optimizer_hooks import OptimizerHooks
 from lightning_gradguard.options import Policy
 from lightning_gradguard.replay.budget import budget_for
-from lightning_gradguard.replay.object_snapshot import ObjectSnapshot, global_generators, holders_of
 from lightning_gradguard.replay.recorder import Recorder
 from lightning_gradguard.replay.replayable import Moment
 from lightning_gradguard.replay.step import State, Step
 from lightning_gradguard.report.publisher import Publisher
 from lightning_gradguard.support import torch_private
-from lightning_gradguard.support.nested import walk
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.support.torch_private import transparent
 from lightning_gradguard.trace.stack import Stack
 
-_MOST_TAPED = 1024  # calls of `next` in one step
 _FIRST_STEPS = 3  # with a backward pass
 
 
@@ -59,33 +56,13 @@ def snapshot_before(adapter: LoopAdapter, batch: object) -> Step:
     return step
 
 
-def tape_result(step: Step, value: object, origin: Origin | None, room: int) -> None:
-    """Add what a call of `next` has returned to a step's batch."""
-    kept = step.arguments
-    if not isinstance(kept, LoopArguments):
-        return
-    call = kept.call
-    parts = (part for _, part in walk(value, ""))
-    if len(call.tape) >= _MOST_TAPED:
-        call.refusal = f"the step calls `next` more than {_MOST_TAPED} times"
-    elif isinstance(value, Taped):
-        call.tape.append(value)
-    elif any(isinstance(p, torch.nn.Module) or (isinstance(p, Tensor) and p.requires_grad) for p in parts):
-        call.tape.append(Taped())  # as in `next(model.parameters())`
-    else:
-        name = f"next #{len(call.tape) + 1}"
-        kept.add(name, value, max(room - kept.size, 0))
-        call.note_origins({name: origin})
-        step.draws = call.draws
-        streams = [*global_generators(), *holders_of([torch.default_generator])]
-        call.tape.append(Taped(name, rng_state=ObjectSnapshot(streams)))
-
-
 class Session:
     """Builds the engine for an adapter, and puts its hooks on and takes them off.
 
     A step's batch ends once an update has followed it, or when the next step begins.
     """
+
+    call = property(attrgetter("adapter.call"))  # the latest; read many times a step, so with no Python frame
 
     def __init__(
         self,
@@ -101,7 +78,6 @@ class Session:
             ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
             peers, lost = connect(policy, *ranks) if with_peers else (Communicator(*ranks), None)
         self.adapter, self.engine = adapter, Engine(adapter, policy, peers, publisher)
-        self.call = adapter.call  # the latest
         self.has_peers = with_peers and peers.world_size > 1
         self.kept = self.engine.replayer.kept
         self.hooks = OptimizerHooks(self.engine, watcher.on_update_error)
@@ -113,7 +89,7 @@ class Session:
         self._wrapped: list[Optimizer] = []
         self._scalers: list[GradScaler] = []
         self._blocks: set[object] = set()  # whose variables have been searched for the model
-        self.engine.on_scaler = self.adopt_scaler
+        self.engine.inspector.on_scaler = self.adopt_scaler
         self._patches.wrap(self.engine.responder, "in_context", lambda original, found: reworded(original(found)))
         self._patches.wrap(self.engine, "begin_update", self._begin_update)
         self._patches.wrap(self.hooks, "perform", self._perform)
@@ -134,7 +110,7 @@ class Session:
         assert not self.is_in_batch
         adapter, engine = self.adapter, self.engine
         is_elsewhere = call.block is not None and call.block is not adapter.call.block
-        self.call, adapter.call, adapter.position = call, call, moment
+        adapter.call, adapter.position = call, moment
         if is_elsewhere and call.block not in self._blocks:
             adapter.module_index.refresh()
         self._blocks.add(call.block)
@@ -146,7 +122,7 @@ class Session:
         else:
             with _buffers_as_in(snapshot.state):
                 engine.begin_step((batch,))
-        for step in self.kept.steps[-1:]:
+        if (step := self.kept.latest) is not None:
             if snapshot is not None:
                 _take_over(step, snapshot)
             elif step.arguments is not None:
@@ -166,7 +142,7 @@ class Session:
         self.kept.clear()
         self.kept.steps += [*earlier, snapshot]
         self._blocks.add(call.block)
-        self.call = self.adapter.call = call
+        self.adapter.call = call
         self.is_in_batch = self.is_in_step = True
         self.adapter.module_index.refresh()
 

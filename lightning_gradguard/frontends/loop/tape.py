@@ -7,13 +7,21 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from lightning_gradguard.frontends.loop.batches import Origin
+from lightning_gradguard.frontends.loop.call import LoopArguments, Taped
+from lightning_gradguard.replay.object_snapshot import ObjectSnapshot, global_generators, holders_of
+from lightning_gradguard.replay.step import Step
+from lightning_gradguard.support.nested import walk
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.support.torch_private import transparent
 
 Handler = Callable[..., Any]
 
+_MOST_TAPED = 1024  # calls of `next` in one step
 _handlers: dict[int, Handler] = {}  # by thread
 _answering: set[int] = set()  # threads; the calls that an iterator makes in turn are not the step's own
 
@@ -61,3 +69,25 @@ def set_handler(handler: Handler | None) -> Handler | None:
     if handler is not None:
         _handlers[threading.get_ident()] = handler
     return before
+
+
+def add_result(step: Step, value: object, origin: Origin | None, room: int) -> None:
+    """Add what a call of `next` has returned to a step's batch."""
+    kept = step.arguments
+    if not isinstance(kept, LoopArguments):
+        return
+    call = kept.call
+    parts = (part for _, part in walk(value, ""))
+    if len(call.tape) >= _MOST_TAPED:
+        call.refusal = f"the step calls `next` more than {_MOST_TAPED} times"
+    elif isinstance(value, Taped):
+        call.tape.append(value)
+    elif any(isinstance(p, torch.nn.Module) or (isinstance(p, Tensor) and p.requires_grad) for p in parts):
+        call.tape.append(Taped())  # as in `next(model.parameters())`
+    else:
+        name = f"next #{len(call.tape) + 1}"
+        kept.add(name, value, max(room - kept.size, 0))
+        call.note_origins({name: origin})
+        step.draws = call.draws
+        streams = [*global_generators(), *holders_of([torch.default_generator])]
+        call.tape.append(Taped(name, rng_state=ObjectSnapshot(streams)))

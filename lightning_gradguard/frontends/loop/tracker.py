@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import sys
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -17,28 +16,24 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_gradguard.core.supervisor import Supervisor
-from lightning_gradguard.finding import Finding, GradGuardError
+from lightning_gradguard.finding import Finding
 from lightning_gradguard.frontends.loop import tape
 from lightning_gradguard.frontends.loop.adapter import LoopAdapter
 from lightning_gradguard.frontends.loop.call import Call, Taped
 from lightning_gradguard.frontends.loop.clock import Clock
 from lightning_gradguard.frontends.loop.interception import Interception
 from lightning_gradguard.frontends.loop.parts import Given
-from lightning_gradguard.frontends.loop.session import Session, tape_result
+from lightning_gradguard.frontends.loop.session import Session
+from lightning_gradguard.frontends.loop.supervision import supervised
 from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.options import Options, Policy
 from lightning_gradguard.replay.budget import budget_for
 from lightning_gradguard.replay.stage import is_out_of_memory
 from lightning_gradguard.replay.step import Step
-from lightning_gradguard.report.publisher import Publisher, say
-from lightning_gradguard.support import torch_private
+from lightning_gradguard.report.publisher import Publisher
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.support.tensors import tensors_in
 from lightning_gradguard.support.torch_private import transparent
-
-_T = TypeVar("_T", bound="_Supervised")
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
 
 MOST_UPDATES = 16  # in one step, such as a critic's before the generator's
 NO_LOOP = "no loop was recognised around this update, so there is no step to run again"
@@ -46,39 +41,6 @@ _TOO_LONG = "what was taken for the step holds the updates of several, as a loop
 _MOST_HEAP_SEARCHES = 8  # fits
 # What torch raises, and what programs raise on a bad value. Other exceptions are how a program leaves its loop.
 _FAULTS = (RuntimeError, ValueError, IndexError, AssertionError, ArithmeticError)
-
-
-class _Supervised(Protocol):
-    """Whatever works for a tracker."""
-
-    @property
-    def tracker(self) -> Tracker: ...
-
-
-def supervised(method: Callable[Concatenate[_T, _P], _R]) -> Callable[Concatenate[_T, _P], _R | None]:
-    """Marks the guard's own work: it is neither compiled nor followed, and its failure is one `internal_error`."""
-    switch = torch_private.frame_evaluation_switch()
-    action = method if switch is not None else torch.compiler.disable(method)
-
-    @functools.wraps(method)
-    @transparent
-    def run(owner: _T, /, *args: _P.args, **kwargs: _P.kwargs) -> _R | None:
-        callback, tracker = switch and switch(None), owner.tracker
-        tracer = None if tracker.session is None else tracker.session.engine.follower.tracer
-        if tracer is not None:
-            was_paused, tracer.paused = tracer.paused, True
-        try:
-            return action(owner, *args, **kwargs)
-        except Exception as error:
-            tracker.supervisor.note("following the loop", error)
-            return None
-        finally:
-            if tracer is not None:
-                tracer.paused = was_paused
-            if switch is not None:
-                switch(callback)
-
-    return run
 
 
 class StepFinder(Protocol):
@@ -143,7 +105,7 @@ class Tracker:
 
     def begin_step(self, call: Call, batch: object, *, sees_errors: bool, snapshot: Step | None = None) -> Session:
         """If the caller ``sees_errors``, it passes those that leave the step to `end_step`."""
-        if self.session is not None and self.session.is_in_batch:
+        if self.session is not None:
             self.session.end_batch()
         if self._shared is not None and self._shared.engine.peers.has_outlived_group:
             self.session = None if self.session is self._shared else self.session
@@ -375,26 +337,10 @@ class Tracker:
     def _tape(self, steps: list[Step], value: object, error: type[Exception] | None) -> None:
         room = budget_for(self.session.adapter.device if self.session else torch.device("cpu")).healthy // 3
         for step in steps:
-            tape_result(step, Taped(error=error) if error else value, self.interception.origins.origin_of(value), room)
+            tape.add_result(
+                step, Taped(error=error) if error else value, self.interception.origins.origin_of(value), room
+            )
 
     def _report(self, finding: Finding) -> None:
         if not self._policy.ignores(finding):
             self._publisher.publish(finding, show=True, save=True, final=False)
-
-
-def say_note(tracker: Tracker, error: BaseException, *, is_printed: bool) -> None:
-    """Explain an error that has left its step unseen. If its traceback ``is_printed`` already, print the note."""
-    session = tracker.session
-    if session is None or isinstance(error, GradGuardError):
-        return
-    block, entry, in_step = session.call.block, error.__traceback__, False
-    while entry is not None and block is not None:
-        in_step |= entry.tb_frame.f_code is block.code and entry.tb_lineno in block.lines
-        entry = entry.tb_next
-    known = len(getattr(error, "__notes__", ()))
-    session.stop_following()
-    tracker.supervisor.attempt("the explanation of errors", tracker.explain, error, in_step=in_step)
-    is_shown = session.engine.peers.world_size > 1 or sys.excepthook is not sys.__excepthook__
-    if is_printed and not is_shown:
-        for note in getattr(error, "__notes__", [])[known:]:
-            say(f"{note}\n")
