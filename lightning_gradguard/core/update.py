@@ -12,8 +12,9 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_gradguard.core.rollback import Rollback
+from lightning_gradguard.core.veto import Veto, WithheldGradients
 from lightning_gradguard.monitor.grad_stats import GradStats, Launch, Stamp, launch_stats, stamp_of
-from lightning_gradguard.monitor.module_index import parameters_of
+from lightning_gradguard.monitor.module_index import is_from_torch, parameters_of
 from lightning_gradguard.monitor.norms import launch_norms
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support.tensors import values_of
@@ -44,6 +45,8 @@ class PendingUpdate:
         self.rollback: Rollback | None = None
         self.moved_first = False  # the optimizer wrote to the weights before it called its closure
         self.vetoed = False
+        self.veto: Veto | None = None  # once it has been raised
+        self.withheld: WithheldGradients | None = None
         self.overflowed = False  # on some rank, so that the scaler skips it
         self.evaluations = 0  # of its closure, which a line search or SAM calls more than once
         self.steps: list[Step] = []
@@ -137,6 +140,16 @@ class PendingUpdate:
             final.found_inf = stats.found_inf if final.found_inf is None else final.found_inf
             self._final = final
             self.edited_late |= by_hooks
+
+    def withhold_gradients(self) -> None:
+        """Before a `Veto` is raised, in case the optimizer catches it. torch's own do not."""
+        if is_from_torch(self.optimizer):
+            return
+        if self.is_partly_applied:
+            self.clear_gradients()  # it may look for gradients to know which of its moves to undo
+        else:
+            self.withheld = WithheldGradients(self.optimizer, self.parameters)
+            self.withheld.note_weights()
 
     def clear_gradients(self) -> None:
         """Zeros and not None, since code that logs a gradient after the step expects one."""

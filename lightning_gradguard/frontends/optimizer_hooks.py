@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from itertools import repeat
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -16,9 +16,10 @@ from torch.optim import Optimizer
 
 from lightning_gradguard.core.check import Check
 from lightning_gradguard.core.update import PendingUpdate
+from lightning_gradguard.core.veto import Veto
 from lightning_gradguard.engine import Engine
 from lightning_gradguard.finding import GradGuardError
-from lightning_gradguard.monitor.module_index import parameters_of
+from lightning_gradguard.monitor.module_index import is_from_torch, parameters_of
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.patches import Patches, do_nothing
 from lightning_gradguard.support.tensors import tensors_in
@@ -27,27 +28,23 @@ from lightning_gradguard.trace.stack import Stack
 
 Original = Callable[..., Any]
 
+_CANCELLING = "cancelling an update"
 _LEARNING_STEPS = 3  # of each optimizer, in which to see whether it moves the weights before it calls its closure
-
-
-class Veto(BaseException):
-    """Raised from an optimizer's closure, and caught around its `step`. No `except Exception` between may stop it.
-
-    If the run is to stop, its cause is the `GradGuardError`.
-    """
 
 
 class _RecordingClosure:
     """Calls a closure, and keeps its results."""
 
     @transparent
-    def __init__(self, closure: Original) -> None:
-        self._closure = closure
+    def __init__(self, closure: Original, update: PendingUpdate) -> None:
+        self._closure, self._update = closure, update
         self.results: list[object] = []
         self.before_first: Callable[[], None] | None = None
 
     @transparent
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._update.veto is not None:  # the optimizer has caught it, and tries again
+            raise self._update.veto
         if self.before_first is not None and not self.results:
             self.before_first()
         self.results.append(self._closure(*args, **kwargs))
@@ -126,17 +123,25 @@ class OptimizerHooks:
         """Run the call that an update belongs to. None if it ends in a `Veto`."""
         if update is None:
             return step(*args, **kwargs)
-        completed, result, stop = False, None, None
+        completed, result, stop, was_caught = False, None, None, True
         try:
             result = step(*args, **kwargs)
             completed = True
-        except Veto as veto:
-            stop = veto.__cause__
-            completed = stop is None
+        except Veto:
+            if update.veto is None:  # it is for an update around this one
+                raise
+            was_caught = False
         except Exception as error:
-            self._note_error(error)
-            raise
+            if update.veto is None:  # or else it is what the optimizer has made of the veto
+                self._note_error(error)
+                raise
         finally:
+            if update.veto is not None:
+                stop, update.veto = update.veto.__cause__, None
+                completed, result = stop is None, None
+                if (withheld := update.withheld) is not None:
+                    update.withheld = None
+                    self._engine.attempt(_CANCELLING, partial(withheld.give_back, was_caught=was_caught))
             if update.is_settled and update.after_step is None:
                 self._engine.update = update.outer
             else:
@@ -152,7 +157,7 @@ class OptimizerHooks:
         An optimizer may use the gradients that are there before it calls the closure, as SAM does, or never call it.
         Once it has been seen to, those gradients are checked first.
         """
-        key, recorder = id(update.optimizer), _RecordingClosure(closure)
+        key, recorder = id(update.optimizer), _RecordingClosure(closure, update)
         if self._steps_with_closure[key] < _LEARNING_STEPS:
             self._steps_with_closure[key] += 1
             version = self._version_of(update)
@@ -183,14 +188,19 @@ class OptimizerHooks:
         try:
             self._engine.decide(update, after_hooks=after_hooks)
         except GradGuardError as error:
-            raise Veto from error
+            self._cancel(update, error)
 
-    @staticmethod
     @transparent
-    def cancel_if_vetoed(update: PendingUpdate) -> None:
+    def cancel_if_vetoed(self, update: PendingUpdate) -> None:
         if update.vetoed and update.scaler is None:  # a scaler must take its own step, to keep its record
             torch_private.count_as_stepped(update.optimizer)
-            raise Veto
+            self._cancel(update, None)
+
+    @transparent
+    def _cancel(self, update: PendingUpdate, stop: GradGuardError | None) -> NoReturn:
+        update.veto = Veto()
+        self._engine.attempt(_CANCELLING, update.withhold_gradients)
+        raise update.veto from stop
 
     @transparent
     def _optimizer_step(self, optimizer: Optimizer, original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -236,7 +246,7 @@ class OptimizerHooks:
             return
         if any(map(callable, (*args[1:], *kwargs.values()))):
             return  # its gradients are yet to be computed
-        sits_out = type(optimizer).__module__.startswith("torch.optim.")
+        sits_out = is_from_torch(optimizer)
         if (update := self._engine.begin_update(optimizer, None, can_veto=sits_out)) is not None:
             try:
                 self._engine.measure(update)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
 from lightning_gradguard.monitor.module_index import ModuleIndex
 from lightning_gradguard.monitor.norms import read_norms
 from lightning_gradguard.support.tensors import floats_of
+
+_K = TypeVar("_K")
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -20,6 +24,17 @@ class Digest(NamedTuple):
     bits: float  # the sum of the values' bit patterns, in a few digits
 
 
+def digests_of(tensors: Mapping[_K, Tensor]) -> dict[_K, Digest]:
+    """Of those that hold real floats, in one read."""
+    floats = {key: floats_of(tensor) for key, tensor in tensors.items()}
+    values = {key: v.detach() for key, v in floats.items() if v is not None and not v.is_complex()}
+    views = [v.view(_INTEGERS[v.element_size()]) for v in values.values()]
+    # In their own type, since a wider sum would copy them; it wraps around.
+    sums = [(view.sum(dtype=view.dtype).long() % 2**24).float() for view in views]
+    norms, bits = read_norms(list(values.values()), sums) if values else ([], [])
+    return dict(zip(values, map(Digest, norms, bits), strict=True))
+
+
 class Digests:
     """Takes them once for each checkup, however many checks ask."""
 
@@ -29,11 +44,6 @@ class Digests:
 
     def after(self, batches: int) -> dict[str, Digest]:
         if self._taken[0] != batches:
-            named = {name: floats_of(p) for name, p in self._module_index.parameters.items() if p.requires_grad}
-            values = {name: v.detach() for name, v in named.items() if v is not None and not v.is_complex()}
-            views = [v.view(_INTEGERS[v.element_size()]) for v in values.values()]
-            # In their own type, since a wider sum would copy them; it wraps around.
-            sums = [(view.sum(dtype=view.dtype).long() % 2**24).float() for view in views]
-            norms, bits = read_norms(list(values.values()), sums) if values else ([], [])
-            self._taken = batches, dict(zip(values, map(Digest, norms, bits), strict=True))
+            named = {name: p for name, p in self._module_index.parameters.items() if p.requires_grad}
+            self._taken = batches, digests_of(named)
         return self._taken[1]

@@ -26,6 +26,11 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return parameters
 
 
+def is_from_torch(optimizer: Optimizer) -> bool:
+    """Whether its class is torch's own, and not a subclass, so that what its `step` does is known."""
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
 def raw_optimizer(optimizer: Optimizer) -> Optimizer:
     """The optimizer inside Lightning's wrapper."""
     return cast(Optimizer, cast(Any, optimizer).optimizer) if hasattr(type(optimizer), "toggle_model") else optimizer

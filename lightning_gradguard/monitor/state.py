@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_gradguard.monitor.grad_stats import GradStats
-from lightning_gradguard.monitor.module_index import ModuleIndex, parameters_of
+from lightning_gradguard.monitor.module_index import ModuleIndex, is_from_torch, parameters_of
 from lightning_gradguard.monitor.norms import join_vectors, read_norms
 from lightning_gradguard.support.tensors import Summary, floats_of
 
@@ -117,14 +117,14 @@ def safe_norm(optimizer: Optimizer) -> float:
     for group in optimizer.param_groups:
         if isinstance(decay := group.get("weight_decay"), int | float) and not 0 <= decay <= 2:
             return 0.0
-    return _SAFE_UPDATE if type(optimizer).__module__.startswith("torch.optim.") else 0.0
+    return _SAFE_UPDATE if is_from_torch(optimizer) else 0.0
 
 
 def could_overflow(optimizer: Optimizer, stats: GradStats, fragile: bool) -> bool:
     """Whether an update from these finite gradients might still leave the weights or its state non-finite."""
     if fragile or not stats.parameters:
         return bool(stats.parameters)
-    if 0 in stats.norms and not type(optimizer).__module__.startswith("torch.optim."):
+    if 0 in stats.norms and not is_from_torch(optimizer):
         return True  # optimizers that normalise their update divide by this
     for group in optimizer.param_groups:
         rate, decay = group.get("lr"), group.get("weight_decay")

@@ -313,16 +313,109 @@ def test_program_that_goes_over_to_updates_by_hand_is_reported_in_its_own_batch(
     assert outcome.only("nonfinite_state").batch_idx == outcome.model.index == 50
 
 
-@pytest.mark.parametrize("action", ["raise", "skip"])
-def test_optimizer_that_swallows_its_closures_errors_is_stopped_all_the_same(action):
-    class Tolerant(torch.optim.SGD):
-        def step(self, closure):
-            with contextlib.suppress(Exception):
+class Tolerant(torch.optim.SGD):
+    """Steps whatever its closure raises, after trying it ``tries`` times."""
+
+    def __init__(self, model, catches=BaseException, tries=1):
+        super().__init__(model.parameters(), lr=0.01, momentum=0.9)
+        self.catches, self.tries = catches, tries
+
+    def step(self, closure):
+        for _ in range(self.tries):
+            with contextlib.suppress(self.catches):
                 closure()
+                break
+        super().step()
+
+
+class Rewording(Tolerant):
+    def step(self, closure):
+        try:
+            closure()
+        except BaseException as error:
+            raise RuntimeError("the closure failed") from error
+        torch.optim.SGD.step(self)
+
+
+class ByHand(Tolerant):
+    """It takes every gradient to be there."""
+
+    def step(self, closure):
+        with contextlib.suppress(BaseException):
+            closure()
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data -= 0.01 * parameter.grad
+
+
+def step_with_closure(optimizer_of, model, batch):
+    def closure():
+        model.zero_grad()
+        model.manual_backward(loss := mse(model, batch))
+        return loss
+
+    optimizer_of(model).step(closure=closure)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [partial(Tolerant, catches=Exception), Tolerant, partial(Tolerant, tries=2), Rewording, ByHand],
+    ids=["Exception", "BaseException", "retry", "rewording", "by hand"],
+)
+@pytest.mark.parametrize(
+    "step",
+    [mse, partial(step_with_closure, Model.optimizers), partial(step_with_closure, raw)],
+    ids=["automatic", "manual", "raw"],
+)
+def test_optimizer_that_catches_its_closures_errors_applies_no_bad_update(step, optimizer):
+    def build():
+        return Model(step, optimizer, manual=step is not mse, net=normed())
+
+    guard = GradGuard("skip", max_consecutive_skips=1)
+    assert assert_exact(build, guard=guard).weights.startswith("weights are intact")
+    stopped = fit(build(), batches(spoil=3))
+    assert isinstance(stopped.error, GradGuardError) and is_finite(stopped.model)
+    assert stopped.only("nonfinite_input").batch_idx == stopped.model.index == 3
+    assert stopped.model.net[0].weight.grad.isnan().any()  # left for a debugger
+
+
+def test_weights_that_move_in_a_cancelled_step_are_not_passed_over():
+    class Decaying(Tolerant):
+        def step(self, closure):
+            super().step(closure)
+            with torch.no_grad():
+                self.param_groups[0]["params"][0].mul_(0.99)
+
+    outcome = fit(Model(optimizers=Decaying), batches(spoil=3), GradGuard("skip"))
+    assert outcome.error is None and is_finite(outcome.model)
+    assert [finding.kind for finding in outcome.alarms] == ["nonfinite_input", "internal_error"]
+    assert "`Decaying.step` caught" in outcome.alarms[1].summary
+
+
+def test_optimizer_that_undoes_its_first_move_on_any_error_still_can():
+    class Careful(torch.optim.SGD):
+        def step(self, closure):
+            closure()
+            self.shift(0.5)
+            try:
+                closure()
+            finally:
+                self.shift(-0.5)
             super().step()
 
-    outcome = fit(Model(optimizers=lambda m: Tolerant(m.parameters())), batches(spoil=3), GradGuard(action))
-    assert is_finite(outcome.model) and isinstance(outcome.error, GradGuardError) == (action == "raise")
+        @torch.no_grad()
+        def shift(self, by):
+            for parameter in self.param_groups[0]["params"]:
+                parameter += by * (parameter.grad is not None)
+
+    def step(model, batch):
+        model.passes += 1
+        return mse(model, batch) * (torch.nan if model.passes == 6 else 1.0)
+
+    model = Model(step, lambda m: Careful(m.parameters(), lr=1e-6), passes=0)
+    before = model.net.bias.item()
+    outcome = fit(model, guard=GradGuard("skip", replay=False))
+    assert outcome.error is None and len(outcome.alarms) == 1, outcome.describe()
+    assert model.net.bias.item() == pytest.approx(before, abs=1e-3)
 
 
 @pytest.mark.parametrize("action", ["raise", "skip"])

@@ -15,6 +15,7 @@ from lightning_gradguard.core.check import Alarm, Check, Findings
 from lightning_gradguard.core.symptoms import Symptoms
 from lightning_gradguard.core.update import PendingUpdate
 from lightning_gradguard.finding import POISONED, Finding
+from lightning_gradguard.monitor.module_index import is_from_torch
 from lightning_gradguard.monitor.state import Poison, StateScanner, could_overflow, is_fragile, safe_norm
 from lightning_gradguard.options import Policy
 from lightning_gradguard.replay.replayer import Replayer
@@ -227,7 +228,7 @@ class StateCheck(Check):
         if update is None or update.stats is None or not (update.steps and update.stats.parameters):
             return None
         # torch's own optimizers are scanned whenever they could overflow, so their unscanned steps are sound.
-        if not certain and type(update.optimizer).__module__.startswith("torch.optim."):
+        if not certain and is_from_torch(update.optimizer):
             return None
         origin = self._replayer.locator.span(update.site, "this step wrote it", op="step") if certain else None
         made = state_findings.after_update(poisons, update.optimizer, update.index, update.stats.norm, origin, certain)

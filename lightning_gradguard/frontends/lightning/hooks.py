@@ -96,6 +96,8 @@ class LightningHooks:
     @boundary
     def _training_step(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         engine = self._engine
+        if self._update is not None and self._update.veto is not None:  # the optimizer has caught it, and tries again
+            raise self._update.veto
         engine.begin_step(args)
         self._in_step = True
         try:
