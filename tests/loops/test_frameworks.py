@@ -98,7 +98,7 @@ torch.distributed.barrier()
 torch.distributed.destroy_process_group()
 """
 GROUPS = f"""{HEAD}
-import copy, os, torch.distributed as dist
+import os, torch.distributed as dist
 rank, batches = int(os.environ["RANK"]), list(data)
 
 def run_epoch(net, batches):
@@ -109,14 +109,14 @@ def run_epoch(net, batches):
         loss.backward()
         optimizer.step()
 
-dist.init_process_group("gloo")
-wrapped = torch.nn.parallel.DistributedDataParallel(model)
-run_epoch(wrapped, batches[rank::2] * 2)
-dist.barrier()
-dist.destroy_process_group()
+for stage in range(2):
+    dist.init_process_group("gloo", init_method=f"file://{{os.getcwd()}}/store{{stage}}", rank=rank, world_size=2)
+    wrapped = torch.nn.parallel.DistributedDataParallel(model)
+    run_epoch(wrapped, batches[4 * stage : 4 * stage + 4][rank::2] * 3)
+    del wrapped  # first: as the group's last owner, DDP joins gloo's threads while it holds the GIL, and can hang
+    dist.barrier()
+    dist.destroy_process_group()
 if rank == 0:
-    model = copy.deepcopy(model)  # without DDP's hooks
-    optimizer = adam(model)
     run_epoch(model, batches[:4])
     report(model)
 """
@@ -175,7 +175,7 @@ def test_ranks_agree(action, announced):
 
 
 @routes
-def test_training_outlives_its_process_group(announced):
+def test_training_outlives_its_process_groups(announced):
     plain = run(GROUPS, "--fixed", guard=None, ranks=2)
     healthy = guarded(GROUPS, announced, "raise", "--fixed", ranks=2)
     assert plain.weights and (healthy.weights, healthy.alarms) == (plain.weights, []), healthy.output
