@@ -11,7 +11,7 @@ import lightning as L
 import pytest
 import torch
 from IPython.core.interactiveshell import InteractiveShell
-from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.loggers import MLFlowLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_gradguard import GradGuard
@@ -54,6 +54,17 @@ def test_finding_reaches_tensorboard_as_text():
     (event,) = events.Tensors("gradguard/nonfinite_input/text_summary")
     text = event.tensor_proto.string_val[0].decode()
     assert event.step == 3 and text.startswith("    error[nonfinite_input]") and "dataset[3]" in text
+
+
+@pytest.mark.filterwarnings("ignore:::mlflow")
+def test_finding_reaches_mlflow_and_leaves_its_store_sound(monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    logger = MLFlowLogger(tracking_uri="file:./mlruns")
+    fit(Model(), batches(spoil=3), logger=logger, default_root_dir="root").only("nonfinite_input")
+    (artifact,) = logger.experiment.list_artifacts(logger.run_id, "gradguard")
+    assert "dataset[3]" in Path(logger.experiment.download_artifacts(logger.run_id, artifact.path)).read_text()
+    assert len(reports("root")) == 1 and all((f / "meta.yaml").exists() for f in Path("mlruns").glob("[!.]*"))
 
 
 @pytest.mark.parametrize("by_option", [False, True])

@@ -1,14 +1,27 @@
-"""A finding as text in the run's loggers, for those that take text."""
+"""The run's loggers as a place for findings: their folder, and text for those that take it."""
 
 from __future__ import annotations
 
 import textwrap
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning_gradguard.finding import Finding
 from lightning_gradguard.report import files, text
 from lightning_gradguard.support.ownership import is_a
+from lightning_gradguard.support.patches import Patches
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+
+def own_log_dir(trainer: Trainer) -> str:
+    """The log directory as this rank sees it, or the root directory where the logger has none to share."""
+    with Patches() as patches:  # a rank without the guard would not join the broadcast in `log_dir`
+        patches.set(trainer.strategy, "broadcast", lambda own: own)
+        folder = trainer.log_dir
+    # MLflow takes every folder in its store for an experiment, and logs a traceback for one that is not.
+    return str(folder if folder and not is_a(trainer.logger, "MLFlowLogger") else trainer.default_root_dir)
 
 
 def log_finding(logger: Any, finding: Finding, path: str | Path | None) -> None:

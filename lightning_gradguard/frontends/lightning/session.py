@@ -14,13 +14,12 @@ from lightning_gradguard.frontends.lightning.adapter import LightningAdapter
 from lightning_gradguard.frontends.lightning.checkpoints import CheckpointShield
 from lightning_gradguard.frontends.lightning.coverage import Coverage
 from lightning_gradguard.frontends.lightning.hooks import LightningHooks
-from lightning_gradguard.frontends.lightning.loggers import log_finding
+from lightning_gradguard.frontends.lightning.loggers import log_finding, own_log_dir
 from lightning_gradguard.frontends.lightning.validation import Validation
 from lightning_gradguard.frontends.listeners import Listeners
 from lightning_gradguard.kinds import INTERNAL, SILENT_KINDS
 from lightning_gradguard.options import Options, Policy
 from lightning_gradguard.report.publisher import Publisher
-from lightning_gradguard.support.patches import Patches
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -43,9 +42,7 @@ class Session:
     ) -> None:
         self._trainer, self._policy = trainer, Policy(guards)
         peers, lost = connect(self._policy, trainer.global_rank, trainer.world_size, announced=listeners.announced)
-        with Patches() as patches:  # a rank without the guard would not join the broadcast in `log_dir`
-            patches.set(trainer.strategy, "broadcast", lambda own: own)
-            log_dir = peers.from_first(str(trainer.log_dir or Path.cwd()))
+        log_dir = peers.from_first(own_log_dir(trainer))
         self.publisher = Publisher(self._policy, f"{log_dir.rstrip('/')}/gradguard", record)
         self.publisher.after_save, self.publisher.after_show = self._save_repro, self._log
         self.adapter = LightningAdapter(trainer, module, coverage.unreplayable, listeners)
