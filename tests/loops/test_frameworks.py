@@ -3,6 +3,7 @@
 import importlib
 
 import pytest
+import torch
 
 from tests.loops.launch import run
 
@@ -120,6 +121,29 @@ if rank == 0:
     run_epoch(model, batches[:4])
     report(model)
 """
+FSDP = f"""{HEAD}
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+dist.init_process_group("gloo")
+if "fsdp1" in sys.argv:
+    model = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+else:
+    mesh = init_device_mesh("cpu", (2,))
+    for part in (model[0], model[3], model):
+        fully_shard(part, mesh=mesh)
+optimizer = adam(model)
+for x, y in list(data)[dist.get_rank() :: 2] * 3:
+    guard and guard.begin_step(x, y)
+    loss = (model(x) - y.log()).square().mean()  # origin
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+shards = [p.to_local() if hasattr(p, "to_local") else p for p in model.parameters()]
+report(torch.nn.ParameterList(shard.detach() for shard in shards))
+dist.barrier()
+dist.destroy_process_group()
+"""
 
 
 def guarded(source, announced, action, *arguments, ranks=1):
@@ -182,6 +206,20 @@ def test_training_outlives_its_process_groups(announced):
     broken = guarded(GROUPS, announced, "skip", ranks=2)
     assert (broken.blamed, broken.value("finite")) == ({("nonfinite_forward", True)}, "True"), broken.output
     assert broken.alarms[0]["rank"] == 1 and broken.codes == [0, 0]
+
+
+@routes
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="it cannot run FSDP2 on a CPU")
+@pytest.mark.parametrize(("version", "has_line"), [("fsdp1", None), ("fsdp2", True)])
+def test_sharded_models(version, has_line, announced):
+    preload("torch.distributed.fsdp")
+    plain = run(FSDP, "--fixed", version, guard=None, ranks=2)
+    healthy = guarded(FSDP, announced, "raise", "--fixed", version, ranks=2)
+    assert len(plain.weights) == 2, plain.output
+    assert (sorted(healthy.weights), healthy.alarms) == (sorted(plain.weights), []), healthy.output
+    broken = guarded(FSDP, announced, "skip", version, ranks=2)
+    assert (broken.blamed, broken.alarms[0]["rank"]) == ({("nonfinite_forward", has_line)}, 1), broken.output
+    assert broken.codes == [0, 0] and broken.output.count("finite True") == 2
 
 
 @pytest.mark.parametrize("ending", ["dist.barrier()", "dist.destroy_process_group()", "pass"])
