@@ -12,12 +12,13 @@ from torch.optim import Optimizer
 
 from lightning_gradguard.monitor.grad_stats import Stamp, stamp_of
 from lightning_gradguard.monitor.module_index import parameters_of
-from lightning_gradguard.support.tensors import storage_of, tensors_in
-from lightning_gradguard.trace.graph import nodes_of
+from lightning_gradguard.support.tensors import is_nonfinite, storage_of, tensors_in
+from lightning_gradguard.trace.graph import leaves_of, nodes_of
 from lightning_gradguard.trace.observer import FunctionCall, Observer
 from lightning_gradguard.trace.stack import Stack
 
 _SCALED = "lightning_gradguard.scaled"  # in the metadata of the node that multiplies a loss by the scale
+_READS = ("isfinite", "isnan", "isinf", "item", "__float__")
 _CLIP_LIMITS = {
     "clip_grad_norm_": "max_norm",
     "clip_grad_value_": "clip_value",
@@ -43,6 +44,7 @@ class Handling:
     clip_while_scaled: Clip | None = None
     cleared: Stack | None = None
     frozen: Stack | None = None
+    read_bad_loss: Stack | None = None  # the first look at a loss of its parameters that is not finite
     had_gradients: bool = False
     backwards: int = 0
 
@@ -73,6 +75,9 @@ class Gradients(Observer):
         if call.name == "backward":
             scaled = any(_SCALED in node.metadata for node in nodes_of(tensors_in(call.args[0])))
             self._pass = None if scaled else Stack.here(modules=True), stamp_of(self._parameters)
+        elif call.name in _READS and call.args:
+            if current.read_bad_loss is None and self._is_bad_loss(call.args[0]):
+                current.read_bad_loss = Stack.here(modules=True)
         elif call.args and id(call.args[0]) in self._ids:
             if call.name == "grad=" and call.args[1] is None and call.args[0].grad is not None:
                 current.cleared, current.plain_backward, current.clip_while_scaled = (
@@ -89,6 +94,10 @@ class Gradients(Observer):
             written = tensors_in(call.args[: "unscale" not in call.name])
             if any(id(storage_of(tensor)) in self._scaled_storages for tensor in written):
                 current.clip_while_scaled = _clip(call)
+
+    def _is_bad_loss(self, value: Tensor) -> bool:
+        is_bad = value.grad_fn is not None and value.numel() == 1 and is_nonfinite(value)
+        return is_bad and not self._ids.isdisjoint(map(id, leaves_of([value])))
 
     def after_function(self, call: FunctionCall) -> None:
         if call.name != "backward":

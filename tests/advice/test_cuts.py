@@ -296,6 +296,37 @@ def test_bad_step_dropped_by_clearing_its_gradients():
     assert model.net.weight.isfinite().all() and not model.net.weight.equal(before)
 
 
+@pytest.mark.parametrize(
+    "is_bad",
+    [lambda loss: not loss.isfinite(), lambda loss: torch.isnan(loss), lambda loss: math.isnan(loss.item())],
+    ids=["isfinite", "isnan", "item"],
+)
+@pytest.mark.parametrize("manual", [False, True])
+def test_every_loss_is_dropped_for_being_nan(is_bad, manual):
+    def step(model, batch):
+        model.zero_grad()
+        if is_bad(loss := mse(model, batch)):
+            loss = torch.tensor(0.0, requires_grad=True, device=loss.device)
+        if not manual:
+            return loss
+        model.manual_backward(loss)
+        return model.optimizers().step()
+
+    data = batches(18, spoil=range(3, 15))
+    advised(fit(Model(step, manual=manual), data), IDLE, "let the bad loss through", 'action="skip"', at="loss")
+    outcome = fit(Model(), data, GradGuard("skip", max_consecutive_skips=12, max_skip_share=1))
+    assert outcome.error is None and outcome.only("nonfinite_input").records[0]["index"] == 3
+
+
+def test_nan_that_is_only_logged_is_not_why_an_optimizer_is_idle():
+    def step(model, batch):
+        model.logged = (model.other(batch[0]).sum() * torch.nan).item()
+        return torch.tensor(0.0, requires_grad=True, device=batch[0].device)
+
+    outcome = fit(Model(step, one_each("net"), other=nn.Linear(4, 1)), batches(12))
+    assert [finding.evidence["reason"] for finding in outcome.alarms if finding.kind == IDLE] == ["unreached"]
+
+
 def test_frozen_optimizer():
     model = scripted("both0 step0 step1 zero_grad0 zero_grad1")
     model.other.requires_grad_(False)

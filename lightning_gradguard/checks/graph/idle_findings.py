@@ -12,7 +12,7 @@ from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.trace.gradients import Handling
 from lightning_gradguard.trace.stack import Locator, Stack
 
-Reason = Literal["stale", "frozen", "toggled", "cleared", "no backward", "unreached"]
+Reason = Literal["stale", "frozen", "toggled", "cleared", "dropped", "no backward", "unreached"]
 
 _REASONS: dict[Reason, tuple[str, str]] = {
     "stale": (
@@ -30,6 +30,10 @@ _REASONS: dict[Reason, tuple[str, str]] = {
     "cleared": (
         "backward gave it gradients, and they were set to None before the step",
         'call `zero_grad` before backward or after the step; to drop a bad step, use `action="skip"`',
+    ),
+    "dropped": (
+        "its loss is not finite, and the step looks at it and goes on without it",
+        'let the bad loss through to backward, with `action="skip"`: the guard then names its line and record',
     ),
     "no backward": (
         "no backward had run before the step",
@@ -54,6 +58,8 @@ def without_cut(locator: Locator, optimizer: Optimizer, index: int, site: Stack,
         reason, origin = "toggled", locator.span(handling.frozen, "this freezes its parameters")
     elif not any(parameter.requires_grad for parameter in parameters):
         reason = "frozen"
+    elif handling is not None and handling.read_bad_loss is not None:
+        reason, origin = "dropped", locator.span(handling.read_bad_loss, "this finds a NaN or an infinity")
     elif handling is not None and not handling.backwards:
         reason = "no backward"
     else:
