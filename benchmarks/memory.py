@@ -10,7 +10,7 @@ import tracemalloc
 
 from benchmarks import results
 from benchmarks.harness.budgets import LOADS, measure_budgets
-from benchmarks.harness.contenders import BASELINE, GUARD
+from benchmarks.harness.contenders import BASELINE, DEFERRED, GUARD
 from benchmarks.harness.fit import Fit
 from benchmarks.harness.machine import Machine, new_parser, opened
 from benchmarks.harness.peaks import HEALTHY_STEPS, healthy_peak
@@ -34,7 +34,7 @@ def measure(workload: Workload, machine: Machine) -> Record:
     rehearsal = Fit(workload, GUARD, machine)
     rehearsal.run(HEALTHY_STEPS, lambda _: None)
     rehearsal.require_healthy()
-    tensors = {contender: healthy_peak(workload, contender, machine) for contender in (BASELINE, GUARD)}
+    tensors = {contender: healthy_peak(workload, contender, machine) for contender in (BASELINE, GUARD, DEFERRED)}
     python = {contender: python_peak(workload, contender, machine) for contender in (BASELINE, GUARD)}
     batch = sum(tensor.nbytes for tensor in rehearsal.pool[0])
     return {
@@ -42,6 +42,7 @@ def measure(workload: Workload, machine: Machine) -> Record:
         "peak_python_bytes": python,
         "batch_bytes": batch,
         "extra_share_beyond_batch": max(tensors[GUARD] - tensors[BASELINE] - batch, 0) / tensors[BASELINE],
+        "extra_share_deferred": tensors[DEFERRED] / tensors[BASELINE] - 1,
     }
 
 
@@ -57,11 +58,12 @@ def tabulate(workloads: dict[str, Record]) -> str:
             extra(result["peak_tensor_bytes"]),
             results.mebibytes(result["batch_bytes"]),
             f"{result['extra_share_beyond_batch']:.2%}",
+            f"{result['extra_share_deferred']:.2%}",
             extra(result["peak_python_bytes"]),
         ]
         for name, result in workloads.items()
     ]
-    return results.table([*header, "Extra Python objects, MiB"], rows)
+    return results.table([*header, "Extra in all, deferred", "Extra Python objects, MiB"], rows)
 
 
 def holds(result: Record) -> bool:

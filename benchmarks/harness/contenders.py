@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import SpikeDetection
 
 from lightning_gradguard import GradGuard
 
-BASELINE, CONTROL, GUARD = "unguarded", "control", "gradguard"
+BASELINE, CONTROL, GUARD, DEFERRED = "unguarded", "control", "gradguard", "deferred"
 
 
 class IsFiniteLoop(pl.Callback):
@@ -58,7 +58,7 @@ CONTENDERS: dict[str, Callable[[pl.LightningModule], dict[str, Any]]] = {
     BASELINE: lambda _: {},
     CONTROL: lambda _: {},
     GUARD: lambda _: {"callbacks": [GradGuard()]},
-    "deferred": lambda _: {"callbacks": [GradGuard(sync="deferred")]},
+    DEFERRED: lambda _: {"callbacks": [GradGuard(sync="deferred")]},
     "norm-check": lambda _: {"callbacks": [NormCheck()]},
     "isfinite-loop": lambda _: {"callbacks": [IsFiniteLoop()]},
     "detect-anomaly": lambda _: {"detect_anomaly": True},

@@ -12,7 +12,7 @@ from benchmarks.harness.fit import Boundary, Fit
 from benchmarks.harness.machine import Machine
 from benchmarks.harness.workloads import Workload
 
-HEALTHY_STEPS = 5  # the guard's inspected first steps, and ordinary ones
+HEALTHY_STEPS = 12  # the guard's inspected first steps, and ordinary ones, which alone are deferred
 
 _BOUNDARY, _ALLOCATION = "step boundary", "[memory]"
 

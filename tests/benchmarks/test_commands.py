@@ -83,6 +83,7 @@ def test_memory():
     result, usual = measured["workloads"]["mlp"], measured["budgets"]["usual"]
     assert 4 * 2**22 < usual["healthy_bytes"] < usual["healthy_budget"] and usual["found"] == ["nonfinite_input"]
     assert result["peak_tensor_bytes"]["gradguard"] >= result["peak_tensor_bytes"]["unguarded"] > result["batch_bytes"]
+    assert result["peak_tensor_bytes"]["deferred"] > result["peak_tensor_bytes"]["gradguard"]  # it holds more
     assert min(result["peak_python_bytes"].values()) > 0
 
 
