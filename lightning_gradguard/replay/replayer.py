@@ -44,14 +44,14 @@ class Replayer:
         self.sandbox = Sandbox(host, self.kept.budget, gather_for)
         self.open = self.sandbox.open
         self.failure: str | None = None  # why the last search was cut short
-        self._policy, self._on_failure = policy, on_failure
+        self.policy, self._on_failure = policy, on_failure
         self._failures: Counter[str] = Counter()
         self._reloaded: tuple[Step | None, dict[str, Reloaded | None]] = None, {}
 
     @property
     def never(self) -> str | None:
         """Why no step of this fit can be run again, if none can."""
-        return self.host.unreplayable if self._policy.replays else "`replay=False` forbids running the step again"
+        return self.host.unreplayable if self.policy.replays else "`replay=False` forbids running the step again"
 
     def why_not(self, step: Step | None, *, together: bool = False) -> str | None:
         """``together`` says that all ranks are about to replay."""
@@ -77,12 +77,12 @@ class Replayer:
 
     def reloaded(self, step: Step, draw: Draw) -> Reloaded | None:
         """A failed step's records, loaded again. None where that is needless, forbidden or impossible."""
-        if draw.is_stacked or not draw.is_batched or not self._policy.replays:
+        if draw.is_stacked or not draw.is_batched or not self.policy.replays:
             return None
         if self._reloaded[0] is not step:
             self._reloaded = step, {}
         if draw.path not in (known := self._reloaded[1]):
-            seconds = min(guard.time_limit for guard in self._policy.guards) / 4
+            seconds = min(guard.time_limit for guard in self.policy.guards) / 4
             known[draw.path] = reload(draw, self.module_index.ownership, seconds)
         return known[draw.path]
 
@@ -103,7 +103,7 @@ class Replayer:
             self._failures[kind] += 1
             self.failure = "earlier diagnoses did not finish, so this one was not tried"
             return None
-        self.sandbox.deadline, self.failure = Deadline(self._policy.options(kind).time_limit), None
+        self.sandbox.deadline, self.failure = Deadline(self.policy.options(kind).time_limit), None
         try:
             with signals.held():
                 self.module_index.refresh()
