@@ -42,6 +42,7 @@ class Options:
     log_depth: int = 0
     replay: bool = True
     sync: str = "auto"
+    record_fields: tuple[str, ...] = ()
 
 
 class Policy:
@@ -158,6 +159,17 @@ def parse_ignore(value: object) -> tuple[tuple[str, str | None], ...]:
     return tuple(rules)
 
 
+def parse_names(name: str, value: object) -> tuple[str, ...]:
+    """Read the names of fields from a list, or from one string with commas."""
+    names: list[str] = []
+    for entry in [] if value is None else _as_list(value):
+        if not isinstance(entry, str) or entry.lstrip().startswith("["):  # a list's brackets, in a shell
+            yaml = " Quote a name that YAML would read as a number or a boolean." * isinstance(entry, int | float)
+            raise ValueError(f"{name} takes names of fields, in a list or as in 'id,title', not {entry!r}.{yaml}")
+        names += filter(None, map(str.strip, re.split(r"[,\n]", entry)))
+    return tuple(dict.fromkeys(names))
+
+
 def _entry(kind: object, glob: object) -> str:
     if glob is None or glob is True:
         return str(kind)
@@ -199,6 +211,7 @@ PARSERS: dict[str, Callable[[str, object], Any]] = {
     "log_depth": partial(parse_count, least=0),
     "replay": parse_flag,
     "sync": lambda name, value: parse_choice("a mode of sync", value, SYNC_MODES),
+    "record_fields": parse_names,
 }
 
 

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from lightning_gradguard.finding import Finding
 from lightning_gradguard.report import files, skipped, text
 from lightning_gradguard.repro import files as repro_files
-from lightning_gradguard.serialization import UnreadableFile
+from lightning_gradguard.serialization.reading import UnreadableFile
 from lightning_gradguard.support import words
+
+_LONGEST_REASON = 400  # characters; it may quote the file
 
 
 class BadCall(Exception):
@@ -24,56 +27,77 @@ class Stored(NamedTuple):
 
     path: Path
     finding: Finding
+    repro_notes: list[str]  # how to replay its repro, and what that lacks
 
-    @property
-    def repro(self) -> Path | None:
-        folder = self.path.parent / repro_files.FOLDER
-        return folder if folder.is_dir() else None
+
+def unreadable(path: Path, reason: object) -> BadCall:
+    return BadCall(f"cannot read {path}: {str(reason)[:_LONGEST_REASON]}")
 
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
+    """Turn whatever keeps a stored file from being read into one line that names the file."""
     try:
         yield
     except (UnreadableFile, OSError) as error:
-        raise BadCall(f"cannot read {path}: {error}") from None
+        raise unreadable(path, error) from None
+    except MemoryError:
+        raise unreadable(path, "it does not fit in memory") from None
 
 
 def complain(message: object) -> None:
     print(text.printable(f"gradguard: {message}"), file=sys.stderr)
 
 
-def names_one_finding(path: Path) -> bool:
-    return path.is_file() or (path / files.FILE_NAME).is_file()
+class Reader:
+    """Reads the stored files at or under a path. Each damaged one is named in one line, and the rest are still read."""
 
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.names_a_list = path.is_file() and path.match(skipped.PATTERN)
+        self.names_one_finding = not self.names_a_list and (path.is_file() or (path / files.FILE_NAME).exists())
+        self.exit_code = 0
 
-def find_findings(path: Path) -> tuple[list[Stored], bool]:
-    """The findings at or under a path, oldest step first, and whether every one of them could be read."""
-    if names_one_finding(path):
-        return [_load(path if path.is_file() else path / files.FILE_NAME)], True
-    found, complete = [], True
-    for file in _under(path, files.FILE_NAME):
+    def findings(self, render: Callable[[Finding], object]) -> list[Stored]:
+        """Return the findings that can be read and that ``render`` can show, oldest step first."""
+        found = []
+        for file in self._named(files.FILE_NAME, is_the_file=not self.names_a_list):
+            with self._or_complain(file):
+                found.append(Stored(file, _load(file, render), self._repro_notes(file.parent)))
+        return sorted(found, key=lambda stored: (stored.path.parent.parent, stored.finding.global_step or 0))
+
+    def skipped_batches(self, take: Callable[[Path, skipped.Entry], object]) -> None:
+        """Give ``take`` each sound line of each list of skips, with the list's folder."""
+        for file in self._named(skipped.PATTERN, is_the_file=self.names_a_list):
+            with self._or_complain(file):
+                for entry in skipped.read(file):
+                    take(file.parent, entry)
+
+    def check_skipped_batches(self) -> None:
+        self.skipped_batches(lambda folder, entry: None)
+
+    def _named(self, pattern: str, *, is_the_file: bool) -> list[Path]:
+        if self._path.is_file():
+            return [self._path] * is_the_file
+        return sorted(self._path.glob(pattern)) if self.names_one_finding else _under(self._path, pattern)
+
+    def _repro_notes(self, finding_folder: Path) -> list[str]:
+        if (folder := finding_folder / repro_files.FOLDER).is_dir():
+            with self._or_complain(folder / repro_files.MANIFEST):
+                manifest = repro_files.read_manifest(folder)
+                command = f"replay:  gradguard replay {shlex.quote(str(finding_folder))} --model package.module:factory"
+                omissions = [f"left out of the repro: {omission}" for omission in repro_files.omissions(manifest)]
+                return [command, *omissions] if manifest["steps"] else omissions
+        return []
+
+    @contextlib.contextmanager
+    def _or_complain(self, file: Path) -> Iterator[None]:
         try:
-            found.append(_load(file))
+            with reading(file):
+                yield
         except BadCall as error:
-            complete = False
             complain(error)
-    return sorted(found, key=lambda stored: (stored.path.parent.parent, stored.finding.global_step or 0)), complete
-
-
-def find_skipped(path: Path) -> tuple[dict[Path, list[skipped.Entry]], bool]:
-    """The skipped batches at or under a path, by folder, and whether every line could be read."""
-    found: dict[Path, list[skipped.Entry]] = {}
-    complete = True
-    for file in [path] if path.is_file() else _under(path, skipped.PATTERN):
-        with reading(file), file.open("rb") as lines:
-            for number, line in enumerate(lines, 1):
-                try:
-                    found.setdefault(file.parent, []).extend([skipped.parse(line)] if line.strip() else [])
-                except UnreadableFile as error:
-                    complete = False
-                    complain(f"cannot read line {number} of {file}: {error}")
-    return found, complete
+            self.exit_code = 2
 
 
 def find_repro(path: Path) -> Path:
@@ -98,6 +122,12 @@ def _under(folder: Path, name: str) -> list[Path]:
     return sorted(file for file in folder.rglob(name) if file.parent == folder or not file.parent.name.startswith("."))
 
 
-def _load(file: Path) -> Stored:
-    with reading(file):
-        return Stored(file, files.load(file))
+def _load(file: Path, render: Callable[[Finding], object]) -> Finding:
+    finding = files.load(file)
+    try:
+        render(finding)
+    except MemoryError:
+        raise
+    except Exception as error:  # `evidence` is free in form, so only showing a finding proves that it is sound
+        raise UnreadableFile(f"it is damaged ({type(error).__name__}: {words.first_line(error)})") from None
+    return finding

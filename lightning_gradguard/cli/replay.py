@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from lightning_gradguard.cli import debugger
-from lightning_gradguard.cli.lookup import BadCall, find_repro, reading
+from lightning_gradguard.cli.lookup import BadCall, find_repro, reading, unreadable
 from lightning_gradguard.finding import Finding, GradGuardError
 from lightning_gradguard.frontends.lightning.repro_replay import Request, replay
 from lightning_gradguard.replay.replayer import Replayer
-from lightning_gradguard.report import text
+from lightning_gradguard.report import files, text
 from lightning_gradguard.repro import files as repro_files
-from lightning_gradguard.repro.restore import CannotReplay
+from lightning_gradguard.repro.errors import CannotReplay
+from lightning_gradguard.serialization.reading import UnreadableFile
 from lightning_gradguard.support import words
 from lightning_gradguard.support.ownership import is_a
 
@@ -28,8 +29,13 @@ _EXIT_CODES = {"passes": 0, "fails": 1, "unknown": 2}
 
 def run(arguments: argparse.Namespace) -> int:
     folder = find_repro(arguments.path)
-    with reading(folder):
+    # A damaged finding warns of a bad copy. The repro's own folder can still be replayed, by naming it.
+    if arguments.path != folder and (finding_file := folder.parent / files.FILE_NAME).exists():
+        with reading(finding_file):
+            files.load(finding_file)
+    with reading(folder / repro_files.MANIFEST):
         manifest = repro_files.read_manifest(folder)
+    with reading(folder):
         tensors = repro_files.read_tensors(folder, manifest)
     if not manifest["steps"]:
         raise BadCall(f"this repro cannot be replayed, since it lacks {'; '.join(repro_files.omissions(manifest))}")
@@ -47,6 +53,8 @@ def run(arguments: argparse.Namespace) -> int:
         outcome = replay(manifest, tensors, request, on_alarm)
     except CannotReplay as error:
         raise BadCall(str(error)) from None
+    except UnreadableFile as error:
+        raise unreadable(folder / repro_files.MANIFEST, error) from None
     raised = None if isinstance(outcome.error, GradGuardError) else outcome.error
     if raised is not None and outcome.verdict == "unknown":
         traceback.print_exception(raised)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import inspect
 import operator
-import os
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
-from lightning_gradguard.records.identifiers import Identifiers, as_identifier, identifiers_in, is_identifying
+from lightning_gradguard.records.identifiers import Field, fields_in
 from lightning_gradguard.support.nested import namespace_of
 from lightning_gradguard.support.ownership import is_a
 
@@ -52,31 +51,24 @@ def innermost_datasets(dataset: Any) -> list[Any]:
     return [each for part in inner for each in innermost_datasets(part)] if isinstance(inner, list) else [dataset]
 
 
-def identifiers_at(holder: Any, index: int, name: str = "", depth: int = _DEEPEST) -> Identifiers:
-    """What identifies an item, from the lists and tables that `__getitem__` is seen to look its index up in."""
+def fields_at(holder: Any, index: int, names: tuple[str, ...] = (), depth: int = _DEEPEST) -> Iterator[Field]:
+    """Yield an item's values from the lists and tables that `__getitem__` is seen to look its index up in."""
     if isinstance(holder, list | tuple | np.ndarray | Tensor):
         if getattr(holder, "ndim", 1) != 1 or not -len(holder) <= index < len(holder):
-            return {}
+            return
         base: Any = next(base for base in (list, tuple, np.ndarray, Tensor) if isinstance(holder, base))
         if base in (np.ndarray, Tensor) or type(holder).__getitem__ is base.__getitem__:
-            return _identifiers_of(base.__getitem__(holder, index), name)
-    found: Identifiers = {}
-    for attribute, by_position in _looked_up(type(holder)) if depth else ():
+            item = base.__getitem__(holder, index)
+            if names:  # an item of `self._paths` is a `path`
+                yield Field((names[-1].strip("_").removesuffix("s"),), item)
+            yield from fields_in(item, names)
+            return
+    for attribute, by_position in dict.fromkeys(_looked_up(type(holder))) if depth else ():
         inner = namespace_of(holder).get(attribute)
         if by_position and is_a(inner, "DataFrame") and inner is not None:
-            found |= identifiers_in({c: inner[c].iloc[index] for c in inner.columns if is_identifying(str(c))})
+            yield from (Field((*names, attribute, str(name)), column.iloc[index]) for name, column in inner.items())
         elif inner is not None and not by_position:
-            found |= identifiers_at(inner, index, attribute, depth - 1)
-    return found
-
-
-def _identifiers_of(item: object, name: str) -> Identifiers:
-    if is_identifying(name) and (value := as_identifier(item)) is not None:
-        return {name.strip("_").removesuffix("s"): value}
-    parts = item if type(item) in (tuple, list) and isinstance(item, tuple | list) else [item]
-    # As in an `ImageFolder`. Any other text could be the data itself.
-    files = [part for part in parts[:4] if isinstance(part, str | os.PathLike) and os.path.isfile(part)]
-    return identifiers_in({"path": files[0]} if files else item)
+            yield from fields_at(inner, index, (*names, attribute), depth - 1)
 
 
 def _looked_up(cls: type) -> Iterator[tuple[str, bool]]:

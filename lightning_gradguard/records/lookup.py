@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor
@@ -10,8 +11,8 @@ from torch import Tensor
 from lightning_gradguard.finding import Finding, Record, with_evidence
 from lightning_gradguard.monitor.draws import Draw
 from lightning_gradguard.monitor.layout import Axis, BatchLayout
-from lightning_gradguard.records.datasets import address_of, identifiers_at
-from lightning_gradguard.records.identifiers import identifiers_of_row
+from lightning_gradguard.records.datasets import address_of, fields_at
+from lightning_gradguard.records.identifiers import Field, fields_in_row, identifiers_among
 from lightning_gradguard.records.positions import position_in
 from lightning_gradguard.replay.reload import Fields, Reloaded, fields_of_row, overlap
 from lightning_gradguard.replay.replayer import Replayer
@@ -45,11 +46,12 @@ def with_records(
             return finding  # the fault is not in the data
         reloaded = replayer.reloaded(step, axis.draw) if has_failed else None
         keys = _keys_of(rows, axis, layout, fields, reloaded)
-        records = [_record(row, axis.draw, key) for row, key in zip(rows, keys, strict=True)]
-        for row, record in zip(rows, records, strict=True):
-            record["fields"] |= identifiers_of_row(batch, layout, axis.draw, row, axis.size)
+        requested, records = replayer.policy.options(finding.kind).record_fields, []
+        for row, key in zip(rows, keys, strict=True):
+            record = _record(row, axis.draw, key, requested, fields_in_row(batch, layout, axis.draw, row, axis.size))
             if is_suspect is not None:
                 record["position"] = _position(row, fields, layout, field, is_suspect)
+            records.append(record)
         finding = dataclasses.replace(finding, records=tuple(records))
         if any(other.unit for other in layout.axes.values() if other.draw is axis.draw):
             finding = with_evidence(finding, rows_are="graphs")
@@ -57,21 +59,23 @@ def with_records(
     return finding
 
 
-def all_records(step: Step) -> tuple[Record, ...]:
-    """Those of a whole batch, from its indices alone. Their rows are given only where they are certain."""
+def all_records(step: Step, requested: Sequence[str]) -> tuple[Record, ...]:
+    """Return the records of a whole batch, from its indices alone. Their rows are given only where they are certain."""
     return tuple(
-        _record(row if draw.is_stacked else None, draw, key)
+        _record(row if draw.is_stacked else None, draw, key, requested)
         for draw in step.draws
         for row, key in enumerate(draw.indices if draw.is_batched else [draw.indices])
         if key is not None
     )
 
 
-def _record(row: int | None, draw: Draw, key: object) -> Record:
+def _record(
+    row: int | None, draw: Draw, key: object, requested: Sequence[str], in_batch: Iterable[Field] = ()
+) -> Record:
     address = None if key is None else address_of(f"{draw.name}.dataset", draw.loader.dataset, key)
     if address is None:
-        return Record(row=row, index=None, dataset=None, fields={}, position=None)
-    fields = identifiers_at(address.dataset, address.index)
+        return Record(row=row, index=None, dataset=None, fields=identifiers_among(in_batch, requested), position=None)
+    fields = identifiers_among(itertools.chain(in_batch, fields_at(address.dataset, address.index)), requested)
     return Record(row=row, index=address.index, dataset=address.way, fields=fields, position=None)
 
 

@@ -12,23 +12,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lightning_gradguard.finding import Finding
-from lightning_gradguard.serialization import UnreadableFile, from_json, to_json
+from lightning_gradguard.serialization import from_json, to_json
+from lightning_gradguard.serialization.reading import MIB, UnreadableFile, read_bytes
 
 FILE_NAME = "finding.json"
 
-_LARGEST = 2**24  # bytes; the guard's own are under a hundredth of this
-
-
-def read_at_most(path: Path, limit: int) -> bytes:
-    with path.open("rb") as file:
-        data = file.read(limit + 1) if path.stat().st_size <= limit else None
-    if data is None or len(data) > limit:
-        raise UnreadableFile(f"{path.name} is larger than {limit / 2**20:g} MiB, which none of the guard's is")
-    return data
+_LARGEST = 16 * MIB  # the guard's own are under a hundredth of this
 
 
 def load(path: Path) -> Finding:
-    return from_json(read_at_most(path, _LARGEST))
+    return from_json(read_bytes(path, _LARGEST))
 
 
 def named_in(message: str) -> list[Finding]:
@@ -47,11 +40,11 @@ def folder_names(finding: Finding) -> Iterator[str]:
 
 def save(finding: Finding, report_dir: Path) -> Path:
     """Write a finding's folder. Ranks that share a disk end up with one copy, and no other finding is overwritten."""
-    text = to_json(finding)
+    data = to_json(finding).encode()
     staging = report_dir / f".{uuid.uuid4().hex}"
     try:
         staging.mkdir(parents=True)
-        write_durably(staging / "part", text.encode())
+        write_durably(staging / "part", data)
         os.replace(staging / "part", staging / FILE_NAME)
         for name in folder_names(finding):
             folder = report_dir / name
@@ -60,8 +53,9 @@ def save(finding: Finding, report_dir: Path) -> Path:
             except OSError:
                 if not folder.exists():
                     raise
-            if (folder / FILE_NAME).is_file() and (folder / FILE_NAME).read_bytes() == text.encode():
-                break
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError, UnreadableFile):  # not this finding's
+                if read_bytes(folder / FILE_NAME, len(data)) == data:
+                    break
         return folder / FILE_NAME
     finally:
         shutil.rmtree(staging, ignore_errors=True)

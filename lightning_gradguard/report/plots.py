@@ -14,6 +14,7 @@ SHADES = 8
 
 _WIDE_RANGE = 50  # the ratio of extremes above which an axis is logarithmic
 _FAR = 1e300  # beyond this, differences overflow
+_MOST_STEPS, _MOST_SERIES = 1000, 256  # several times what the guard stores
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,11 @@ def _is_drawable(value: float | None) -> bool:
     return value is not None and abs(value) < _FAR
 
 
+def _require_drawable(steps: int, series: int) -> None:
+    if steps > _MOST_STEPS or series > _MOST_SERIES:
+        raise ValueError(f"it has more than {_MOST_STEPS} steps or {_MOST_SERIES} series")
+
+
 def _label(value: float | None) -> str:
     return "none" if value is None else f"{value:.3g}" if not 1000 <= abs(value) < 1e6 else f"{value:.0f}"
 
@@ -66,6 +72,7 @@ def history_plots(history: Any) -> list[Plot]:
     if not isinstance(history, dict) or not history.get("global_step"):
         return []
     count = len(history["global_step"])
+    _require_drawable(count, len(history))
     rows = [{name: column[i] for name, column in history.items() if len(column) == count} for i in range(count)]
     optimizers = list(dict.fromkeys(row.get("optimizer") for row in rows))
     plots = []
@@ -118,6 +125,7 @@ def heat_map(module_norms: Any) -> HeatMap | None:
     if not isinstance(module_norms, dict) or not (module_norms.get("norms") and module_norms.get("global_step")):
         return None
     steps = module_norms["global_step"]
+    _require_drawable(len(steps), len(module_norms["norms"]))
     norms = {name: [number(value) for value in values] for name, values in module_norms["norms"].items() if values}
     positive = [value for values in norms.values() for value in values if value and 0 < value < math.inf]
     least, most = min(positive, default=0.0), max(positive, default=0.0)

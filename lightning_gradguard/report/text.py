@@ -147,7 +147,7 @@ class _Renderer:
         yield f"{self._margin}{self._paint('-->', 'frame')} {printable(place)}"
         source = {n: text for s in spans for n, text in enumerate(s.source, s.source_start or 0)}
         yield self._gutter("")
-        marked = {n for span in spans if span.source for n in range(span.line or 0, (span.end_line or 0) + 1)}
+        marked = {n for s in spans for n, _ in enumerate(s.source, s.source_start or 0) if _covers(s, n)}
         shown = [n for n in sorted(source) if n in marked or source[n].strip() or {n - 1, n + 1} <= source.keys()]
         for previous, number in itertools.pairwise([None, *shown]):
             assert number is not None
@@ -155,7 +155,7 @@ class _Renderer:
                 yield self._paint("...", "frame")
             yield f"{self._gutter(number)} {printable(source[number])}".rstrip()
             for span in spans:
-                if span.source and (span.line or 0) <= number <= (span.end_line or 0):
+                if span.source and _covers(span, number):
                     yield from self._underline(span, number, source[number])
         for span in spans:
             if not span.source:
@@ -177,6 +177,7 @@ class _Renderer:
             yield lead + self._paint(f"{marks} {label}".rstrip(), role)
         else:
             yield lead + self._paint(marks, role)
+            lead = f"{self._gutter('')} {' ' * min(offset, _WIDTH)}"
             yield from (lead + self._paint(part, role) for part in textwrap.wrap(label, max(40, _WIDTH - offset - 5)))
 
     def _diff(self) -> Iterator[str]:
@@ -193,6 +194,10 @@ class _Renderer:
 
     def _paint(self, text: str, role: str) -> str:
         return f"\x1b[{_THEME.get(role, '0')}m{text}\x1b[0m" if self._colour else text
+
+
+def _covers(span: Span, number: int) -> bool:
+    return (span.line or 0) <= number <= (span.end_line or 0)
 
 
 def _columns(text: str) -> int:

@@ -22,8 +22,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gradguard.repro.encode import Node
-from lightning_gradguard.serialization import UnreadableFile
+from lightning_gradguard.repro.errors import blaming_the_file
+from lightning_gradguard.repro.manifest import Node
 from lightning_gradguard.support.ownership import Ownership
 
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
@@ -62,9 +62,8 @@ class Decoder:
     def decode(self, node: Node) -> Any:
         """A fresh copy, which the caller may write to."""
         try:
-            return self._value(node)
-        except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
-            raise UnreadableFile(f"a stored value is damaged ({type(error).__name__}: {error})") from None
+            with blaming_the_file("a stored value is damaged"):
+                return self._value(node)
         finally:
             self._made, self._open = {}, []
 

@@ -17,10 +17,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_gradguard.repro.manifest import Node
 from lightning_gradguard.support.nested import attributes_of
 from lightning_gradguard.support.tensors import is_plain
-
-Node = Any
 
 _DEPTH = 24
 _HEADER_BYTES = 120  # what safetensors spends on one entry, about

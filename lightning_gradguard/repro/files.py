@@ -10,12 +10,12 @@ import json
 import shutil
 import uuid
 import zlib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightning_gradguard.report.files import read_at_most, write_durably
-from lightning_gradguard.serialization import UnreadableFile
+from lightning_gradguard.report.files import write_durably
+from lightning_gradguard.repro.manifest import State, Whole
+from lightning_gradguard.serialization.reading import MIB, UnreadableFile, conform, parse, read_bytes
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,25 +24,8 @@ FORMAT = 1
 FOLDER, MANIFEST, TENSORS = "repro", "repro.json", "tensors.safetensors"
 MOST_KEPT = 3  # under one report_dir
 
-_LARGEST_MANIFEST = 2**28  # bytes
-_FORMAT_KEY = "gradguard_repro"
-_FIELDS = {
-    "kind": str,
-    "rank": int,
-    "world_size": int,
-    "versions": dict,
-    "trainer": dict,
-    "guard": dict,
-    "steps": list,
-    "state": dict,
-    "left_out": list,
-    "tensors": dict,
-}
-_OMISSION_FIELDS = {"what": str, "why": str, "names": list, "needed": bool}
-_STEP_FIELDS = {"epoch": int, "batch_idx": int, "global_step": int, "random": dict}
-_TRAINER_FIELDS = {"precision": str, "device": str, "accumulate_grad_batches": int, "callbacks": list}
-_GUARD_FIELDS = {"ignore": list, "audit": bool, "baselines": dict}
-_STATE_FIELDS = {"tensors": dict, "attributes": list, "requires_grad": dict, "training": dict, "optimizers": list}
+_LARGEST_MANIFEST = 256 * MIB
+_FORMAT_KEY, _CHECKSUM_KEY = "gradguard_repro", "values_crc32"
 
 Manifest = dict[str, Any]
 
@@ -55,6 +38,7 @@ def write(finding_folder: Path, manifest: Manifest, tensors: dict[str, Tensor]) 
         staging.mkdir()
         safetensors.torch.save_file(tensors, staging / TENSORS)
         whole = {_FORMAT_KEY: FORMAT, **manifest, "tensors": _fingerprint(staging / TENSORS)}
+        whole[_CHECKSUM_KEY] = _checksum_of_values(whole)
         write_durably(staging / MANIFEST, json.dumps(whole, allow_nan=False, separators=(",", ":")).encode() + b"\n")
         shutil.copymode(staging / MANIFEST, staging / TENSORS)  # safetensors ignores the umask
         shutil.rmtree(target, ignore_errors=True)
@@ -77,25 +61,13 @@ def _prune(newest: Path) -> None:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    text = read_at_most(folder / MANIFEST, _LARGEST_MANIFEST)
-    try:
-        manifest = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UnreadableFile(f"{MANIFEST} is truncated or not JSON ({error})") from None
-    if not isinstance(manifest, dict) or not isinstance(manifest.get(_FORMAT_KEY), int):
-        raise UnreadableFile(f"{MANIFEST} is not a GradGuard repro: it has no format number")
-    if manifest[_FORMAT_KEY] > FORMAT:
-        raise UnreadableFile(
-            f"its format is {manifest[_FORMAT_KEY]} and this release reads up to {FORMAT}; upgrade the package"
-        )
-    _require(manifest, _FIELDS)
-    for omission in manifest["left_out"]:
-        _require(omission, _OMISSION_FIELDS)
-    for step in manifest["steps"]:
-        _require(step, _STEP_FIELDS)
-    _require(manifest["trainer"], _TRAINER_FIELDS)
-    _require(manifest["guard"], _GUARD_FIELDS)
-    _require(manifest["state"], _STATE_FIELDS if manifest["steps"] else {})
+    data = read_bytes(folder / MANIFEST, _LARGEST_MANIFEST)
+    manifest = parse(data, "a GradGuard repro", _FORMAT_KEY, FORMAT)
+    conform(manifest, Whole)
+    if manifest["steps"]:
+        conform(manifest["state"], State, "state")
+    if _CHECKSUM_KEY in manifest and manifest[_CHECKSUM_KEY] != _checksum_of_values(manifest):  # 0.1 wrote none
+        raise UnreadableFile("it is damaged: the checksum of its `steps` and `state` differs")
     return manifest
 
 
@@ -122,10 +94,9 @@ def omissions(manifest: Manifest) -> list[str]:
     return [f"{omission['what']}: {omission['why']}" for omission in manifest["left_out"]]
 
 
-def _require(record: object, fields: Mapping[str, type]) -> None:
-    for name, kind in fields.items():
-        if not isinstance(record, dict) or not isinstance(record.get(name), kind):
-            raise UnreadableFile(f"{MANIFEST} is damaged: `{name}` is missing or malformed")
+def _checksum_of_values(manifest: Manifest) -> int:
+    """A batch or a weight may have any shape, so only a checksum shows that one was swapped for another."""
+    return zlib.crc32(json.dumps([manifest.get("steps"), manifest.get("state")]).encode())
 
 
 def _fingerprint(path: Path) -> dict[str, int]:

@@ -16,6 +16,7 @@ from lightning_gradguard.replay.object_snapshot import holder_of
 from lightning_gradguard.replay.replayable import Replayable
 from lightning_gradguard.repro.attributes import owners_of
 from lightning_gradguard.repro.decode import Decoder
+from lightning_gradguard.repro.errors import CannotReplay, blaming_the_file
 from lightning_gradguard.repro.files import Manifest
 from lightning_gradguard.support import words
 from lightning_gradguard.support.devices import set_device_rng_state
@@ -23,10 +24,6 @@ from lightning_gradguard.support.tensors import overwrite
 
 _SCALARS = (bool, int, float, str, type(None))
 _ABSENT = object()
-
-
-class CannotReplay(Exception):
-    """The model, the repro and the options do not go together."""
 
 
 class Restorer:
@@ -39,6 +36,7 @@ class Restorer:
     def keeps(self, name: str) -> bool:
         return any(fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*") for glob in self._keep)
 
+    @blaming_the_file("the stored state is damaged, or does not fit your model")
     def restore(self, host: Replayable) -> None:
         host.module_index.refresh()
         self._tensors(host)
@@ -53,6 +51,7 @@ class Restorer:
             if not self.keeps(f"optimizer{index}"):
                 self._optimizer(host, f"optimizer{index}", optimizer, stored)
 
+    @blaming_the_file("a stored random state is damaged")
     def restore_random(self, step: dict[str, Any], device: torch.device) -> None:
         streams = self._decoder.decode(step["random"])
         torch.set_rng_state(torch.from_numpy(streams["torch"]))

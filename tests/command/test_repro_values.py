@@ -17,7 +17,7 @@ import torch
 
 from lightning_gradguard.repro.decode import Decoder, StandIn
 from lightning_gradguard.repro.encode import Parcel
-from lightning_gradguard.serialization import UnreadableFile
+from lightning_gradguard.serialization.reading import UnreadableFile
 from lightning_gradguard.support.ownership import Ownership
 
 

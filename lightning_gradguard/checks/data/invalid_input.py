@@ -72,6 +72,7 @@ class InvalidInputCheck(Check):
         steps = self._replayer.kept.steps
         if not steps or not devices.is_kernel_failure(error):
             return None
+        requested = self._replayer.policy.options(KIND).record_fields
         finding = Finding(
             KIND,
             "error",
@@ -80,7 +81,7 @@ class InvalidInputCheck(Check):
             "`CUDA_LAUNCH_BLOCKING=1` makes the traceback name the op",
             "unlocated",
             notes=("nothing on the device can be read or run after that, so these are all of the batch's records",),
-            records=tuple(record for step in steps for record in all_records(step)),
+            records=tuple(record for step in steps for record in all_records(step, requested)),
         )
         if len(steps) > 1:
             finding = with_notes(finding, f"it may lie in any of the last {len(steps)} batches, so all are listed")

@@ -1,4 +1,4 @@
-"""A poisoned checkpoint never replaces a good one.
+"""A poisoned checkpoint gets a name from which nothing resumes by itself, and never costs a good one.
 
 This wraps the strategy, since Lightning tells no callback about a checkpoint of weights only.
 """
@@ -9,29 +9,34 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import fsspec
-
 from lightning_gradguard.distributed.communicator import ChannelLost, PeerFailed
 from lightning_gradguard.engine import Engine
 from lightning_gradguard.frontends.lightning import lightning_private
+from lightning_gradguard.frontends.lightning.checkpoint_ranking import SoundRanking
 from lightning_gradguard.report.publisher import say
 from lightning_gradguard.report.text import printable
+from lightning_gradguard.support.ownership import is_a
 from lightning_gradguard.support.patches import Patches
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 _CHECKPOINT_OCCASION = 2**16  # no optimizer step has this number
+_SUFFIX = ".poisoned"
 
 
 class CheckpointShield:
-    """It stays until the strategy is torn down, because `save_on_exception` saves after our `on_exception`."""
+    """Scans the weights before each save, and sets a poisoned checkpoint aside.
+
+    It stays until the strategy is torn down, because `save_on_exception` saves after our `on_exception`.
+    """
 
     def __init__(self, trainer: Trainer, engine: Engine) -> None:
         self._trainer, self._engine = trainer, engine
         self._patches = Patches()
-        self._poisoned_paths: set[str] = set()
-        self._last_was_poisoned = False
+        self._set_aside: set[str] = set()  # the paths that were asked for, where the last save went elsewhere
+        self._rankings: list[SoundRanking] = []
+        self._last_was_poisoned = self._any_was_poisoned = False
 
     def install(self) -> None:
         strategy = self._trainer.strategy
@@ -39,6 +44,8 @@ class CheckpointShield:
         self._patches.wrap(strategy, "remove_checkpoint", self._remove)
         self._patches.wrap(strategy, "teardown", self._teardown)
         for callback in self._trainer.checkpoint_callbacks:
+            if is_a(callback, "ModelCheckpoint"):
+                self._rankings.append(SoundRanking(callback))
             if hasattr(callback, lightning_private.LINK_CHECKPOINT):
                 self._patches.wrap(callback, lightning_private.LINK_CHECKPOINT, self._link)
 
@@ -47,25 +54,34 @@ class CheckpointShield:
 
     def _teardown(self, original: Callable[[], None]) -> None:
         self.remove()
+        # Not sooner: ranks may differ on what is poisoned, and a ranking decides which collectives its callback calls.
+        for ranking in self._rankings if self._any_was_poisoned else ():
+            self._engine.supervisor.attempt("naming the best sound checkpoint", ranking.put_back)
         original()
 
     def _save(self, original: Callable[..., None], checkpoint: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
-        sound, responder = self._engine.scan_state(), self._engine.responder
-        poisoned = self._on_any_shard(sound is False)
-        self._last_was_poisoned, path = poisoned, os.fspath(filepath)
-        if poisoned:
-            if path not in self._poisoned_paths and self._on_any_shard(_exists(path)):
-                stem, extension = os.path.splitext(path)
-                filepath = path = f"{stem}.poisoned{extension}"
-            if not self._poisoned_paths and self._trainer.is_global_zero:
-                say(f"gradguard: {printable(path)} holds poisoned weights; earlier checkpoints are kept\n")
-            self._poisoned_paths.add(path)
+        sound, path = self._engine.scan_state(), os.fspath(filepath)
+        self._last_was_poisoned = self._on_any_shard(sound is False)
+        if self._last_was_poisoned:
+            if not self._any_was_poisoned and self._trainer.is_global_zero:
+                say(
+                    f"gradguard: the weights are poisoned, so {printable(path)} is written as "
+                    f"{printable(_aside(path))}; while that lasts, so is every checkpoint, and earlier ones are kept\n"
+                )
+            self._any_was_poisoned = True
+            self._set_aside.add(path)
+            original(checkpoint, _aside(path), *args, **kwargs)
+            return
         original(checkpoint, filepath, *args, **kwargs)
-        if not poisoned:
-            self._poisoned_paths.discard(path)
-        responder.checkpoints.pop(path, None)
-        if sound and not poisoned:
-            responder.checkpoints[path] = self._trainer.global_step
+        self._note_written(path)
+        self._engine.responder.checkpoints.pop(path, None)
+        if sound:
+            self._engine.responder.checkpoints[path] = self._trainer.global_step
+
+    def _note_written(self, path: str) -> None:
+        self._set_aside.discard(path)
+        for ranking in self._rankings:
+            ranking.note_written(path)
 
     def _on_any_shard(self, fact: bool) -> bool:
         """Shards are saved side by side, so their ranks must pick one path."""
@@ -76,18 +92,27 @@ class CheckpointShield:
             return fact
 
     def _remove(self, original: Callable[[Any], None], filepath: Any) -> None:
-        if not self._last_was_poisoned or os.fspath(filepath) in self._poisoned_paths:
-            self._poisoned_paths.discard(os.fspath(filepath))
+        path = os.fspath(filepath)
+        if path in self._set_aside:
+            self._set_aside.remove(path)
+            original(_aside(path))
+        elif not self._last_was_poisoned:
             original(filepath)
-            self._engine.responder.checkpoints.pop(os.fspath(filepath), None)
+            self._engine.responder.checkpoints.pop(path, None)
+            for ranking in self._rankings:
+                ranking.note_removed(path)
 
-    def _link(self, original: Callable[..., None], trainer: Trainer, *args: Any) -> None:
-        if self._last_was_poisoned:
+    def _link(self, original: Callable[..., None], trainer: Trainer, filepath: str, linkpath: str) -> None:
+        if os.fspath(filepath) in self._set_aside:
             trainer.strategy.barrier()  # as the original does: ranks may differ on this
         else:
-            original(trainer, *args)
+            original(trainer, filepath, linkpath)
+            self._note_written(os.fspath(linkpath))
 
 
-def _exists(path: str) -> bool:
-    filesystem, name = fsspec.core.url_to_fs(path)
-    return bool(filesystem.exists(name))
+def _aside(path: str) -> str:
+    """Return the path under which a poisoned checkpoint is written, be it a file or a folder of shards."""
+    path = path.rstrip("/" + os.sep)
+    name = os.path.basename(path)
+    # Under SLURM, Lightning takes any name with `hpc_ckpt_7` in it to mean that it must resume from `hpc_ckpt_7.ckpt`.
+    return path.removesuffix(name) + name.replace("hpc_ckpt_", "hpc_ckpt-").removesuffix(_SUFFIX) + _SUFFIX

@@ -56,6 +56,7 @@ class Guard(Callback):
         log_depth: int = 0,
         replay: bool = True,
         sync: str = "auto",
+        record_fields: str | Sequence[str] | None = (),
         **unknown: Any,
     ) -> None:
         """
@@ -78,6 +79,7 @@ class Guard(Callback):
             replay: With ``False``, a step is never run again, and findings say what live steps have shown.
             sync: When a step's statistics are read: ``"eager"``, before its update, or ``"deferred"``, a step later
                 and with no wait for the device. ``"auto"`` is eager.
+            record_fields: Fields of a record whose values a finding may show, besides paths of existing files.
 
         Raises:
             TypeError: For an unknown option.

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightning_gradguard.finding import Finding
+from lightning_gradguard.finding import Finding, Record
 from lightning_gradguard.report import files, text
 from lightning_gradguard.support.ownership import is_a
 from lightning_gradguard.support.patches import Patches
@@ -25,7 +26,10 @@ def own_log_dir(trainer: Trainer) -> str:
 
 
 def log_finding(logger: Any, finding: Finding, path: str | Path | None) -> None:
-    message, tag, step = text.render(finding, path), f"gradguard/{finding.kind}", finding.global_step
+    """Give a logger the finding's message, without the values of its records: a logger is often another's server."""
+    records = tuple(Record(**record | {"fields": {}}) for record in finding.records)
+    message = text.render(dataclasses.replace(finding, records=records), path)
+    tag, step = f"gradguard/{finding.kind}", finding.global_step
     if is_a(logger, "WandbLogger"):
         logger.log_text(tag, columns=["global_step", "finding"], data=[[step, message]])
     elif is_a(logger, "MLFlowLogger"):

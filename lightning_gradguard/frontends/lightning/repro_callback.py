@@ -16,8 +16,9 @@ from lightning_gradguard.frontends.lightning.repro_trainer import PRECISIONS
 from lightning_gradguard.replay.replayable import Moment
 from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.repro.decode import Decoder
+from lightning_gradguard.repro.errors import CannotReplay
 from lightning_gradguard.repro.files import Manifest
-from lightning_gradguard.repro.restore import CannotReplay, Restorer
+from lightning_gradguard.repro.restore import Restorer
 from lightning_gradguard.support.frozen import map_arrays
 from lightning_gradguard.support.ownership import is_a
 from lightning_gradguard.support.patches import Patches, do_nothing
@@ -80,6 +81,9 @@ class ReproCallback(GradGuard):
         self._isolate(trainer, pl_module)
         patches.wrap(trainer.strategy, "training_step", self._training_step)
         lightning_private.set_clock(trainer, patches, self._moment())
+        for step in reversed(self._steps):  # damage must show now: inside a step it would be taken for the fault
+            self._decoder.decode(step["batch"])
+            self._restorer.restore_random(step, host.device)
         self._restorer.restore(host)  # for the hooks that open an epoch
         self._scale = 0.0 if host.scaler is None else host.scaler.get_scale()
 

@@ -20,8 +20,10 @@ from lightning_gradguard.frontends.lightning.repro_trainer import trainer_for
 from lightning_gradguard.kinds import kinds_in
 from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.repro.decode import Decoder
+from lightning_gradguard.repro.errors import CannotReplay, blaming_the_file
 from lightning_gradguard.repro.files import Manifest
-from lightning_gradguard.repro.restore import CannotReplay, Restorer
+from lightning_gradguard.repro.restore import Restorer
+from lightning_gradguard.serialization.reading import UnreadableFile
 from lightning_gradguard.support import words
 from lightning_gradguard.support.ownership import Ownership, is_a
 from lightning_gradguard.support.patches import Patches
@@ -66,27 +68,26 @@ def replay(
         if finding.severity != "info":
             on_alarm(replayer, finding, _is_failure(finding, kind))
 
-    feeder = ReproCallback(manifest, decoder, restorer, on_finding)
     positions = range(MOST_PASSES * max(len(manifest["steps"]), settings["accumulate_grad_batches"]))
     error: BaseException | None = None
-    with (
-        _quiet_lightning(),
-        Patches() as patches,
-        tempfile.TemporaryDirectory() as scratch,
-        trainer_for(
-            module,
-            manifest,
-            precision=request.precision or settings["precision"],
-            scaler=decoder.decode(settings["scaler"]),
-            device=device,
-            default_root_dir=scratch,
-            callbacks=[feeder, *_wanted(request.callbacks)],
-        ) as trainer,
-    ):
+    with _quiet_lightning(), Patches() as patches, contextlib.ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory())
+        with blaming_the_file("the stored settings are damaged, or do not fit your callbacks"):
+            feeder = ReproCallback(manifest, decoder, restorer, on_finding)
+            opening = trainer_for(
+                module,
+                manifest,
+                precision=request.precision or settings["precision"],
+                scaler=decoder.decode(settings["scaler"]),
+                device=device,
+                default_root_dir=scratch,
+                callbacks=[feeder, *_wanted(request.callbacks)],
+            )
+            trainer = stack.enter_context(opening)
         patches.wrap(module, "configure_callbacks", lambda original: _wanted(original()))
         try:
             trainer.fit(module, DataLoader(positions, batch_size=None))  # type: ignore[arg-type]
-        except CannotReplay:
+        except (CannotReplay, UnreadableFile):
             raise
         except (Exception, SystemExit) as raised:
             error = raised

@@ -14,8 +14,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_gradguard.frontends.lightning.packages import package_of
+from lightning_gradguard.repro.errors import CannotReplay
 from lightning_gradguard.repro.files import Manifest
-from lightning_gradguard.repro.restore import CannotReplay
+from lightning_gradguard.repro.manifest import Scaler
+from lightning_gradguard.serialization.reading import conform
 from lightning_gradguard.support.patches import Patches
 
 # With the dtype in which each one hands a batch to the step.
@@ -63,7 +65,7 @@ def trainer_for(
     if precision == "16-mixed":  # given only the name, Lightning would use bf16 on a CPU
         grad_scaler = torch.amp.GradScaler(device)
         if scaler:
-            grad_scaler.load_state_dict(scaler)
+            grad_scaler.load_state_dict(conform(scaler, Scaler, "trainer.scaler"))
         plugins.append(package.plugins.MixedPrecision(precision, device, grad_scaler))
     else:
         options["precision"] = precision
