@@ -36,6 +36,10 @@ from tests.harness import QUIET, Model, batches, fit, is_finite, loader, mse, re
         ({"time_limit": "nan"}, ValueError, "time_limit"),
         ({"max_consecutive_skips": 2.5}, ValueError, "whole number"),
         ({"max_skip_share": 25}, ValueError, "at most 1"),
+        ({"record_fields": True}, ValueError, "record_fields takes names of fields.*not True. Quote"),
+        ({"record_fields": ["id", 3]}, ValueError, "not 3. Quote"),
+        ({"record_fields": {"id": None}}, ValueError, "record_fields takes names of fields"),
+        ({"record_fields": "[id, title]"}, ValueError, "as in 'id,title'"),
         ({"report_dir": "s4://bucket"}, ValueError, "local folder or a URL"),
     ],
 )
@@ -92,6 +96,19 @@ def test_yaml_as_people_type_it(load, arguments, reported):
     outcome = fit(Model(), batches(4, spoil=3), load(arguments))
     assert ("nonfinite_input" in [finding.kind for finding in outcome.alarms]) == reported
     assert is_finite(outcome.model) == reported
+
+
+@pytest.mark.filterwarnings("ignore:LightningCLI's args parameter")
+@pytest.mark.parametrize("load", [from_cli, from_hydra])
+@pytest.mark.parametrize(
+    ("typed", "shown"),
+    [("[id, Title]", ["id", "Title"]), ("'id, Title'", ["id", "Title"]), ("id", ["id"]), ("[]", []), ("null", [])],
+)
+def test_record_fields_as_people_type_them(load, typed, shown):
+    records = [{"x": torch.full((4,), torch.nan), "id": 7, "Title": "a", "i": 1}]
+    model = Model(lambda model, batch: model.net(batch["x"]).mean())
+    outcome = fit(model, torch.utils.data.DataLoader(records), load(f"{{record_fields: {typed}}}"))
+    assert list(outcome.only("nonfinite_input").records[0]["fields"]) == shown
 
 
 @pytest.mark.parametrize("ignore", [[{"nonfinite_input": None}], {"nonfinite_input": True}])

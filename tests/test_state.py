@@ -198,6 +198,71 @@ def test_poisoned_checkpoint_never_replaces_a_good_one(action, saving):
     for name in good:
         assert torch.load(Path("saved", name))["state_dict"]["spare.weight"].isfinite().all()
     assert any(name in finding.evidence["checkpoint"] for name in good)
+    assert {path.name for path in Path("saved").glob("*.ckpt")} == good
+
+
+def is_sound(path):
+    return bool(torch.load(path)["state_dict"]["spare.weight"].isfinite().all())
+
+
+def poisoned_fit(*callbacks, action="warn", step=mse, **options):
+    """The weights are sound at the end of the first epoch, and poisoned from the second on."""
+    model, options = Model(step, spare=nn.Linear(2, 2)), {"enable_checkpointing": True, "max_epochs": 4} | options
+    return fit(model, guard=GradGuard(action), callbacks=[Poisoner(), *callbacks], **options)
+
+
+def improving(model, batch):
+    model.log("score", -float(model.global_step))
+    return mse(model, batch)
+
+
+@pytest.mark.parametrize(
+    ("saving", "set_aside"),
+    [
+        ({"save_last": True}, 2),
+        ({"save_last": "link"}, 1),
+        ({"save_last": True, "monitor": "score"}, 2),
+        ({"save_last": True, "monitor": "score", "save_top_k": 2}, 3),
+        ({"save_last": True, "save_top_k": -1}, 4),
+    ],
+)
+def test_best_and_last_stay_sound_while_poisoned_files_rotate(saving, set_aside):
+    saver = ModelCheckpoint("saved", **saving)
+    assert poisoned_fit(saver, step=improving).error is None
+    assert Path(saver.best_model_path).name == "epoch=0-step=6.ckpt" and is_sound(saver.best_model_path)
+    assert is_sound(saver.last_model_path) and all(map(is_sound, saver.best_k_models))
+    assert "monitor" not in saving or saver.best_model_score == -5
+    assert [is_sound(path) for path in Path("saved").glob("*.ckpt.poisoned")] == [False] * set_aside
+
+
+def test_first_checkpoint_is_set_aside_too(capsys):
+    saver = ModelCheckpoint("saved", save_last=True, every_n_epochs=2)
+    poisoned_fit(saver, max_epochs=2)
+    assert {path.name for path in Path("saved").iterdir()} == {"epoch=1-step=12.ckpt.poisoned", "last.ckpt.poisoned"}
+    assert saver.best_model_path == saver.last_model_path == ""
+    assert capsys.readouterr().err.count("is written as") == 1
+
+
+@pytest.mark.parametrize("action", ["raise", "warn"])
+def test_resuming_from_last_takes_the_sound_file(action):
+    saving = {"save_on_exception": True} if hasattr(ModelCheckpoint(), "save_on_exception") else {}
+    poisoned_fit(ModelCheckpoint("saved", save_last=True, **saving), action=action)
+    options = {"callbacks": [ModelCheckpoint("saved", save_last=True)], "enable_checkpointing": True, "max_epochs": 2}
+    resumed = fit(Model(spare=nn.Linear(2, 2)), ckpt_path="last", **options)
+    resumed.assert_silent()
+    assert Path(resumed.trainer.ckpt_path).name == "last.ckpt"
+
+
+def test_requeued_job_resumes_from_the_last_sound_file():
+    class Requeuer(L.Callback):
+        def on_train_epoch_end(self, trainer, model):
+            trainer.save_checkpoint(Path(f"hpc_ckpt_{trainer.current_epoch + 1}.ckpt"))
+
+    poisoned_fit(Requeuer(), enable_checkpointing=False, max_epochs=2)
+    assert len(list(Path().glob("*.poisoned"))) == 1
+    resumed = fit(Model(spare=nn.Linear(2, 2)), ckpt_path="hpc", max_epochs=2)
+    resumed.assert_silent()
+    assert Path(resumed.trainer.ckpt_path).name == "hpc_ckpt_1.ckpt"
 
 
 def test_poison_that_nothing_reads_is_found_at_the_end():

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import math
 import os
 import stat
 import typing
@@ -102,6 +103,7 @@ def conform(value: Any, shape: Any, name: str = "") -> Any:
         is_sound = value in (arguments[1] if arguments else _WHOLE_NUMBERS)
     else:
         is_sound = type(value) is (str if origin is Literal else shape)
+        is_sound = is_sound and (shape is not float or math.isfinite(value))  # strict JSON has no NaN
     if not is_sound:
         raise _malformed(name)
     return value

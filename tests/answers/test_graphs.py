@@ -40,7 +40,7 @@ def relating():
 def test_graph_and_node_are_named(make, capsys):
     graphs = [graph(n) for n in range(12)]
     graphs[6].x[3, 1] = torch.nan
-    finding = fit(convolving(), make(graphs, 4, shuffle=True)).only("nonfinite_input")
+    finding = fit(convolving(), make(graphs, 4, shuffle=True), GradGuard(record_fields="name")).only("nonfinite_input")
     (record,), printed = finding.records, capsys.readouterr().err
     assert (record["index"], record["fields"], record["position"]) == (6, {"name": "mol6"}, "node 3, column 1")
     assert finding.evidence["field"] == "batch.x" and f"graph {record['row']} of the batch" in printed

@@ -141,7 +141,9 @@ def test_message_and_error_name_the_record_its_path_and_column(capsys):
         {"x": x, "path": f"scans/{n}.png", "id": 100 + n, "label_id": 7, "text": "secret"}
         for n, x in enumerate(table())
     ]
-    outcome = fit(squared(lambda batch: batch["x"]), DataLoader(records, 8, shuffle=True))
+    Path("scans").mkdir(), Path("scans/23.png").touch()
+    guard = GradGuard(record_fields="id")
+    outcome = fit(squared(lambda batch: batch["x"]), DataLoader(records, 8, shuffle=True), guard)
     finding = outcome.only("nonfinite_input")
     fields, (row,) = {"path": "scans/23.png", "id": 123}, finding.samples
     way = "train_dataloader.dataset"
@@ -189,13 +191,14 @@ def test_dataset_gives_only_what_its_getitem_looks_up_and_no_text(cls, exists, f
     names = [f"{n}.png" for n in range(40)]
     for name in names if exists else ():
         Path(name).touch()
-    (record,) = fit(squared(), DataLoader(cls(names), 8)).only("nonfinite_input").records
+    (record,) = fit(squared(), DataLoader(cls(names), 8), GradGuard(record_fields="id")).only("nonfinite_input").records
     assert record["fields"] == fields
 
 
 def test_long_identifier_is_cut_and_stays_text(capsys):
     records = [{"x": x, "name": "a" * 500 + "\x1b[2J\n"} for x in table()]
-    (record,) = fit(squared(lambda batch: batch["x"]), DataLoader(records, 8)).only("nonfinite_input").records
+    guard = GradGuard(record_fields="name")
+    (record,) = fit(squared(lambda batch: batch["x"]), DataLoader(records, 8), guard).only("nonfinite_input").records
     assert len(record["fields"]["name"]) == 120 and "\x1b" not in capsys.readouterr().err
 
 
@@ -379,7 +382,7 @@ def test_records_that_are_items_of_lists(sizes):
     ]
     records[9][1]["boxes"][1, 3] = torch.nan
     loader = DataLoader(records, 4, shuffle=True, collate_fn=lambda items: tuple(zip(*items, strict=True)))
-    (record,) = fit(Model(step), loader).only("nonfinite_input").records
+    (record,) = fit(Model(step), loader, GradGuard(record_fields="image_id")).only("nonfinite_input").records
     assert (record["index"], record["fields"], record["position"]) == (9, {"image_id": 509}, "at [1, 3] of [2, 4]")
 
 

@@ -1,7 +1,10 @@
 """FSDP1 and FSDP2, where only the owner of a shard can see its NaN."""
 
+from pathlib import Path
+
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import nn
@@ -84,6 +87,23 @@ def test_skip_on_every_shard(version):
     for skipped, never_seen in launch(skipping, version)[0]:
         assert skipped.error is None and [f.kind for f in skipped.alarms] == ["nonfinite_backward"], skipped
         assert skipped.state == never_seen.state
+
+
+def saving(rank):
+    def poison(trainer, model, *_):
+        if rank == 1 and trainer.global_step == 12:
+            model.net[0].weight.to_local().data.fill_(torch.nan)
+
+    callbacks = [LambdaCallback(on_train_batch_end=poison), ModelCheckpoint("saved", save_last=True)]
+    return train(2, batches(seed=rank), GradGuard("warn"), callbacks=callbacks, enable_checkpointing=True, max_epochs=2)
+
+
+@NEEDS_CPU_STREAMS
+def test_all_shards_are_set_aside_when_one_is_poisoned():
+    results, printed = launch(saving)
+    assert [result.error for result in results] == [None, None], printed
+    names = ["epoch=0-step=6.ckpt", "epoch=1-step=12.ckpt.poisoned", "last.ckpt", "last.ckpt.poisoned"]
+    assert {path.name: len(list(path.glob("*.distcp"))) for path in Path("saved").iterdir()} == dict.fromkeys(names, 2)
 
 
 def logging_norms(rank, version):
