@@ -60,13 +60,15 @@ class Engine:
         self.follower = Follower(adapter)
         checks = make_checks(adapter, policy, peers, self.replayer, self.follower, self.responder)
         self.checks = Checks(checks, supervisor, self.responder.report)
+        alone = Communicator(peers.rank, peers.world_size)
+        self.unshared_control = UpdateControl(adapter, policy, alone, self.checks, self.responder, self.replayer)
         self.control = UpdateControl(adapter, policy, peers, self.checks, self.responder, self.replayer)
         self.routine = Routine(self.checks, self.responder.history, self.control.skips, peers.world_size)
         kept, is_plain = self.replayer.kept, adapter.automatic and not (adapter.handles_gradients or adapter.sharded)
         self._may_be_routine = is_plain
         self._logs = any(guard.log_statistics for guard in policy.guards)
         deferral = Deferral(adapter, policy, self.checks, kept, peers.world_size) if suits(adapter, policy) else None
-        self.inspector = Inspector(adapter, self.checks, kept, supervisor)
+        self.inspector = Inspector(adapter, self.checks, kept, supervisor, peers.board is not None)
         self.scalers = ScalerEvents(adapter, self.checks, self.follower, self.announce)
         self._judge = Judge(self.checks, self.control, self.routine, deferral, kept, supervisor)
         self.may_defer = deferral is not None
@@ -134,6 +136,8 @@ class Engine:
                 steps[-1].unread_losses.append(as_scalar(loss))
         except Exception as error:
             self.supervisor.note(_READING, error)
+        if self.peers.board is not None:
+            self.checks.notify(Check.before_backward, loss)
         if not self.adapter.automatic:
             self.announce("on_loss", loss)
 
@@ -176,6 +180,9 @@ class Engine:
         if isinstance(optimizer, torch.optim.LBFGS):
             update.rollback = self._attempt(SNAPSHOT, Rollback, optimizer)
         update.occasion = (self._steps * 16 + update.index) % 2**16
+        if unshared := self.inspector.unshared:
+            update.is_shared = optimizer not in unshared
+            update.occasion -= sum(other in unshared for other in optimizers[: update.index])  # its peers lack those
         update.outer, update.copies_of, self.update = self.update, self.copies_of, update
         return update
 
@@ -233,10 +240,24 @@ class Engine:
             update.stats = None  # they may be out of date
         self.announce("on_optimizer_step", update.optimizer)
         try:
-            self._judge.decide(update)
+            self._judge.decide(update) if update.is_shared else self._decide_unshared(update)
         except GradGuardError:
             self._attempt("taking back a step", self._abandon, update)
             raise
+
+    def _decide_unshared(self, update: PendingUpdate) -> None:
+        """With no word to the other ranks, unless it ends the run."""
+        update.vetoed |= self.control.skipped is not None and update.can_veto
+        self.checks.notify(Check.review, update)
+        try:
+            self.unshared_control.decide(update, update.occasion)
+        except GradGuardError as error:
+            self.peers.begin_failure()
+            self.peers.end_failure(error.finding)
+            self.peers.release(abort=True)
+            raise
+        finally:
+            self.unshared_control.end_batch()
 
     def _abandon(self, update: PendingUpdate) -> None:
         if update.rollback is not None:
@@ -261,7 +282,14 @@ class Engine:
         self.checks.notify(Check.after_update, update)
 
     @event
-    def on_error(self, error: Exception, *, in_step: bool = True, can_resume: Callable[[], bool] | None = None) -> bool:
+    def on_error(
+        self,
+        error: Exception,
+        *,
+        in_step: bool = True,
+        can_resume: Callable[[], bool] | None = None,
+        may_be_caught: bool = False,
+    ) -> bool:
         """Explain an error. One outside a step has nothing to replay, though a peer may know why.
 
         True if the step is to be skipped instead, which needs a front end that ``can_resume`` after it.
@@ -281,7 +309,8 @@ class Engine:
             is_skippable = step is not None and step.failure is not None and self.control.may_skip_failed(finding)
             return is_skippable and can_resume is not None and can_resume()
 
-        with signals.held():
+        may_skip = can_resume is not None and any(guard.action == "skip" for guard in self.replayer.policy.guards)
+        with signals.held(), self.replayer.ending_run(not (may_skip or may_be_caught)):
             try:
                 if self.responder.annotate(error, lambda: next(answers, None), goes_on):
                     self._last_error = None  # its traceback holds the step's tensors
@@ -334,6 +363,7 @@ class Engine:
         if self._steps > self._last_checkup:
             self._checkup()
         self.checks.notify(Check.end_fit)
+        self.peers.leave()
 
     def _review_history(self) -> None:
         self.routine.catch_up()
@@ -358,9 +388,14 @@ class Engine:
             self.checks.notify(Check.scan_state)
         return next(self.checks.ask(Check.state_is_sound), None)
 
+    @property
+    def skipped_steps(self) -> int:
+        """How many the guard has skipped, without those that a scaler would have."""
+        return sum(each.skips.total - each.skips.by_scaler_too for each in (self.control, self.unshared_control))
+
     def metrics(self) -> dict[str, float]:
         """Since the last call."""
-        values = Counter({"skipped_steps": self.control.skips.total - self.control.skips.by_scaler_too})
+        values = Counter({"skipped_steps": self.skipped_steps})
         for metrics in self.checks.ask(Check.metrics):
             values.update(metrics)
         failed, self._failures_logged = self.supervisor.failures > self._failures_logged, self.supervisor.failures
@@ -385,3 +420,8 @@ class Engine:
         if self.control.skips.total and self.peers.rank == 0:
             say(self.control.skips.summary(self._publisher.skip_list))
         self.peers.close()
+
+    def dismantle(self) -> None:
+        """After `close`: break the cycles among the parts, so that the model is freed without a garbage collection."""
+        for part in (self.checks, self.responder, self.replayer, self.inspector, self.scalers, self):
+            vars(part).clear()

@@ -13,7 +13,7 @@ SCHEMA = 1
 POISONED = "poisoned: do not resume from these weights"  # as a finding's `weights`
 
 FIRST_SIGN = "first sign"  # in a finding's `evidence`: the `global_step` at which the trouble began, and a `text`
-Certainty = Literal["observed", "reproduced", "unlocated"]
+Certainty = Literal["observed", "reproduced", "suspected", "unlocated"]
 
 
 @dataclass(frozen=True)

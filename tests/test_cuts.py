@@ -119,8 +119,7 @@ def with_branch(cut):
 def test_silent_cut(name):
     outcome = fit(with_branch((CUTS | REWRAPS)[name]), batches(12))
     finding = outcome.located("graph_cut", "warning")
-    last = 11 if name in ("legacy constructor", *REWRAPS) else 9  # no live step shows these, so they wait for the end
-    assert (finding.parameters, finding.batch_idx, outcome.error) == (("branch.weight", "branch.bias"), last, None)
+    assert (finding.parameters, finding.batch_idx, outcome.error) == (("branch.weight", "branch.bias"), 9, None)
 
 
 @pytest.mark.parametrize("steps", [2, 4])

@@ -57,8 +57,6 @@ def make_checks(
     is_whole = not adapter.sharded  # a shard may be empty, or hold a part that is idle
     wants_values = policy.wants(*VALUE_KINDS, "nonfinite_state")
     depths = [guard.log_depth for guard in policy.guards if guard.log_statistics]
-    if not policy.wants("eval_mode_training"):
-        adapter.mode_switches.remove()
     checks: list[tuple[Check, bool]] = [
         (SavedTensorCheck(policy, replayer), policy.wants("inplace_conflict", "graph_freed")),
         (InferenceTensorCheck(replayer), policy.wants("inference_tensor")),

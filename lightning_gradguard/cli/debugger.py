@@ -10,6 +10,7 @@ from typing import TextIO
 
 from lightning_gradguard.checks.nonfinite.value_findings import op_name
 from lightning_gradguard.finding import Finding, Span
+from lightning_gradguard.replay import containment
 from lightning_gradguard.replay.deadline import Deadline
 from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.stage import stop
@@ -54,7 +55,7 @@ class _Breakpoint(Observer):
         if call.op.index != self._index:
             return
         frame = next(entry.frame for entry in inspect.stack(0) if self._owns(entry.filename))
-        with contextlib.redirect_stdout(self._terminal):  # the sandbox mutes it
+        with containment.lifted(), contextlib.redirect_stdout(self._terminal):  # the sandbox mutes it
             print(printable(f"stopped before `{op_name(call.op.name)}`; `continue` or `quit` ends the replay"))
             for tensor in call.inputs:
                 if (values := floats_of(tensor)) is not None:
@@ -73,13 +74,13 @@ def stop_at(replayer: Replayer, finding: Finding) -> bool:
     if not spans or not steps:
         return False
     replayer.sandbox.deadline, search = Deadline(_PATIENCE), _Search(replayer, spans[0])
-    with replayer.open(steps[-1]) as stage:
+    with replayer.ending_run(True), replayer.open(steps[-1]) as stage:
         stage.observe(search)
         stage.run(hooks=True)
     if search.index is None:
         return False
     pause = _Breakpoint(replayer, search.index, sys.stdout)
-    with replayer.open(steps[-1]) as stage:
+    with replayer.ending_run(True), replayer.open(steps[-1]) as stage:
         stage.observe(pause)
         stage.run(hooks=True)
     return pause.reached

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import builtins
 import dataclasses
 import importlib.util
 import os
 import sys
+import threading
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType, TracebackType
 
@@ -28,6 +30,7 @@ examples:
   gradguard run train.py --epochs 3
   gradguard run --action skip -m project.train
   torchrun --nproc-per-node 8 -m lightning_gradguard run train.py"""
+_MAIN_NAMES: tuple[str, ...] = "__main__", "__mp_main__"
 _NOTHING_GUARDED = (
     "nothing was guarded: no optimizer stepped in this process (spawned children and updates by hand are not covered)"
 )
@@ -91,12 +94,13 @@ def _split(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[dict[str, 
 def _run(program: Program, name: str, arguments: list[str], is_module: bool, options: Options) -> int:
     main = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
+    replaced = {alias: sys.modules[alias] for alias in _MAIN_NAMES if alias in sys.modules}
     program.install()
     try:
-        code = _load(name, arguments, main, is_module=is_module)
-        sys.modules["__main__"] = main
-        exec(code, vars(main))
+        sys.modules.update(dict.fromkeys(replaced, main))  # first, since a package may import `multiprocessing`
+        exec(_load(program, name, arguments, main, is_module=is_module), vars(main))
     except BadCall as error:
+        sys.modules.update(replaced)
         program.close(is_complete=False)
         complain(error)
         return 2
@@ -116,7 +120,7 @@ def _run(program: Program, name: str, arguments: list[str], is_module: bool, opt
     return _finish(program, options, is_complete=True)
 
 
-def _load(name: str, arguments: list[str], main: ModuleType, *, is_module: bool) -> CodeType:
+def _load(program: Program, name: str, arguments: list[str], main: ModuleType, *, is_module: bool) -> CodeType:
     """Set up `sys.argv`, `sys.path` and the main module's attributes, and compile its code."""
     is_folder = not is_module and os.path.isdir(name)
     if not sys.flags.safe_path:
@@ -126,19 +130,20 @@ def _load(name: str, arguments: list[str], main: ModuleType, *, is_module: bool)
     sys.argv = ["-m" if is_module else name, *arguments]
     spec = _find_module(name) if is_module else None
     path = str(spec.origin) if spec else os.path.abspath(os.path.join(name, "__main__.py") if is_folder else name)
-    try:
-        with open(path, "rb") as file:
-            source = file.read()
-    except OSError as error:
-        raise BadCall(f"cannot read {path}: {error.strerror}") from None
-    sys.argv[0] = path if spec else name
-    vars(main).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
+    sys.argv[0], loader = path if spec else name, SourceFileLoader(spec.name if spec else "__main__", path)
+    vars(main).update(__file__=path, __cached__=spec and spec.cached, __loader__=loader)
     vars(main).update(__spec__=spec, __package__=spec and spec.parent)
     claim(path)
     try:
-        return compile_marked(importlib.util.decode_source(source), path, vars(main))
+        if spec is not None:
+            spec.loader = loader
+            loader.get_code(spec.name)  # Python keeps this module too in `__pycache__`
+        text = importlib.util.decode_source(loader.get_data(path))
+    except OSError as error:
+        raise BadCall(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise BadCall(f"{path} is not Python source") from None
+    return compile_marked(text, path, vars(main), program.call_graph.training_loops(path))
 
 
 def _find_module(name: str) -> ModuleSpec:
@@ -159,6 +164,14 @@ def _finish(program: Program, options: Options, *, is_complete: bool) -> int:
     """1 if the last checks find the weights poisoned."""
     if program.is_forked:
         return 0
+    if any(not (thread.daemon or thread is threading.current_thread()) for thread in threading.enumerate()):
+        # They may still be training. Python tells idle pools to quit, and waits for all, before it runs this.
+        atexit.register(_close, program, options, is_complete=is_complete)
+        return 0
+    return _close(program, options, is_complete=is_complete)
+
+
+def _close(program: Program, options: Options, *, is_complete: bool) -> int:
     try:
         program.close(is_complete=is_complete)
     except GradGuardError as error:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
+from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from lightning_gradguard.monitor.draws import Draw
 from lightning_gradguard.replay.replayable import Replayable
 from lightning_gradguard.support.patches import Patches
-from lightning_gradguard.trace.modes import ModeSwitches
 
 
 class Adapter(Replayable, Protocol):
@@ -22,7 +22,10 @@ class Adapter(Replayable, Protocol):
     edits_before_step: bool  # it runs between the first read of the gradients and the update
 
     handles_gradients: bool  # it clears them, or can
-    mode_switches: ModeSwitches
+    training_at_setup: Collection[int]  # the ids of the modules that were in training mode before any hook ran
+
+    def shares(self, optimizer: Optimizer) -> bool:
+        """Whether every rank takes each of its steps, on one model."""
 
     def draws(self) -> Sequence[Draw]:
         """What each loader drew for the running batch."""

@@ -10,7 +10,7 @@ from lightning_gradguard.core.adapter import Adapter
 from lightning_gradguard.core.check import Check
 from lightning_gradguard.core.responder import Responder
 from lightning_gradguard.core.symptoms import Symptoms
-from lightning_gradguard.distributed.communicator import ChannelLost, Communicator, PeerFailed
+from lightning_gradguard.distributed.communicator import ChannelLost, Communicator, PeerFailed, PeerLeft
 from lightning_gradguard.replay.step_buffer import StepBuffer
 from lightning_gradguard.support import optim_private
 
@@ -56,6 +56,8 @@ class Agreement:
         except PeerFailed as failure:
             self._responder.supervisor.attempt("putting buffers back", self._kept.restore_buffers)
             self._responder.stop_with(failure.finding)
+        except PeerLeft:
+            return values
         except ChannelLost as error:
             self._responder.supervisor.note("agreeing with the other ranks", error)
             return values

@@ -70,6 +70,9 @@ class Check:
     def suits_a_flag(self, update: PendingUpdate) -> bool | None:
         """Whether any non-finite value in what it has included would be an error, so that no host need judge it."""
 
+    def before_backward(self, loss: Tensor) -> None:
+        """Only in a job whose ranks have a channel."""
+
     def before_scaled_backward(self) -> None: ...
 
     def after_scaled_backward(self, scaler: GradScaler, site: Stack) -> None: ...
@@ -125,7 +128,7 @@ class Check:
         """The state is about to be saved, or trusted again."""
 
     def end_fit(self) -> Findings:
-        """After the last step, when a replay can no longer change the run."""
+        """After the last step of a fit that has not failed."""
 
     def explain_error(self, error: Exception, in_step: bool) -> Finding | None:
         """The program has raised, in a step or else in a hook or the loop."""

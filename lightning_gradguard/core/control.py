@@ -105,7 +105,7 @@ class UpdateControl:
 
     def _act_alone(self, update: PendingUpdate, own: Symptoms, alarm: Alarm) -> None:
         """On a loss, buffer or rate that is bad on this rank, while the others go on with the sound gradients."""
-        with signals.held():
+        with signals.held(), self._replayer.ending_run(alarm.harmful and self._replayer.errors_end_run):
             finding, _ = self._own_explanations.of(alarm, alarm.signature, lambda known: alarm.harmful)
         if finding is None or self._policy.ignores(finding):
             list(self._checks.ask(Check.settle, update, own, None, False))
@@ -141,7 +141,7 @@ class UpdateControl:
         answered = False
         for alarm in alarms:
             if (alarm.harmful or not answered) and not (update.vetoed or self.is_muted):
-                with signals.held():
+                with signals.held(), self._replayer.ending_run(alarm.harmful and self._replayer.errors_end_run):
                     answered |= self._respond(update, total, alarm, occasion)
         if entry is not None and update.vetoed:
             entry.event = "skipped"
@@ -176,7 +176,7 @@ class UpdateControl:
         phrases = list(itertools.chain(*self._checks.ask(Check.settle, update, total, finding, undo)))
         finding = self._attempt("describing the state", self._described, finding, update, verdict, phrases) or finding
         if fresh and not (verdict.action == "apply" and alarm.withholds(finding)):
-            self._responder.conclude(finding, final=verdict.action == "stop")
+            self._responder.conclude(finding, final=verdict.action == "stop", is_own=not update.is_shared)
         self._let_ranks_settle(fresh)
         if verdict.action == "stop" and not verdict.is_clean:
             raise self._responder.error_for(finding)
@@ -216,14 +216,12 @@ class UpdateControl:
         alike = self._peers.in_agreement or (bool(total.gradients or total.overflow) and not self._adapter.sharded)
         buffers = {name for name, _, _ in self._adapter.module_index.buffer_slots} if finding.parameters else set()
         in_buffers = bool(buffers) and buffers.issuperset(finding.parameters)
+        alike &= update.is_shared or options.action != "stop"  # one rank cannot end a fit cleanly
         situation = Situation(alarm.harmful, update.can_veto and alike, self.skips.refusal(options), in_buffers)
         return decide(finding, None if self._policy.ignores(finding) else options, situation)
 
     def _described(self, finding: Finding, update: PendingUpdate, verdict: Verdict, phrases: list[str]) -> Finding:
-        """With what became of the weights, and of whatever its replays touched."""
-        touched = self._replayer.take_side_effects()
-        if touched and verdict.action != "stop":
-            finding = with_notes(finding, f"what the replay did to {words.names(touched)}, if anything, stands")
+        """Add what became of the weights."""
         if verdict.refusal is not None:
             finding = with_notes(finding, f"the run stops here because {verdict.refusal}")
         if verdict.action == "stop":

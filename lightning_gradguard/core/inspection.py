@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.amp import GradScaler
+from torch.optim import Optimizer
 
 from lightning_gradguard.core.adapter import Adapter
 from lightning_gradguard.core.dispatch import Checks
@@ -22,10 +23,14 @@ _PARAMETERS = itemgetter("params")
 class Inspector:
     """A step is inspected when it is due, and when the optimizers have changed."""
 
-    def __init__(self, adapter: Adapter, checks: Checks, kept: StepBuffer, supervisor: Supervisor) -> None:
+    def __init__(
+        self, adapter: Adapter, checks: Checks, kept: StepBuffer, supervisor: Supervisor, has_peers: bool
+    ) -> None:
+        self._has_peers = has_peers
         self._adapter, self._checks, self._kept, self._supervisor = adapter, checks, kept, supervisor
         self.is_inspecting = False  # the running step
         self.borrowed: dict[int, list[Tensor]] = {}  # the parameters behind an optimizer's master copies, by its id
+        self.unshared: list[Optimizer] = []  # those that this rank may step without the others
         self.on_scaler: Callable[[GradScaler], None] = lambda scaler: None  # told of those that the program owns
         self._sizes: list[int] = []
 
@@ -49,10 +54,15 @@ class Inspector:
         if self._adapter.unreplayable is None:
             recorder.keep_arguments(step, arguments)
 
+    def find_unshared(self) -> None:
+        if self._has_peers:
+            self.unshared = [optimizer for optimizer in self._adapter.optimizers if not self._adapter.shares(optimizer)]
+
     def _inspect(self) -> None:
         index, optimizers, recorder = self._adapter.module_index, self._adapter.optimizers, self._kept.recorder
         index.refresh()
         self.borrowed = {id(optimizer): index.borrowed_by(optimizer, optimizers) for optimizer in optimizers}
+        self.find_unshared()
         found = recorder.survey()
         for scaler in found.scalers if not self._adapter.compiled else ():
             self.on_scaler(scaler)

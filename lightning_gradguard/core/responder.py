@@ -63,9 +63,9 @@ class Responder:
             first = self._peers.claim(finding)  # others may see it too, and one report is enough
             self._publish(finding, show=first, save=first)
 
-    def conclude(self, finding: Finding, *, final: bool) -> None:
-        """One that the ranks have chosen together. A ``final`` one ends the run."""
-        self._publish(finding, show=self._peers.rank == 0 or not self._peers.in_agreement, final=final)
+    def conclude(self, finding: Finding, *, final: bool, is_own: bool = False) -> None:
+        """One that the ranks have chosen together, unless it ``is_own``. A ``final`` one ends the run."""
+        self._publish(finding, show=is_own or self._peers.rank == 0 or not self._peers.in_agreement, final=final)
 
     def stop(self, finding: Finding) -> NoReturn:
         """End the run from this rank, and free the others."""

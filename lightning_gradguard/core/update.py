@@ -54,6 +54,7 @@ class PendingUpdate:
         self.stats: GradStats | None = None
         self.occasion = 0  # its number, for the other ranks
         self.is_inspected = False
+        self.is_shared = True  # the other ranks, if there are any, take it too
         self.is_settled = False  # it is ordinary, or will be judged later, so its step goes ahead with no more events
         self.was_applied = False  # before it was judged
         self.after_step: Callable[[], None] | None = None

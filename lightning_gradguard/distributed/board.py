@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import socket
 import time
 import zlib
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
+
+_TRUSTED = 0.3  # seconds after a request, for which the store's host is taken to be there
 _PAUSES = 0.002, 0.25  # seconds between looks at the store: the first and the longest
 
 
@@ -22,6 +26,30 @@ def wait_until(condition: Callable[[], object], seconds: float) -> bool:
     return True
 
 
+class _Connection:
+    """The job's store, for as long as the guard has a use for it and its host is there."""
+
+    def __init__(self, store: Any) -> None:
+        self.store, self._last_used = store, time.monotonic()
+        while isinstance(store, dist.PrefixStore):
+            store = store.underlying_store
+        self.address: tuple[str, int] | None = (store.host, store.port) if isinstance(store, dist.TCPStore) else None
+
+    def get(self) -> Any:
+        """A request to a store whose host has exited makes torch print C++ stack traces, so knock first."""
+        before, self._last_used = self._last_used, time.monotonic()
+        if self.store is not None and self.address is not None and self._last_used - before > _TRUSTED:
+            try:
+                socket.create_connection(self.address, timeout=1).close()
+            except ConnectionRefusedError:
+                self.store = None
+            except OSError:
+                pass  # torch knows better than this what to make of a slow network
+        if (store := self.store) is None:
+            raise RuntimeError("the job's store has gone")
+        return store
+
+
 class Board:
     """Keys under one prefix. No call waits for a key, and each raises `RuntimeError` once the store's host has gone.
 
@@ -29,11 +57,24 @@ class Board:
     """
 
     def __init__(self, store: Any, prefix: str = "lightning_gradguard", traffic: Counter[str] | None = None) -> None:
-        self.store, self.prefix = store, prefix
+        self._connection, self.prefix = store if isinstance(store, _Connection) else _Connection(store), prefix
         self.traffic = Counter[str]() if traffic is None else traffic
 
+    @property
+    def store(self) -> Any:
+        return self._connection.get()
+
+    @property
+    def host(self) -> str | None:
+        """That of a store on the network."""
+        return None if self._connection.address is None else self._connection.address[0]
+
+    def close(self) -> None:
+        """Let go of the store, for this board and all that share its root."""
+        self._connection.store = None
+
     def under(self, name: str) -> Board:
-        return Board(self.store, f"{self.prefix}/{name}", self.traffic)
+        return Board(self._connection, f"{self.prefix}/{name}", self.traffic)
 
     def has(self, key: str) -> bool:
         return bool(self.store.check([self._request(key)]))

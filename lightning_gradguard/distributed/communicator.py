@@ -14,6 +14,10 @@ class ChannelLost(Exception):
     """The ranks can no longer agree. Each goes on by itself."""
 
 
+class PeerLeft(ChannelLost):
+    """Another rank has closed its guard while this one trains on, which is no fault."""
+
+
 class PeerFailed(Exception):
     """Another rank has stopped on its own, for this reason."""
 
@@ -40,7 +44,7 @@ class Communicator:
 
     @property
     def exchanges(self) -> int:
-        """How many messages with numbers this rank has sent. Any thread may ask."""
+        """How many times this rank has begun to exchange numbers. Any thread may ask."""
         return 0
 
     @property
@@ -100,5 +104,8 @@ class Communicator:
 
     def abort(self) -> None:
         """From any thread: make the training group's collectives raise, those under way too."""
+
+    def leave(self) -> None:
+        """Tell the other ranks that this one's fit has ended well."""
 
     def close(self) -> None: ...

@@ -16,6 +16,10 @@ from lightning_gradguard.support.private import MissingName
 _SLACK = 5.0  # seconds that a rank waits for its peers, beyond two diagnoses
 
 
+class Late(ChannelLost):
+    """Some rank is slow to start. The ranks try again once they have taken a step together."""
+
+
 def _has_peers(world_size: int) -> bool:
     return world_size > 1 and torch.distributed.is_available() and torch.distributed.is_initialized()
 
@@ -24,7 +28,9 @@ def announce(world_size: int) -> bool:
     """Say that this rank has the guard, where a barrier will follow before `connect`. Returns whether it could."""
     with contextlib.suppress(RuntimeError, MissingName):
         if _has_peers(world_size):
-            roll_call.announce(Board(distributed_private.default_store()), torch.distributed.get_rank())
+            roll_call.announce(
+                Board(distributed_private.default_store()).under(roll_call.ANNOUNCED), torch.distributed.get_rank()
+            )
             return True
     return False
 
@@ -43,3 +49,16 @@ def connect(
         except (ChannelLost, MissingName) as error:
             return peers, error
     return peers, None
+
+
+def connect_loop(policy: Policy, *, with_peers: bool, announced: bool) -> tuple[Communicator, Exception | None]:
+    """Like `connect`, for a plain loop, which has no barrier before its first step."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return Communicator(), None
+    rank, world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    if not with_peers:
+        return Communicator(rank, world_size), None
+    peers, lost = connect(policy, rank, world_size, announced=announced)
+    if isinstance(lost, roll_call.TimedOut) and not announced and announce(world_size):
+        return peers, Late(str(lost))
+    return peers, lost

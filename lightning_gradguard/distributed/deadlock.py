@@ -15,7 +15,7 @@ class DeadlockVote:
     """One rank's part. Each of its calls makes a few requests, whatever the world's size.
 
     Votes are counted by round, and a rank that moves again begins a new one. So a deadlock needs a time at which all
-    ranks were waiting, and a rank that is busy with anything else never votes.
+    ranks were waiting, and a rank that is busy with anything else, or has left, never votes.
     """
 
     def __init__(self, board: Board, size: int) -> None:
@@ -29,21 +29,20 @@ class DeadlockVote:
         board = self._board
         if self.has_confirmed and (pair := self.outcome()) is not None:
             return pair
-        number, left = board.count("round"), board.count("left")
-        # Those that have left have no watchdog, so the others compare themselves with one of them too.
-        first = (self.first_to_leave() if left else None) or _load(board.post_first(f"{number}/first", _dump(wait)))
+        number = board.count("round")
+        first = _load(board.post_first(f"{number}/first", _dump(wait)))
         if conflict(first, wait):
             board.post_first(f"{number}/pair", json.dumps(sorted([first, wait])))
         if number != self._round:
             self._round, self._all_since, self.has_confirmed = number, None, False
             board.add(f"{number}/waiting")
-        if board.count(f"{number}/waiting") + left < self._size or not board.has(f"{number}/pair"):
+        if board.count(f"{number}/waiting") < self._size or not board.has(f"{number}/pair"):
             return None
         self._all_since = self._all_since or time.monotonic()
         if not self.has_confirmed and time.monotonic() - self._all_since >= _CONFIRMATION:
             self.has_confirmed = True
             board.add(f"{number}/confirmed")
-        if self.has_confirmed and board.count(f"{number}/confirmed") + left >= self._size:
+        if self.has_confirmed and board.count(f"{number}/confirmed") >= self._size:
             board.post_first(f"{number}/outcome", board.read(f"{number}/pair") or b"")
             return self.outcome()
         return None
@@ -71,9 +70,7 @@ class DeadlockVote:
     def leave(self, wait: Wait) -> bool:
         """This rank's fit is over. Returns whether it is the first."""
         self.withdraw()
-        is_first = _load(self._board.post_first("first to leave", _dump(wait))) == wait
-        self._board.add("left")
-        return is_first
+        return _load(self._board.post_first("first to leave", _dump(wait))) == wait
 
 
 def _dump(wait: Wait) -> str:

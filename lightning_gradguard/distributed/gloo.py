@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from lightning_gradguard.distributed import roll_call, route, sharing
 from lightning_gradguard.distributed.board import Board, wait_until
-from lightning_gradguard.distributed.communicator import ChannelLost, Communicator, PeerFailed
+from lightning_gradguard.distributed.communicator import ChannelLost, Communicator, PeerFailed, PeerLeft
 from lightning_gradguard.distributed.links import Combine, Links
 from lightning_gradguard.distributed.watchdog import Watchdog
 from lightning_gradguard.finding import Finding, cause_key
@@ -26,6 +26,7 @@ from lightning_gradguard.serialization import from_json, to_json
 from lightning_gradguard.support import distributed_private, words
 
 _OPENING = 30.0  # seconds
+_UNANNOUNCED = 5.0  # seconds to wait for ranks that may not have the guard at all
 _GRACE = 2.0  # seconds for peers to fail by themselves, or to collect the finding
 _STALL = 1.0  # seconds without a collective, after which a rank on NCCL asks whether a peer has given up
 _CHOOSING, _POSTING, _SETTLING = -1, -2, -3  # occasions
@@ -44,7 +45,7 @@ class GlooCommunicator(Communicator):
         self._claims: Board | None = None
         self._links: Links | None = None
         self._closed: Links | None = None  # kept for the sake of their buffers
-        self._round = 0
+        self._round = self._exchanges = 0
         self._sharing: sharing.Sharing | None = None
         self._won: str | None = None  # the key of this rank's finding, if that was the last one chosen
         self._watchdog: Watchdog | None = None
@@ -57,10 +58,11 @@ class GlooCommunicator(Communicator):
             route.device_for(way.own_address)
         except Exception as error:
             excuse = f"rank {self.rank} could not listen ({words.first_line(error)})"
-        seconds = max(_OPENING, self._patience) if announced else _OPENING
+        seconds = max(_OPENING, self._patience) if announced else _UNANNOUNCED
+        board = self._board.under(roll_call.ANNOUNCED) if announced else self._board
         try:
             session = roll_call.call_roll(
-                self._board, self.rank, self.world_size, seconds, announced=announced, excuse=excuse
+                board, self.rank, self.world_size, seconds, announced=announced, excuse=excuse
             )
         except roll_call.Refused as refusal:
             self._claims = refusal.session
@@ -70,7 +72,7 @@ class GlooCommunicator(Communicator):
         self.board = self._board = self._claims = session
         if "nccl" in str(dist.get_backend_config()):
             # NCCL raises nothing when a peer leaves: the next wait for the GPU lasts until this rank aborts too.
-            self._watchdog = Watchdog(self.collectives_begun, _STALL, self._abort_if_abandoned)
+            self._watchdog = Watchdog.for_methods(self.collectives_begun, _STALL, self._abort_if_abandoned)
         try:
             links = Links(session, self.rank, self.world_size, self._patience, self._look_up)
             links.open(route.device_for(way.agree(session, self.world_size, _OPENING)), _OPENING)
@@ -89,7 +91,7 @@ class GlooCommunicator(Communicator):
 
     @property
     def exchanges(self) -> int:
-        return self.traffic["messages"]
+        return self._exchanges
 
     @property
     def has_outlived_group(self) -> bool:
@@ -105,10 +107,14 @@ class GlooCommunicator(Communicator):
 
     def _reduce(self, values: Sequence[float], occasion: int, combine: Combine) -> list[float]:
         assert self._links is not None
+        self._exchanges += 1
         try:
             return self._links.reduce(values, occasion, combine)
-        except ChannelLost:
+        except ChannelLost as error:
             self._lose()
+            with contextlib.suppress(RuntimeError):
+                if self._board.has("left"):
+                    raise PeerLeft from error
             raise
 
     def _look_up(self) -> None:
@@ -248,11 +254,18 @@ class GlooCommunicator(Communicator):
             self.abort()
         return abandoned
 
+    def leave(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            if self.board is not None:
+                self.board.post("left")
+
     def close(self) -> None:
         if self._watchdog is not None:
             self._watchdog.stop()
         self._close_links()
+        # The process group and its store must be free to go.
         self._group, self._backends = None, []
+        self._board.close()
 
     def _close_links(self) -> None:
         if self._links is not None:

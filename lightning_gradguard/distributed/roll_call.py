@@ -11,7 +11,10 @@ import uuid
 from lightning_gradguard.distributed.board import Board, wait_until
 from lightning_gradguard.distributed.communicator import ChannelLost
 
+ANNOUNCED = "announced"  # the keys of such a roll call, which a late rank must not take for those of another
+
 _ALL = b"all"
+_SILENT = "some ranks did not answer"
 _UNGUARDED = "only some ranks have the guard, so each of them decides alone"
 
 
@@ -21,6 +24,10 @@ class Refused(ChannelLost):
     def __init__(self, why: str, session: Board | None) -> None:
         super().__init__(why)
         self.session = session
+
+
+class TimedOut(Refused):
+    """Some rank has not answered, and may only be slow."""
 
 
 def announce(board: Board, rank: int) -> None:
@@ -62,7 +69,7 @@ def call_roll(board: Board, rank: int, size: int, seconds: float, *, announced: 
     join()
     wait_until(is_decided, seconds)
     if session is None:
-        raise Refused(excuse or _UNGUARDED, None)
-    if (verdict := session.post_first("verdict", f"some ranks did not answer in {seconds:g} s")) != _ALL:
-        raise Refused(verdict.decode(), session)
+        raise (Refused if excuse else TimedOut)(excuse or _UNGUARDED, None)
+    if (verdict := session.post_first("verdict", f"{_SILENT} in {seconds:g} s")) != _ALL:
+        raise (TimedOut if verdict.decode().startswith(_SILENT) else Refused)(verdict.decode(), session)
     return session

@@ -29,10 +29,7 @@ class Route:
     """This host's way to the job's store, which every rank can reach."""
 
     def __init__(self, board: Board) -> None:
-        store = board.store
-        while isinstance(store, dist.PrefixStore):
-            store = store.underlying_store
-        self._ends = _ends_of_route(store.host) if isinstance(store, dist.TCPStore) else None
+        self._ends = None if board.host is None else _ends_of_route(board.host)
 
     @property
     def own_address(self) -> str | None:

@@ -14,7 +14,7 @@ from lightning_gradguard.replay.collectives import Gather
 from lightning_gradguard.replay.replayable import Moment
 
 MOST_RANKS = 16  # each reads every other's part, so beyond this a rank's own stands in for them
-_LARGEST = 2**22  # bytes of one tensor
+_LARGEST, _MOST = 2**22, 2**26  # bytes of one tensor, and of all that a rank shares in one diagnosis
 _DONE = 2**62
 
 
@@ -26,6 +26,7 @@ class Sharing:
         self._rank, self._patience = rank, patience
         self._parts: dict[tuple[str, int], Tensor | None] = {}
         self._keys: set[str] = set()
+        self._room = _MOST
 
     def gather_for(self, moment: Moment) -> Gather:
         # Every rank replays its batches in order, so one that has reached a later batch will not come back to ours.
@@ -50,6 +51,9 @@ class Sharing:
         if not 0 < tensor.nbytes <= _LARGEST:
             return None
         if (key := f"{name}/{self._rank}") not in self._keys:
+            if (room := self._room - tensor.nbytes) < 0:
+                return None
+            self._room = room
             self._post(key, tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
         parts = []
         for rank in ranks:

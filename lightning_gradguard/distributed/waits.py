@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import gc
 import os
-import sys
 from collections.abc import Collection
 from types import FrameType
 from typing import NamedTuple
@@ -12,11 +10,13 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from lightning_gradguard.support.tensors import size_of, tensors_in
+from lightning_gradguard.support.thread_frames import innermost_frames
 from lightning_gradguard.trace.stack import Frame, Stack
 
-BACKWARD, EXCHANGE, LEFT = "backward", "the guard's exchange", "the end of the fit"
+BACKWARD, LEFT = "backward", "the end of the fit"
 
 _C10D = os.path.join("torch", "distributed", "distributed_c10d.py")
+_DISTRIBUTED, _DDP = os.path.join("torch", "distributed", ""), os.path.join("torch", "nn", "parallel", "")
 _AUTOGRAD = os.path.join("torch", "autograd", "")
 _OWN_TRACER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "trace", "")
 _COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "reduce", "scatter")
@@ -27,12 +27,12 @@ class Wait(NamedTuple):
     """One rank's. ``begun`` counts its collectives on the default group, which pair up with the peers' by number."""
 
     rank: int
-    what: str  # a collective's name, or one of the three above
+    what: str  # a collective's name, or one of the two above
     begun: int
 
     @property
     def is_collective(self) -> bool:
-        return self.what not in (BACKWARD, EXCHANGE, LEFT)
+        return self.what not in (BACKWARD, LEFT)
 
 
 def conflict(one: Wait, other: Wait) -> bool:
@@ -41,22 +41,19 @@ def conflict(one: Wait, other: Wait) -> bool:
         return False
     if one.is_collective and other.is_collective:
         return one.begun == other.begun
-    for mine, theirs in ((one, other), (other, one)):
-        if mine.what == LEFT:
-            return theirs.what == EXCHANGE or theirs.begun > mine.begun
-    for mine, theirs in ((one, other), (other, one)):
-        if mine.what == EXCHANGE:
-            return theirs.begun > mine.begun
     backward, collective = (one, other) if one.what == BACKWARD else (other, one)
-    return backward.begun >= collective.begun  # else the backward may only be slow, and reduce nothing
+    return backward.begun >= collective.begun
+
+
+def is_communicating(thread: int) -> bool:
+    """Whether the thread is inside any of torch's functions that may wait for another rank."""
+    frame = _running_frame(thread)
+    return frame is not None and any(folder in frame.f_code.co_filename for folder in (_DISTRIBUTED, _DDP, _AUTOGRAD))
 
 
 def blocking_call(thread: int, stalled: float) -> str | None:
     """A collective on the default group that has had time to move its data, or `BACKWARD`; else None."""
-    frame = _innermost_frame(thread)
-    while frame is not None and frame.f_code.co_filename.startswith(_OWN_TRACER):  # of a step that is being followed
-        frame = frame.f_back
-    if frame is None:
+    if (frame := _running_frame(thread)) is None:
         return None
     file, name = frame.f_code.co_filename, frame.f_code.co_name
     if _AUTOGRAD in file and "backward" in name:
@@ -80,21 +77,17 @@ def failed_call(stack: Stack) -> str:
     )
 
 
-def _innermost_frame(thread: int) -> FrameType | None:
-    # Python 3.11 can deadlock if it collects garbage inside this call (CPython issue 106883).
-    if pause := sys.version_info < (3, 12) and gc.isenabled():
-        gc.disable()
-    try:
-        return sys._current_frames().get(thread)
-    finally:
-        if pause:
-            gc.enable()
+def _running_frame(thread: int) -> FrameType | None:
+    frame = innermost_frames().get(thread)
+    while frame is not None and frame.f_code.co_filename.startswith(_OWN_TRACER):  # of a step that is being followed
+        frame = frame.f_back
+    return frame
 
 
 def stack_of(thread: int, outer: Collection[Frame] = ()) -> Stack:
     """Another thread's frames, without the ``outer`` ones."""
     frames = []
-    frame = _innermost_frame(thread)
+    frame = innermost_frames().get(thread)
     while frame is not None:
         frames.append(Frame(frame.f_code, frame.f_lasti))
         frame = frame.f_back

@@ -5,7 +5,14 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
+import weakref
 from collections.abc import Callable
+from typing import Any
+
+
+def _weakly(method: Any) -> Callable[..., Any]:
+    owner, name = weakref.proxy(method.__self__), method.__name__
+    return lambda *args: getattr(owner, name)(*args)
 
 
 class Watchdog:
@@ -26,13 +33,19 @@ class Watchdog:
         self._thread = threading.Thread(target=self._watch, name="gradguard-watchdog", daemon=True)
         self._thread.start()
 
+    @classmethod
+    def for_methods(cls, progress: Callable[[], object], stall: float, *actions: Callable[..., Any]) -> Watchdog:
+        """One that does not keep the methods' owner alive, and ends once that is freed."""
+        return cls(_weakly(progress), stall, *map(_weakly, actions))
+
     def stop(self) -> None:
         self._stopped.set()
         self._thread.join(2 * self._stall)
 
     def _watch(self) -> None:
         shortest, longest = self._stall / 4, self._stall * 4
-        # The store's host or the process group has gone, or torch lacks a name. Nothing can be watched any more.
+        # The fit, the store's host or the process group has gone, or torch lacks a name.
+        # Nothing can be watched any more.
         with contextlib.suppress(Exception):
             last, since, stalled = self._progress(), time.monotonic(), 0.0
             while not self._stopped.wait(min(max(shortest, stalled / 16), longest)):

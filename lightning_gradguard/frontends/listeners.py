@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from lightning_gradguard.monitor.draws import DrawLog
 from lightning_gradguard.support.patches import Patches
-from lightning_gradguard.trace.modes import ModeSwitches
 from lightning_gradguard.trace.replacements import Replacements
 
 
@@ -12,13 +13,14 @@ class Listeners:
     """They only take notes. ``failure`` is why one of them could not be installed."""
 
     def __init__(self) -> None:
-        self.draws, self.replacements, self.mode_switches = DrawLog(), Replacements(), ModeSwitches()
+        self.draws, self.replacements = DrawLog(), Replacements()
+        self.training_at_setup: Collection[int] = ()  # modules, by id
         self.failure: Exception | None = None
         self.announced = False  # the other ranks have been told that this one has the guard
         self._patches = Patches()
 
     def install(self) -> None:
-        for listener in (self.draws, self.replacements, self.mode_switches):
+        for listener in (self.draws, self.replacements):
             try:
                 listener.install(self._patches)
             except Exception as error:

@@ -84,6 +84,10 @@ class OptimizerHooks:
         for patches in (*self._patches.values(), self._scaler_patches):
             patches.undo()
 
+    def release_scalers(self) -> None:
+        self._scaler_patches.undo()
+        self._scalers = []
+
     @transparent
     def wrap_optimizers(self) -> None:
         """Those that are new, or whose wrapper has been replaced, as a scheduler that is built later does."""

@@ -58,6 +58,7 @@ class DrawLog:
         cls, name = torch_private.index_drawer()
         draw: Callable[[Any], Any] = getattr(cls, name)
 
+        @torch_private.transparent
         def noting(iterator: Any) -> Any:
             indices = draw(iterator)
             if (numbers := torch_private.batch_numbers(iterator)) is not None:

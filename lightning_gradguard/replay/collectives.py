@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_gradguard.replay import containment
 from lightning_gradguard.support import distributed_private, torch_private
 from lightning_gradguard.support.tensors import tensors_in
 from lightning_gradguard.trace.observer import OpCall
@@ -38,12 +39,15 @@ class Collectives:
         self.guessed = False  # some peer's part was stood in for by our own
 
     def execute(self, call: OpCall) -> Any:
-        self.calls += "c10d" in call.signature.namespace
+        if not call.signature.is_collective:
+            return run_op(call)
+        self.calls += 1
         if call.signature.namespace == "c10d":
             return self._in_place(call)
-        if call.signature.namespace == "_c10d_functional" and "group_name" in call.signature.arguments:
+        if call.signature.namespace.startswith("_c10d_functional"):
             return self._functional(call)
-        return run_op(call)
+        name = f"{call.signature.namespace}.{call.op.name}"
+        return containment.end_replay(f"calls the collective `{name}`")
 
     def _everyones(self, tensor: Tensor, group: Any) -> list[Tensor]:
         size, parts = group.size(), None
@@ -57,9 +61,7 @@ class Collectives:
 
     def _in_place(self, call: OpCall) -> Any:
         name, first = call.op.name.strip("_"), call.args[0]
-        if (boxed := call.argument("process_group")) is None:
-            return run_op(call)
-        group = torch.distributed.ProcessGroup.unbox(boxed)
+        group = torch.distributed.ProcessGroup.unbox(call.argument("process_group"))
         size, rank, targets = group.size(), group.rank(), list(tensors_in(first))
         reduction = None if (boxed := call.argument("reduce_op")) is None else distributed_private.reduction_of(boxed)
         self.guessed |= boxed is not None and reduction is None  # and taken to be a sum

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from lightning_gradguard.replay.errors import ReplayFailed, ReplayRefused
 from lightning_gradguard.support import async_exceptions, signals
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.trace.observer import Observer, OpCall
@@ -21,7 +22,7 @@ class Expired(BaseException):
 
 
 class Deadline(Observer):
-    """Ends a replay once its time is up, or a Ctrl-C is waiting."""
+    """Ends a replay once its time is up, or a signal asks the program to end."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
@@ -34,6 +35,12 @@ class Deadline(Observer):
     def check(self) -> None:
         if self.remaining < 0:
             raise Expired
+
+    def failure(self) -> ReplayFailed:
+        """The error that says why the time is up."""
+        if signals.is_interrupted():
+            return ReplayRefused("the diagnosis gave way to a signal")
+        return ReplayFailed(f"the replay passed its time limit of {self.seconds:g} s")
 
     def before_op(self, call: OpCall) -> None:
         self.check()

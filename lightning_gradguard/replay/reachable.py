@@ -46,7 +46,6 @@ _FOREIGN = frozenset(
     | {"wandb", "mlflow", "comet_ml", "neptune", "tensorboard", "tensorboardX", "tqdm", "rich", "matplotlib"}
 )
 _THREADING = (threading.Thread, threading.Condition, LOCK, type(threading.RLock()))
-_CHANNELS = (queue.Queue, queue.SimpleQueue, io.IOBase)
 _PASSING_ON = ("AcceleratedOptimizer", "_FabricOptimizer")  # they decide whether the optimizer inside them steps
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
@@ -77,9 +76,17 @@ class Reachable:
     schedulers: list[LRScheduler] = field(default_factory=list)
     functions: list[FunctionType] = field(default_factory=list)  # the user's own
     locks: dict[str, Any] = field(default_factory=dict)
-    streams: list[str] = field(default_factory=list)  # iterators, queues and files, which cannot be put back
-    too_large: list[str] = field(default_factory=list)
+    streams: dict[str, object] = field(default_factory=dict)  # by name; see `is_stream`
+    too_large: list[str] = field(default_factory=list)  # containers, other than a dataset's
+    unsaved_arrays: list[Any] = field(default_factory=list)  # NumPy's, too large or mapped from a file
     has_compiled: bool = False  # a function or module that is compiled, or will be when it first runs
+
+
+def is_stream(value: Any) -> bool:
+    """Whether reading from this uses it up, as with an iterator or an open file, in a way that no patch can see."""
+    if issubclass(type(value), io.IOBase):
+        return value is not sys.stdin and not value.closed and value.readable() and not value.writable()
+    return type(value) is queue.SimpleQueue or hasattr(type(value), "__next__")
 
 
 def reachable(roots: Mapping[str, object], ownership: Ownership, limits: Limits = ROUTINE) -> Reachable:
@@ -92,6 +99,7 @@ class _Survey:
     def __init__(self, roots: Mapping[str, object], ownership: Ownership, limits: Limits) -> None:
         self._ownership, self._limits, self._room = ownership, limits, limits.total
         self._found, self._seen = Reachable(), set[int]()
+        self._records: set[int] = set()  # what datasets hold
         self._queue: deque[tuple[str, Any, int]] = deque((name, root, _DEPTH) for name, root in roots.items())
 
     def run(self) -> Reachable:
@@ -122,10 +130,14 @@ class _Survey:
         elif cls is FunctionType:
             found.has_compiled |= is_compiled(value)
             self._function(value)
+        elif not issubclass(cls, nn.Module) and is_stream(value):
+            found.streams[path] = value
+        elif issubclass(cls, np.ndarray):
+            count = len(found.holders)
+            self._hold(path, value)
+            found.unsaved_arrays += [value] * (len(found.holders) == count and value.flags.writeable)
         elif (layout := nested.layout_of(cls)) is None and not issubclass(cls, nn.Module | Dataset):
-            found.streams += [] if value is sys.stdout or value is sys.stderr else [path]
-        elif issubclass(cls, _CHANNELS):
-            found.streams.append(path)
+            return
         elif self._hold(path, value) or issubclass(cls, tuple):
             if depth and layout is not None and layout.container is not None:
                 self._items(path, value, layout.container, depth)
@@ -141,7 +153,7 @@ class _Survey:
             self._room -= size
             self._found.holders.append(holder)
             self._found.names[holder.key] = path
-        else:
+        elif not (isinstance(target, np.ndarray) or id(target) in self._records):
             self._found.too_large.append(path)
         return True
 
@@ -161,6 +173,8 @@ class _Survey:
             self._found.modules.append((path, owner))
         elif issubclass(type(owner), LRScheduler):
             self._found.schedulers.append(owner)
+        elif issubclass(type(owner), Dataset):
+            self._records.update(map(id, dict.values(namespace)))
         self._hold(path, namespace)
         for name, value in list(dict.items(namespace)):
             if is_module and name in module_registries():
@@ -189,6 +203,10 @@ class _Survey:
             if not callable(value) and not issubclass(type(value), ModuleType):
                 self._hold(name, Variable(function.__globals__, name))
             self._add([(name, value)], _DEPTH)
+            if issubclass(type(value), ModuleType) and self._ownership.owns_file(
+                vars(value).get("__file__") or "<frozen"
+            ):
+                self._add(((f"{name}.{key}", vars(value)[key]) for key in sorted(names & vars(value).keys())), _DEPTH)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             if self._hold(name, slot := cell_slot(cell)) and (holder := holder_of(slot)) is not None:
                 self._add([(name, holder.kind.save(slot))], _DEPTH)

@@ -16,11 +16,12 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_gradguard.monitor.draws import Draw
 from lightning_gradguard.monitor.layout import BatchLayout
+from lightning_gradguard.replay.containment import Containment
 from lightning_gradguard.replay.deadline import Deadline, Expired
 from lightning_gradguard.replay.object_snapshot import ObjectSnapshot, global_generators, holders_of
 from lightning_gradguard.replay.reachable import reachable
-from lightning_gradguard.replay.threads import shared_with_other_threads
-from lightning_gradguard.support import quiet, signals
+from lightning_gradguard.replay.sandbox import Sandbox
+from lightning_gradguard.support import quiet
 from lightning_gradguard.support.frozen import map_arrays
 from lightning_gradguard.support.nested import arrays_in, namespace_of, tensor_fields
 from lightning_gradguard.support.ownership import Ownership
@@ -39,7 +40,7 @@ class Reloaded(NamedTuple):
     keeps_order: bool
 
 
-def reload(draw: Draw, ownership: Ownership, seconds: float) -> Reloaded | None:
+def reload(draw: Draw, sandbox: Sandbox, seconds: float) -> Reloaded | None:
     """In a worker if the loader has workers, and else here, with generators and state put back. None if it fails."""
     loader, indices = draw.loader, list(draw.indices)
     if loader.batch_sampler is not None:
@@ -47,7 +48,7 @@ def reload(draw: Draw, ownership: Ownership, seconds: float) -> Reloaded | None:
     else:  # the dataset takes a list of indices
         groups = [indices, *([index] for index in indices)]
         options = {"sampler": groups, "batch_size": None, "collate_fn": partial(_collate_one, loader.collate_fn)}
-    if not (made := _drain(partial(_like, loader, seconds, options), loader, ownership, seconds)):
+    if not (made := _drain(partial(_like, loader, seconds, options), loader, sandbox, seconds)):
         return None
     whole, *singles = (batch for parcel in made for batch in pickle.loads(parcel))
     records = [tensor_fields(single, draw.path) for single in singles]
@@ -57,9 +58,9 @@ def reload(draw: Draw, ownership: Ownership, seconds: float) -> Reloaded | None:
     return Reloaded(records, dims, in_order)
 
 
-def load_batch(draw: Draw, position: int, ownership: Ownership, seconds: float) -> Any:
+def load_batch(draw: Draw, position: int, sandbox: Sandbox) -> Any:
     """One batch again: by its indices, or else by going through its loader up to its position. None if that fails."""
-    loader = draw.loader
+    loader, seconds = draw.loader, sandbox.deadline.remaining
     if draw.indices is None:
         is_reusable = isinstance(loader, DataLoader | list) and not getattr(loader, "persistent_workers", False)
         source: Callable[[], Iterable[Any]] = partial(
@@ -72,7 +73,7 @@ def load_batch(draw: Draw, position: int, ownership: Ownership, seconds: float) 
             else {"sampler": [draw.indices], "batch_size": None}
         )
         source = partial(_like, loader, seconds, options | {"collate_fn": loader.collate_fn})
-    return next(iter(_drain(source, loader, ownership, seconds)), None)
+    return next(iter(_drain(source, loader, sandbox, seconds)), None)
 
 
 def _like(loader: Any, seconds: float, options: dict[str, Any]) -> Iterable[Any]:
@@ -80,16 +81,28 @@ def _like(loader: Any, seconds: float, options: dict[str, Any]) -> Iterable[Any]
         options = options | {
             "num_workers": 1,
             "timeout": seconds,
+            "worker_init_fn": partial(_start_worker, loader.worker_init_fn),
             "multiprocessing_context": loader.multiprocessing_context,
         }
-    return DataLoader(loader.dataset, generator=torch.Generator(), worker_init_fn=loader.worker_init_fn, **options)
+    return DataLoader(loader.dataset, generator=torch.Generator(), **options)
 
 
-def _drain(source: Callable[[], Iterable[Any]], loader: Any, ownership: Ownership, seconds: float) -> list[Any]:
+def _start_worker(initialise: Callable[[int], None] | None, worker: int) -> None:
+    Containment(Patches(), files_only=True)
+    if initialise is not None:
+        initialise(worker)
+
+
+def _drain(source: Callable[[], Iterable[Any]], loader: Any, sandbox: Sandbox, seconds: float) -> list[Any]:
     made: list[Any] = []
+
+    def load() -> None:
+        made.extend(source())
+
     try:
-        with signals.held(), _restoring(loader, ownership):
-            Deadline(seconds).run(lambda: made.extend(source()))
+        with sandbox.taking_turn() as spared, _restoring(loader, sandbox.ownership, spared), Patches() as patches:
+            has_workers = getattr(loader, "num_workers", 0)  # the user's code then runs in one that is started here
+            Deadline(seconds).run(load if has_workers else partial(Containment(patches).run, load))
     except (Exception, Expired):
         return []
     return made
@@ -149,7 +162,7 @@ def _copy(item: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _restoring(loader: Any, ownership: Ownership) -> Iterator[None]:
+def _restoring(loader: Any, ownership: Ownership, spared: set[object]) -> Iterator[None]:
     roots, datasets = [getattr(loader, "collate_fn", None)], [getattr(loader, "dataset", None)]
     for dataset in datasets:
         held = list(dict.values(namespace_of(dataset)))
@@ -159,7 +172,7 @@ def _restoring(loader: Any, ownership: Ownership) -> Iterator[None]:
     found = reachable({str(number): root for number, root in enumerate(roots)}, ownership)
     before = ObjectSnapshot([*found.holders, *global_generators(), *holders_of([torch.default_generator])])
     with Patches() as patches:
-        patches.on_undo(partial(before.restore, shared_with_other_threads(ownership)))
+        patches.on_undo(partial(before.restore, spared))
         quiet.ignore_warnings(patches)
         quiet.discard_output(patches)
         yield

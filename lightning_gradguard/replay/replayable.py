@@ -73,6 +73,9 @@ class Replayable(Protocol):
     def stateful(self) -> dict[str, object]:
         """The objects through which a step reaches its state, by name."""
 
+    def stands_in_for(self, stream: object) -> bool:
+        """Whether a replay gets what it draws from this iterator from a recording."""
+
     def framework_attributes(self) -> set[str]:
         """The names of the module's attributes that are the framework's own bookkeeping."""
 

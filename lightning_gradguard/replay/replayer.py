@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
 from lightning_gradguard.monitor.draws import Draw
@@ -12,6 +12,7 @@ from lightning_gradguard.monitor.layout import BatchLayout
 from lightning_gradguard.options import Policy
 from lightning_gradguard.replay.collectives import Gather
 from lightning_gradguard.replay.deadline import Deadline
+from lightning_gradguard.replay.errors import ReplayRefused
 from lightning_gradguard.replay.reload import Reloaded, reload
 from lightning_gradguard.replay.replayable import Moment, Replayable
 from lightning_gradguard.replay.sandbox import Sandbox
@@ -44,6 +45,7 @@ class Replayer:
         self.sandbox = Sandbox(host, self.kept.budget, gather_for)
         self.open = self.sandbox.open
         self.failure: str | None = None  # why the last search was cut short
+        self.refusal: str | None = None  # that reason, if it was for the program's sake
         self.policy, self._on_failure = policy, on_failure
         self._failures: Counter[str] = Counter()
         self._reloaded: tuple[Step | None, dict[str, Reloaded | None]] = None, {}
@@ -66,9 +68,23 @@ class Replayer:
         altered = step.arguments.were_altered and not self.host.sharded
         return "the step overwrote a large batch tensor before it could be copied" if altered else None
 
-    def may_test_suspicion(self, step: Step | None) -> bool:
-        """Where nothing has failed, a replay is not worth using up an iterator or a queue."""
-        return self.why_not(step) is None and not self.kept.recorder.survey().streams
+    def may_audit(self, kind: str, step: Step | None) -> bool:
+        """Whether a step that has not failed may be run again."""
+        return self.policy.options(kind).audit and self.why_not(step) is None
+
+    @property
+    def errors_end_run(self) -> bool:
+        """Whether a finding of the severity `error` does, whatever its kind."""
+        return all(guard.action in ("raise", "stop") for guard in self.policy.guards)
+
+    @contextlib.contextmanager
+    def ending_run(self, run_ends: bool) -> Iterator[None]:
+        """If the ``run_ends`` with the fault, the replays in this block may change what cannot be put back."""
+        before, self.sandbox.run_ends = self.sandbox.run_ends, run_ends
+        try:
+            yield
+        finally:
+            self.sandbox.run_ends = before
 
     def layout_of(self, step: Step, *, reloading: bool = True) -> BatchLayout:
         """With ``reloading``, a collate function is tried out, to see which dimension counts the records."""
@@ -83,7 +99,7 @@ class Replayer:
             self._reloaded = step, {}
         if draw.path not in (known := self._reloaded[1]):
             seconds = min(guard.time_limit for guard in self.policy.guards) / 4
-            known[draw.path] = reload(draw, self.module_index.ownership, seconds)
+            known[draw.path] = reload(draw, self.sandbox, seconds)
         return known[draw.path]
 
     def program(self, *stacks: Stack | None) -> Program:
@@ -101,13 +117,18 @@ class Replayer:
         """Run a search under the time limit of its kind; None if it fails."""
         if self._failures[kind] >= _FREE_FAILURES and self._failures[kind].bit_count() != 1:
             self._failures[kind] += 1
-            self.failure = "earlier diagnoses did not finish, so this one was not tried"
+            self.failure = self.refusal or "earlier diagnoses did not finish, so this one was not tried"
             return None
-        self.sandbox.deadline, self.failure = Deadline(self.policy.options(kind).time_limit), None
+        self.sandbox.deadline = Deadline(self.policy.options(kind).time_limit)
+        self.failure = self.refusal = None
         try:
             with signals.held():
                 self.module_index.refresh()
                 result = search(*args, **kwargs)
+        except ReplayRefused as refusal:
+            self._failures[kind] += 1
+            self.failure = self.refusal = str(refusal)
+            return None
         except Exception as error:
             self._failures[kind] += 1
             self.failure = f"the diagnosis did not finish: {words.first_line(error)}"
@@ -122,8 +143,3 @@ class Replayer:
     def experiment() -> contextlib.AbstractContextManager[None]:
         """Around a replay that can only add to a finding, and whose failure must not lose it."""
         return contextlib.suppress(Exception)
-
-    def take_side_effects(self) -> list[str]:
-        """What the replays since the last call may have left changed."""
-        names, self.sandbox.not_put_back = list(self.sandbox.not_put_back), {}
-        return names

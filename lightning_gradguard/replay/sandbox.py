@@ -6,6 +6,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -13,16 +14,20 @@ from torch import Tensor, nn
 from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.replay.budget import Budget
 from lightning_gradguard.replay.collectives import Gather
+from lightning_gradguard.replay.containment import Containment
 from lightning_gradguard.replay.deadline import Deadline, has_signals
-from lightning_gradguard.replay.object_snapshot import ObjectSnapshot, global_generators, holders_of
+from lightning_gradguard.replay.errors import ReplayFailed, ReplayRefused
+from lightning_gradguard.replay.irreversible import why_irreversible
+from lightning_gradguard.replay.object_snapshot import ObjectSnapshot, global_generators, holder_of, holders_of
 from lightning_gradguard.replay.reachable import THOROUGH, Reachable, reachable
 from lightning_gradguard.replay.replayable import Moment, Replayable
 from lightning_gradguard.replay.stage import Stage
 from lightning_gradguard.replay.step import Context, State, Step
-from lightning_gradguard.replay.threads import shared_with_other_threads
-from lightning_gradguard.replay.undo import ReplayFailed, UndoLog
-from lightning_gradguard.support import signals
+from lightning_gradguard.replay.threads import busy_threads, shared_with_other_threads
+from lightning_gradguard.replay.undo import UndoLog
+from lightning_gradguard.support import signals, words
 from lightning_gradguard.support.devices import device_rng_state, set_device_rng_state
+from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.support.tensors import overwrite
 
 _TURN = threading.RLock()  # replays share the process's random streams
@@ -30,55 +35,83 @@ _LOCK_PATIENCE = 0.5  # seconds
 
 
 class Sandbox:
-    """Opens stages, one at a time in the process, with signal handlers held back."""
+    """Opens stages, one at a time in the process, with signal handlers held back.
+
+    Where the run may go on afterwards, it refuses a replay that could change what it cannot put back.
+    """
 
     def __init__(self, host: Replayable, budget: Budget, gather_for: Callable[[Moment], Gather | None]) -> None:
         self._host, self._budget, self._gather_for = host, budget, gather_for
+        self.ownership = host.module_index.ownership
         self.deadline = Deadline(0)
         self.was_interrupted = False  # the last replay ended before the end of its step
-        self.not_put_back: dict[str, None] = {}  # what replays could reach, and may have left changed
+        self.run_ends = False  # with the fault that is being explained
 
     @contextlib.contextmanager
     def open(self, step: Step, *, alone: bool = False) -> Iterator[Stage]:
         """``alone`` is for an experiment, whose values are not to be mixed with those of the peers' replays."""
         host, state, context = self._host, step.state, step.context
-        self.was_interrupted = True
+        self.was_interrupted = False
         if state is None or context is None:
             raise ReplayFailed("no snapshot of the step was kept")
         with contextlib.ExitStack() as restore:
-            restore.enter_context(signals.held())
-            if not _TURN.acquire(timeout=max(self.deadline.remaining, 1)):
-                raise ReplayFailed("another thread's diagnosis took all of this one's time")
-            restore.callback(_TURN.release)
+            spared = restore.enter_context(self.taking_turn())
             present = reachable(host.stateful(), host.module_index.ownership, THOROUGH)
             _require_free_locks(present)
-            spared = self._save_objects(present, state, restore)
+            self._save_objects(present, state, spared, restore)
             undo = self._save_tensors(present, state, restore)
             self._rewind(state, context, spared, undo)
             gather = None if alone else self._gather_for(step.moment)
-            stage = Stage(host, step, present, undo, (self.deadline, self._budget), gather)
+            contain = partial(self._contain_step, present)
+            stage = Stage(host, step, present, undo, (self.deadline, self._budget), gather, contain)
             try:
                 yield stage
             finally:
-                self.was_interrupted = not stage.finished
+                self.was_interrupted = stage.has_begun and not stage.finished
 
-    def _save_objects(self, present: Reachable, state: State, restore: contextlib.ExitStack) -> set[object]:
-        """Returns the keys of those that must be left alone."""
+    @contextlib.contextmanager
+    def taking_turn(self) -> Iterator[set[object]]:
+        """Get the right to rewind the process's generators. Yields the keys of what other threads may be writing to."""
+        with signals.held():
+            if signals.is_interrupted():
+                raise self.deadline.failure()
+            if not _await_turn(max(self.deadline.remaining, 1)):
+                raise ReplayFailed("another thread's diagnosis took all of this one's time")
+            try:
+                # An error on any other thread ends only that one.
+                if self.run_ends and threading.current_thread() is threading.main_thread():
+                    yield shared_with_other_threads(self.ownership)
+                elif busy := self._busy_threads():
+                    raise ReplayRefused(f"there was no replay, since it could undo the work of {_named(busy)}")
+                else:
+                    yield set()
+            finally:
+                _TURN.release()
+
+    def _busy_threads(self) -> list[str]:
+        return busy_threads(self.ownership, _await_turn.__code__)
+
+    def _contain_step(self, present: Reachable, patches: Patches) -> Containment:
+        if not self.run_ends and (why := why_irreversible(self._host, present)) is not None:
+            raise ReplayRefused(f"there was no replay, since the run goes on and {why}")
+        # A write to one of these then raises. Views come first, since they can be unlocked only after their base.
+        for array in sorted(present.unsaved_arrays, key=lambda array: array.base is None):
+            is_mapped = holder_of(array) is None
+            if array.flags.writeable and (not self.run_ends or (is_mapped and not self._busy_threads())):
+                patches.on_undo(partial(setattr, array.flags, "writeable", True))
+                array.flags.writeable = False
+        return Containment(patches)
+
+    def _save_objects(
+        self, present: Reachable, state: State, spared: set[object], restore: contextlib.ExitStack
+    ) -> None:
         host = self._host
         optimizers = *host.optimizers, *present.optimizers
         groups = [part for optimizer in optimizers for part in (vars(optimizer), *optimizer.param_groups)]
         streams = [*global_generators(), *holders_of([torch.default_generator])]
         now = ObjectSnapshot([*present.holders, *streams, *holders_of(groups), *state.objects.holders()])
-        spared = shared_with_other_threads(host.module_index.ownership)
-
-        def put_back() -> None:
-            now.restore(spared)
-            changed = (present.names.get(holder.key) for holder, _ in now.differences() if holder.key in spared)
-            self.not_put_back |= dict.fromkeys([*filter(None, changed), *present.streams, *present.too_large])
-
-        restore.callback(put_back)
+        restore.callback(now.restore, spared)
         restore.callback(set_device_rng_state, host.device, device_rng_state(host.device))
-        return spared
 
     def _save_tensors(self, present: Reachable, state: State, restore: contextlib.ExitStack) -> UndoLog:
         optimized = [parameter for optimizer in self._host.optimizers for parameter in parameters_of(optimizer)]
@@ -107,6 +140,14 @@ class Sandbox:
         for parameter, trainable in context.trainable:
             if not nn.parameter.is_lazy(parameter):
                 parameter.requires_grad_(trainable)
+
+
+def _await_turn(seconds: float) -> bool:
+    return _TURN.acquire(timeout=seconds)
+
+
+def _named(threads: list[str]) -> str:
+    return f"the thread{'s' * (len(threads) > 1)} {words.names(threads)}"
 
 
 def _require_free_locks(present: Reachable) -> None:

@@ -13,12 +13,14 @@ from torch import Tensor, nn
 from lightning_gradguard.monitor.layout import BatchLayout
 from lightning_gradguard.replay.budget import Budget
 from lightning_gradguard.replay.collectives import Collectives, Gather
+from lightning_gradguard.replay.containment import Containment
 from lightning_gradguard.replay.deadline import Deadline, Expired
+from lightning_gradguard.replay.errors import ReplayFailed, ReplayRefused
 from lightning_gradguard.replay.reachable import Reachable, reachable
 from lightning_gradguard.replay.replayable import Replayable
 from lightning_gradguard.replay.stand_ins import StandIns
 from lightning_gradguard.replay.step import Step
-from lightning_gradguard.replay.undo import OldGraphDetacher, ReplayFailed, UndoLog
+from lightning_gradguard.replay.undo import OldGraphDetacher, UndoLog
 from lightning_gradguard.support import quiet, torch_private
 from lightning_gradguard.support.frozen import map_arrays
 from lightning_gradguard.support.patches import Patches
@@ -67,16 +69,17 @@ class Stage:
         undo: UndoLog,
         limits: tuple[Deadline, Budget],
         gather: Gather | None,
+        contain: Callable[[Patches], Containment],
     ) -> None:
         self._host, self._present, (self._deadline, self._budget) = host, present, limits
+        self._contain = contain
         self._take(step)
         self.collectives = Collectives(gather)
-        # Sharded weights can only be gathered for real, so there all ranks replay together.
-        self.tracer = Tracer(None if host.sharded else self.collectives.execute, aborts=True)
+        self.tracer = Tracer(self.collectives.execute, aborts=True)
         self.detacher = OldGraphDetacher(self.tracer)
         self.tracer.observers += [self._deadline, undo, self.detacher]
         self.stand_ins = StandIns(host, self.tracer, self.detacher)
-        self.finished = False
+        self.has_begun = self.finished = False
         self._widened = False
 
     def _take(self, step: Step) -> None:
@@ -84,7 +87,7 @@ class Stage:
             raise ReplayFailed("the step's batch was not kept")
         self.arguments = step.arguments.copy(self._budget.diagnosis // 8)
         self._replay = step.run or self._host.replay_step
-        self.clock, self._grad_enabled = step.moment, step.context.grad_enabled
+        self._moment, self._grad_enabled = step.moment, step.context.grad_enabled
 
     @cached_property
     def attributes(self) -> Reachable:
@@ -112,7 +115,11 @@ class Stage:
         )
 
     def run_hooks_between_batches(self) -> Exception | None:
-        return self._perform(partial(self._host.replay_between_batches, self.arguments, self.clock), True)
+        return self._perform(partial(self._host.replay_between_batches, self.arguments, self._moment), True)
+
+    def call(self, action: Callable[[], None]) -> Exception | None:
+        """Run other code of the user's in the step's place; return the exception that it raised, if any."""
+        return self._perform(action, False)
 
     def widen(self, dtype: torch.dtype) -> dict[int, Tensor]:
         """Run in this type, with no autocast. Returns each tensor's stand-in, by the original's id.
@@ -148,9 +155,10 @@ class Stage:
     def _perform(self, action: Callable[[], None], hooks: bool) -> Exception | None:
         host, error = self._host, None
         with Patches() as patches, _uncompiled():
+            containment, self.has_begun = self._contain(patches), True
             quiet.ignore_warnings(patches)
             quiet.discard_output(patches)
-            host.isolate(patches, self.stand_ins, self.clock, hooks=hooks)
+            host.isolate(patches, self.stand_ins, self._moment, hooks=hooks)
             scalers = [*self._present.scalers, *filter(None, [host.scaler])]
             self.stand_ins.install(patches, [*host.optimizers, *self._present.optimizers], scalers)
             with (
@@ -159,12 +167,14 @@ class Stage:
                 self.tracer.following(ops=True, functions=True),
             ):
                 try:
-                    self._deadline.run(action)
+                    self._deadline.run(partial(containment.run, action))
                     self.finished = True
                 except (Enough, Aborted):
                     pass
                 except Expired:
-                    raise ReplayFailed(f"the replay passed its time limit of {self._deadline.seconds:g} s") from None
+                    raise self._deadline.failure() from None
+                except ReplayRefused:
+                    raise
                 except Exception as raised:
                     error = raised
         if isinstance(self.tracer.failure, GraphTooLarge):

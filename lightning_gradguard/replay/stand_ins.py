@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from types import MethodType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
@@ -38,9 +37,7 @@ class StandIns:
             patches.set(scaler, "step", self._scaler_step)
             patches.set(scaler, "update", do_nothing)
             patches.set(scaler, "get_scale", lambda: self.loss_scale)
-        # These two have no instance to hook, and the live step never sees them patched.
         patches.set_for_thread(torch.autograd, torch_private.ENGINE_ENTRY, self._backward)
-        patches.set_for_thread(nn.Parameter, "__new__", partial(self._new_parameter, nn.Parameter.__new__))
 
     def note_loss(self, loss: Tensor) -> None:
         self._tracer.announce("on_loss", loss)
@@ -72,12 +69,6 @@ class StandIns:
     def _scaler_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         self.unscale(optimizer)
         self.step(optimizer)
-
-    def _new_parameter(self, new: Callable[..., Any], cls: type, data: Any = None, *args: Any, **kwargs: Any) -> Any:
-        parameter = new(cls, data, *args, **kwargs)
-        if data is not None:
-            self._tracer.announce("on_parameter", data, parameter)
-        return parameter
 
     def _backward(
         self, roots: Any, seeds: Any, retains: bool, creates: bool, inputs: Any, *rest: Any, **flags: Any

@@ -1,17 +1,38 @@
-"""What the program's other threads may be writing to while a step is replayed."""
+"""What the program's other threads may be doing while a step is replayed."""
 
 from __future__ import annotations
 
-import sys
 import threading
+import time
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType, FrameType
 
 from torch import nn
 
 from lightning_gradguard.support.nested import namespace_of
 from lightning_gradguard.support.ownership import Ownership
+from lightning_gradguard.support.thread_frames import innermost_frames
 from lightning_gradguard.trace.source import codes_in
+
+_PATIENCE = 0.25  # seconds, in which a prefetching thread usually fills its queue
+
+
+def busy_threads(ownership: Ownership, waiting_in: CodeType | None = None) -> list[str]:
+    """The names of the other threads that are running the user's code, after a moment for them to come to rest.
+
+    A thread is at rest while it waits with no time-out, or in the function ``waiting_in``.
+    """
+    end, names = time.monotonic() + _PATIENCE, {thread.ident: thread.name for thread in threading.enumerate()}
+    while True:
+        busy = [
+            names.get(thread, str(thread))
+            for thread, frames in _other_stacks()
+            if any(ownership.owns_file(frame.f_code.co_filename) for frame in frames)
+            if frames[0].f_code is not waiting_in and not _is_at_rest(frames[0])
+        ]
+        if not busy or time.monotonic() > end:
+            return busy
+        time.sleep(_PATIENCE / 25)
 
 
 def shared_with_other_threads(ownership: Ownership) -> set[object]:
@@ -20,7 +41,7 @@ def shared_with_other_threads(ownership: Ownership) -> set[object]:
     Their writes cannot be told from a replay's, so taking back the one would erase the other.
     """
     shared: set[object] = set()
-    for frame in _other_frames():
+    for frame in (frame for _, frames in _other_stacks() for frame in frames):
         code = frame.f_code
         if ownership.owns_file(code.co_filename) and code.co_name != "<module>":
             names = {name for inner in codes_in(code) for name in inner.co_names}
@@ -33,13 +54,22 @@ def shared_with_other_threads(ownership: Ownership) -> set[object]:
     return shared
 
 
+def _is_at_rest(frame: FrameType) -> bool:
+    if frame.f_code.co_filename != threading.__file__:
+        return False
+    arguments = frame.f_locals
+    is_joining_us = arguments.get("self") is threading.current_thread()
+    return is_joining_us or arguments.get("timeout", 0) in (None, -1)
+
+
 def _attributes(value: object) -> list[tuple[str, object]]:
     return list(dict.items(namespace_of(value)))
 
 
-def _other_frames() -> Iterator[FrameType]:
-    frame: FrameType | None
-    for thread, frame in sys._current_frames().items():
-        while frame is not None and thread != threading.get_ident():
-            yield frame
-            frame = frame.f_back
+def _other_stacks() -> Iterator[tuple[int, list[FrameType]]]:
+    for thread, innermost in innermost_frames().items():
+        frames = [innermost]
+        while (outer := frames[-1].f_back) is not None:
+            frames.append(outer)
+        if thread != threading.get_ident():
+            yield thread, frames

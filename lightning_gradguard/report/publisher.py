@@ -24,6 +24,12 @@ def say(message: str) -> None:
         sys.stderr.flush()
 
 
+def _in_one_line(finding: Finding) -> str:
+    if finding.origin is None or finding.origin.line is None:
+        return f"{finding.summary}; {finding.help}"
+    return f"{finding.summary}, at {text.location(finding.origin)}; {finding.notes[-1]}"
+
+
 class Publisher:
     """Writes and prints findings, up to a limit for the run. ``record`` is given each one."""
 
@@ -62,6 +68,8 @@ class Publisher:
         finally:
             if show and finding.severity != "info":
                 say("\n" + text.render(finding, self._paths[key], colour=text.wants_colour(sys.stderr)) + "\n")
+            elif show and finding.certainty == "suspected":
+                say(text.printable(f"gradguard: {_in_one_line(finding)}") + "\n")
         if finding.severity != "info":
             self.after_show(finding, self._paths[key])
         if isinstance(path := self._paths[key], Path):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_gradguard.support.private import attribute, require
+from lightning_gradguard.support.private import attribute, find, require
 
 _UNUSED_TAG = 2**30
 
@@ -44,6 +44,17 @@ def reduced_parameter_count(ddp: DistributedDataParallel) -> int | None:
 
 def default_store() -> Any:
     return require("torch.distributed.distributed_c10d:_get_default_store")()
+
+
+def default_group_setter() -> tuple[object, str] | None:
+    """The function that `destroy_process_group` calls with None, however the program has imported that."""
+    home, name = find("torch.distributed:distributed_c10d"), "_update_default_pg"
+    return (home, name) if hasattr(home, name) else None
+
+
+def is_joining(ddp: DistributedDataParallel) -> bool:
+    """Whether it is used with `join()`, under which the ranks may take different numbers of steps."""
+    return bool(getattr(getattr(ddp, "_join_config", None), "enable", False))
 
 
 def reduction_of(boxed: Any) -> int | None:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
+
+from torch.compiler import is_dynamo_compiling
 
 from lightning_gradguard.support.torch_private import transparent
 
 _ABSENT = object()
+_STAND_IN = "gradguard_stand_in"
 
 
 def do_nothing(*args: Any, **kwargs: Any) -> None:
@@ -52,19 +56,43 @@ class _PerThread(_StandIn):
         super().__init__(owner, name)
         self.value, self.thread = value, threading.get_ident()
 
+    @transparent
     def chosen(self) -> Any:
         return self.value if not self.removed and threading.get_ident() == self.thread else self.__wrapped__
 
-    @transparent
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.chosen()(*args, **kwargs)
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        chosen = self.value if not self.removed and threading.get_ident() == self.thread else self.__wrapped__
-        return chosen if instance is None else chosen.__get__(instance, owner)
-
     def __getattr__(self, name: str) -> Any:
         return getattr(self.chosen(), name)
+
+    def as_function(self) -> Callable[..., Any]:
+        """A plain function, which binds as a method does, and which Dynamo traces as if it were the original."""
+        original = self.__wrapped__
+
+        @functools.wraps(original, updated=())
+        @transparent
+        def function(*args: Any, **kwargs: Any) -> Any:
+            return (original if is_dynamo_compiling() else self.chosen())(*args, **kwargs)
+
+        vars(function)[_STAND_IN] = self
+        return function
+
+
+@transparent
+def is_wrapped(owner: object, name: str) -> bool:
+    """Whether the outermost layer of ``owner.name`` is a wrapper of the guard's that is still on."""
+    wrapper = vars(owner).get(name)
+    return type(wrapper) is _Wrapper and not wrapper.removed
+
+
+def _wrappers_of(owner: object, name: str) -> Iterator[_Wrapper]:
+    wrapper = vars(owner).get(name)
+    while type(wrapper) is _Wrapper:
+        yield wrapper
+        wrapper = wrapper.__wrapped__
+
+
+def _stand_in_of(value: object) -> _StandIn | None:
+    found = vars(value).get(_STAND_IN) if inspect.isfunction(value) else value
+    return found if isinstance(found, _StandIn) else None
 
 
 class Patches:
@@ -84,13 +112,16 @@ class Patches:
                 vars(owner)[name] = item  # past `nn.Module.__setattr__`
 
         def undo() -> None:
-            if isinstance(value, _StandIn):
-                value.removed = True
-            if vars(owner).get(name) is not value:
-                return  # someone has patched over ours, and theirs must stay
-            original = before
-            while isinstance(original, _StandIn) and original.removed:  # it came off while ours lay over it
-                original = original.shadowed
+            if (own := _stand_in_of(value)) is not None:
+                own.removed = True
+            if vars(owner).get(name) is not value:  # someone has patched over ours, and theirs must stay
+                for above in _wrappers_of(owner, name):
+                    if above.__wrapped__ is value and isinstance(value, _Wrapper):
+                        above.__wrapped__, above.shadowed = value.__wrapped__, value.shadowed
+                return
+            original = before if own is None else own.shadowed
+            while (below := _stand_in_of(original)) and below.removed:  # it came off while ours lay over it
+                original = below.shadowed
             if original is _ABSENT:
                 delattr(owner, name)
             else:
@@ -101,16 +132,19 @@ class Patches:
 
     def set_for_thread(self, owner: object, name: str, value: object) -> None:
         """Like `set`, for something that the whole process shares: other threads go on with the original."""
-        self.set(owner, name, _PerThread(owner, name, value))
+        stand_in = _PerThread(owner, name, value)
+        self.set(owner, name, stand_in.as_function() if callable(value) else stand_in)
 
     def wrap(self, owner: object, name: str, around: Callable[..., Any]) -> None:
         """Route calls of ``owner.name`` to ``around(original, *args, **kwargs)``."""
         self.set(owner, name, _Wrapper(self, owner, name, around))
 
     def wraps(self, owner: object, name: str) -> bool:
-        """Whether the outermost wrapper of ``owner.name`` is still one of these."""
-        outermost = vars(owner).get(name)
-        return type(outermost) is _Wrapper and outermost.patches is self and not outermost.removed
+        """Whether one of these wraps ``owner.name``, with nothing over it but other wrappers of the guard's."""
+        wrapper = vars(owner).get(name)
+        while type(wrapper) is _Wrapper and (wrapper.patches is not self or wrapper.removed):
+            wrapper = wrapper.__wrapped__
+        return type(wrapper) is _Wrapper
 
     def on_undo(self, action: Callable[[], object]) -> None:
         self._undo.append(action)

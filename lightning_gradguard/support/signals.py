@@ -10,11 +10,13 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 
 _waiting: dict[int, FrameType | None] | None = None  # only the main thread uses it
+# Ctrl-C, and what schedulers send shortly before they kill a job.
+_URGENT = {getattr(signal, name, None) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")}
 
 
 def is_interrupted() -> bool:
-    """Whether a Ctrl-C is waiting."""
-    return _waiting is not None and signal.SIGINT in _waiting
+    """Whether a signal is waiting that asks the program to end."""
+    return _waiting is not None and not _URGENT.isdisjoint(_waiting)
 
 
 def came_from_handler(error: BaseException) -> bool:

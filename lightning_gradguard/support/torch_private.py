@@ -134,10 +134,21 @@ def node_number(node: object) -> int:
     return int(attribute(node, "_sequence_nr")())
 
 
+def compiles_backward() -> bool:
+    """Whether Dynamo traces backward passes, and so any hook in them."""
+    switches = ("torch._dynamo:config.compiled_autograd", "torch._dynamo:compiled_autograd.compiled_autograd_enabled")
+    owners = ((find(path), name) for path, _, name in (switch.rpartition(".") for switch in switches))
+    return any(getattr(owner, name, False) for owner, name in owners)
+
+
+def after_last_node(callback: Callable[[], None]) -> None:
+    """From the first node of a backward pass, run ``callback`` after its last, before DDP waits for its reductions."""
+    require("torch.autograd:Variable._execution_engine.queue_callback")(callback)
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """From inside a backward pass, run ``callback`` when it ends, and after DDP has written its gradients."""
-    queue = require("torch.autograd:Variable._execution_engine.queue_callback")
-    queue(lambda: queue(callback))
+    after_last_node(lambda: after_last_node(callback))
 
 
 def saved_tensor_errors(node: object) -> Iterator[tuple[str, str]]:
@@ -249,6 +260,12 @@ def forget_step(scaler: GradScaler) -> None:
         scaler.update(scaler.get_scale())
     else:
         states.clear()
+
+
+def zip_writer() -> tuple[object, str]:
+    """Where `torch.save` looks up the C++ class that writes its file."""
+    require("torch._C:PyTorchFileWriter")
+    return require("torch:_C"), "PyTorchFileWriter"
 
 
 def index_drawer() -> tuple[type, str]:

@@ -1,4 +1,4 @@
-"""Two questions about the user's source, which spare a healthy run the replay that would otherwise answer them."""
+"""Which conditions in the user's source control a call, and whether they may turn out otherwise later."""
 
 from __future__ import annotations
 
@@ -10,14 +10,15 @@ from collections.abc import Collection, Iterator
 from typing import Literal
 
 from lightning_gradguard.support.ownership import Ownership
-from lightning_gradguard.trace.source import Position, nodes_in, text_of, was_edited
+from lightning_gradguard.trace.scopes import contains, scope_of
+from lightning_gradguard.trace.source import Position, nodes_in, text_of
 from lightning_gradguard.trace.stack import Frame, Stack
 
 Variability = Literal["fixed", "variable", "periodic"]
 
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _CLOCKS = re.compile(r"step|epoch|batch_i|iter|trainer|training")
 _SWITCHES = ("set_grad_enabled", "requires_grad_", "inference_mode")
+_ADDING = ("append", "extend")
 _COMMAND = "<string>"
 _PURE = ("isinstance", "hasattr")
 
@@ -31,38 +32,18 @@ def variability(stack: Stack, ownership: Ownership, assigned: Collection[str]) -
     files = {getattr(sys.modules.get("__main__"), "__file__", None) or "", *(f.code.co_filename for f in stack.frames)}
     assigned = {*assigned, *(name for file in files if ownership.owns_file(file) for name in _set_from_outside(file))}
     for frame in _without_launcher([frame for frame in stack.frames if ownership.owns_file(frame.code.co_filename)]):
-        if not (scopes := _scopes_of(frame)):
+        if (scope := scope_of(frame)) is None:
             result = "variable"
             continue
         local = {*frame.code.co_varnames, *frame.code.co_cellvars}
         if frame.code.co_name == "<module>":
-            local = {n.id for s in scopes for n in ast.walk(s) if isinstance(n, ast.Name) and type(n.ctx) is ast.Store}
-        for condition in (condition for scope in scopes for condition in _conditions(scope, frame.position)):
+            local = {n.id for n in ast.walk(scope) if isinstance(n, ast.Name) and type(n.ctx) is ast.Store}
+        for condition in _conditions(scope, frame.position):
             if _may_change(condition, local, assigned):
                 if any(isinstance(node, ast.Mod) for node in ast.walk(condition)):
                     return "periodic"
                 result = "variable"
     return result
-
-
-def feeds(source: Frame, entry: Frame) -> bool:
-    """Whether the expression at ``entry`` uses the result of that at ``source``, directly or through local names."""
-    function = _function_of(source) if source.code is entry.code else None
-    if function is None:
-        return False
-    derived: set[str] = set()
-
-    def uses(node: ast.AST) -> bool:
-        return _contains(node, source.position) or any(name in derived for name in _names(node))
-
-    assignments = [node for node in ast.walk(function) if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign)]
-    for node in sorted(assignments, key=lambda node: node.lineno):
-        # A display holds unrelated values side by side.
-        if node.value is not None and not isinstance(node.value, ast.Dict | ast.Tuple) and uses(node.value):
-            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            derived.update(target.id for target in targets if isinstance(target, ast.Name))
-    at_entry = [node for node in ast.walk(function) if _position(node) == entry.position]
-    return any(map(uses, at_entry))
 
 
 def _without_launcher(frames: list[Frame]) -> list[Frame]:
@@ -81,46 +62,63 @@ def _set_from_outside(file: str) -> Iterator[str]:
             yield from (str(name.value) for name in node.args[1:2] if isinstance(name, ast.Constant))
 
 
-def _scopes_of(frame: Frame) -> list[ast.AST]:
-    """The function around a frame's position; at module level, the loops around it or else its own statement."""
-    if frame.code.co_name != "<module>" or was_edited(frame.code, *frame.position[:2]):
-        return list(filter(None, [_function_of(frame)]))
-    nodes = nodes_in(text_of(frame.code.co_filename))
-    around: list[ast.AST] = [n for n in nodes if isinstance(n, ast.stmt) and _contains(n, frame.position)]
-    loops: list[ast.AST] = [node for node in around if isinstance(node, ast.For | ast.While)]
-    return loops[:1] or around[-1:]
-
-
-def _function_of(frame: Frame) -> ast.AST | None:
-    """The innermost function around a frame's position; None without the source that ran."""
-    if was_edited(frame.code, *frame.position[:2]):
-        return None
-    around = [
-        node
-        for node in nodes_in(text_of(frame.code.co_filename))
-        if isinstance(node, _FUNCTIONS) and _contains(node, frame.position)
-    ]
-    return around[-1] if around else None
-
-
-def _conditions(function: ast.AST, position: Position) -> Iterator[ast.expr]:
-    """Those that can decide whether the position is reached, or what becomes of its result."""
-    for node in ast.walk(function):
-        if isinstance(node, ast.If | ast.While):
-            only_calls = all(isinstance(part, ast.Expr | ast.Raise | ast.Pass) for part in (*node.body, *node.orelse))
-            if _contains(node, position) or not only_calls or "backward" in ast.unparse(node):
-                yield node.test
-        elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load):  # a choice among values
-            yield from (part for part in ast.walk(node.slice) if isinstance(part, ast.Compare | ast.BoolOp))
-            yield from (
-                part for part in ast.walk(node.slice) if isinstance(part, ast.Attribute) and part.attr != "shape"
-            )
-        elif isinstance(node, ast.IfExp):
-            yield node.test
-        elif isinstance(node, ast.Match):
-            yield node.subject
+def _conditions(scope: ast.AST, position: Position) -> Iterator[ast.expr]:
+    """Those that can decide whether the position is reached, or what becomes of its result or of the loss."""
+    loops = [node for node in ast.walk(scope) if isinstance(node, ast.For | ast.While) and contains(node, position)]
+    trains = [loop for loop in loops if _calls_backward(loop)]
+    scope = trains[0] if trains else scope  # what lies around a training loop runs only once
+    statements = _statements_that_matter(scope, position)
+    for node in ast.walk(scope):
+        if isinstance(node, ast.If | ast.Match) and not statements.isdisjoint(ast.walk(node)):
+            yield node.test if isinstance(node, ast.If) else node.subject
         elif isinstance(node, ast.Call) and getattr(node.func, "attr", None) in _SWITCHES:
             yield from (*node.args, *(keyword.value for keyword in node.keywords))
+    for node in (part for statement in statements for part in ast.walk(statement)):
+        if isinstance(node, ast.IfExp):
+            yield node.test
+        elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load):  # a choice among values
+            for part in ast.walk(node.slice):
+                if isinstance(part, ast.Compare | ast.BoolOp) or (
+                    isinstance(part, ast.Attribute) and part.attr != "shape"
+                ):
+                    yield part
+
+
+def _statements_that_matter(scope: ast.AST, position: Position) -> set[ast.AST]:
+    """The one at the position, those that run a backward or leave early, and all that those take a value from."""
+    if isinstance(scope, ast.Lambda):
+        return {scope.body}
+    simple = [node for node in ast.walk(scope) if isinstance(node, ast.stmt) and not hasattr(node, "body")]
+    simple = [node for node in simple if not isinstance(node, ast.Match)]
+    found: set[ast.AST] = {
+        node
+        for node in simple
+        if isinstance(node, ast.Return | ast.Continue)
+        or contains(node, position)
+        or _calls_backward(node)
+        or any(getattr(part, "attr", "").startswith("requires_grad") for part in ast.walk(node))
+    }
+    # A `with` block or a loop reads its own expressions, such as a context that was chosen earlier.
+    headers = [getattr(node, "context_expr", None) or getattr(node, "iter", None) for node in ast.walk(scope)]
+    read = {name for header in headers if header is not None for name in _names(header, ast.Load)}
+    while True:
+        read.update(name for node in found for name in _names(node, ast.Load))
+        if not (more := {node for node in simple if node not in found and not read.isdisjoint(_written(node))}):
+            return found
+        found |= more
+
+
+def _calls_backward(node: ast.AST) -> bool:
+    return any(getattr(part, "attr", "").endswith("backward") for part in ast.walk(node))
+
+
+def _written(statement: ast.AST) -> Iterator[str]:
+    """The variables and attributes that it assigns, or adds an item to."""
+    yield from _names(statement, ast.Store)
+    for node in ast.walk(statement):
+        is_store = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
+        if isinstance(node, ast.Subscript | ast.Attribute) and (is_store or getattr(node, "attr", "") in _ADDING):
+            yield from _names(node.value, ast.Load)
 
 
 def _may_change(condition: ast.expr, local: set[str], assigned: Collection[str]) -> bool:
@@ -136,17 +134,7 @@ def _may_change(condition: ast.expr, local: set[str], assigned: Collection[str])
     return False
 
 
-def _names(node: ast.AST) -> Iterator[str]:
-    return (part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Load))
-
-
-def _position(node: ast.AST) -> Position:
-    line, end_line, column, end_column = (
-        getattr(node, name, None) for name in ("lineno", "end_lineno", "col_offset", "end_col_offset")
-    )
-    return line, end_line, column, end_column
-
-
-def _contains(node: ast.AST, position: Position) -> bool:
-    outer, inner = [value or 0 for value in _position(node)], [value or 0 for value in position]
-    return (outer[0], outer[2]) <= (inner[0], inner[2]) and (inner[1], inner[3]) <= (outer[1], outer[3])
+def _names(node: ast.AST, context: type[ast.expr_context]) -> Iterator[str]:
+    for part in ast.walk(node):
+        if isinstance(part, ast.Name | ast.Attribute) and isinstance(part.ctx, context):
+            yield part.id if isinstance(part, ast.Name) else f".{part.attr}"

@@ -20,9 +20,9 @@ from torch.optim import Optimizer
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.ownership import Ownership
 from lightning_gradguard.support.tensors import IdentityMap, storage_of, tensors_in, values_of
-from lightning_gradguard.trace.conditions import feeds
+from lightning_gradguard.trace.dataflow import flows
 from lightning_gradguard.trace.graph import leaves_of
-from lightning_gradguard.trace.observer import FunctionCall, Observer, OpCall
+from lightning_gradguard.trace.observer import FunctionCall, Observer
 from lightning_gradguard.trace.stack import Frame, Stack
 from lightning_gradguard.trace.tracer import Tracer
 
@@ -33,6 +33,7 @@ _SHAPE_OF_FIRST = ("grad", "grad=", "grad_fn", "requires_grad=", "_base", "regis
 _SHAPE_OF_REST = ("to", "type_as", "view_as", "expand_as", "reshape_as")
 _ARITHMETIC = ("add", "sub", "mul", "div", "pow", "full", "fill", "setitem", "tensor", "where", "clamp", "lerp")
 _GATHERS = ("all_gather", "all_to_all", "reduce_scatter")  # they write to their first argument
+_COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 _LOSSES = ("cross_entropy", "kl_div", "cosine_similarity", "_loss")
 
 How = Literal["function", "no_grad", "custom function", "frozen", "unseen"]
@@ -89,7 +90,7 @@ class Loss:
 
 @dataclass(eq=False)
 class Escape:
-    """A suspect's value that left torch. Unless it is seen to come back, only an experiment can tell."""
+    """A suspect's value that left torch. Whether it comes back is shown by the source, or by an experiment."""
 
     name: str
     frames: tuple[Frame, ...]
@@ -102,7 +103,7 @@ class Cuts(Observer):
 
     def __init__(self, tracer: Tracer, suspects: Sequence[Tensor], known: Iterable[Tensor], owner: Ownership) -> None:
         self._tracer, self.suspects, self._ownership = tracer, suspects, owner
-        self._feeds = functools.cache(feeds)
+        self._source_shows = functools.cache(flows)
         self._bits = {id(parameter): 1 << index for index, parameter in enumerate(suspects)}
         self._flows: IdentityMap[Flow] = IdentityMap()
         self._made: IdentityMap[Flow] = IdentityMap()  # by storage, for an alias that was made out of sight
@@ -122,9 +123,9 @@ class Cuts(Observer):
 
     def before_function(self, call: FunctionCall) -> None:
         self._inputs = _NOTHING
-        for tensor in _value_inputs(call):
+        for tensor in (tensors := _value_inputs(call)):
             self._inputs |= self._flow_of(tensor)
-        if self.escapes and _takes_python_values(call):
+        if self.escapes and (_takes_python_values(call) or any(map(self._is_from_outside, tensors))):
             self._inputs |= Flow(reentered=True, returned=self._returning(call))
         if call.name == "backward" or (call.name == "grad" and call.kwargs):
             roots = list(tensors_in(call.args[0]))
@@ -162,31 +163,31 @@ class Cuts(Observer):
                     self._derive(call.name, result, flow, in_place=writes and result is subject)
                 self._note_constant(call, result)
 
-    def after_op(self, call: OpCall) -> None:
-        if call.op.name == "detach" and call.op.node is None and not self._tracer.inside_function:
-            self._alias("Variable", call.args[0], call.result)
-
-    def on_parameter(self, source: Tensor, parameter: Tensor) -> None:
-        self._alias("nn.Parameter", source, parameter)
+    def on_wrap(self, name: str, source: Tensor, wrapper: Tensor) -> None:
+        flow = self._flow_of(source)
+        self._flows.set(wrapper, flow.cut_by(self._cut(name, "function")) if flow.attached else flow)
 
     def on_optimizer_step(self, optimizer: Optimizer) -> None:
         self.steps.append(optimizer)
 
+    def _is_from_outside(self, tensor: Tensor) -> bool:
+        """Whether it was made out of sight, as by `torch.Tensor(array)`."""
+        return self._flows.get(tensor) is None and self._made.get(storage_of(tensor)) is None
+
     def _returning(self, call: FunctionCall) -> frozenset[Escape]:
-        """The escapes whose very float this call is given, or whose line the source shows to feed it."""
-        given, entry = {*map(id, (*call.args, *call.kwargs.values()))}, Stack.here().frames
+        """The escapes whose very float this call is given, or whose result the source passes on to it."""
+        given, entry = {*map(id, (*call.args, *call.kwargs.values()))}, self._users(Stack.here().frames)
+        return frozenset(
+            escape
+            for escape in self.escapes.values()
+            if not given.isdisjoint(map(id, escape.values)) or self._source_shows(self._users(escape.frames), entry)
+        )
 
-        def comes_back(escape: Escape) -> bool:
-            source = Stack(escape.frames).user_frame(self._ownership)
-            if any(id(value) in given for value in escape.values):
-                return True
-            return source is not None and any(self._feeds(source, at) for at in entry if at.code is source.code)
-
-        return frozenset(filter(comes_back, self.escapes.values()))
-
-    def _alias(self, name: str, source: Tensor, alias: Tensor) -> None:
-        flow = self._flow_of(source)
-        self._flows.set(alias, flow.cut_by(self._cut(name, "function")) if flow.attached else flow)
+    def _users(self, frames: Sequence[Frame]) -> tuple[Frame, ...]:
+        """The user's own, with a comprehension's in the place of its function's."""
+        own = [frame for frame in frames if self._ownership.owns_file(frame.code.co_filename)]
+        inner = [None, *(frame.code.co_name for frame in own)]
+        return tuple(frame for frame, name in zip(own, inner, strict=False) if name not in _COMPREHENSIONS)
 
     def _derive(self, name: str, result: Tensor, flow: Flow, *, in_place: bool) -> None:
         if id(result) in self._bits:

@@ -18,6 +18,7 @@ from lightning_gradguard.trace.stack import Stack
 # Batch norm updates its statistics without its schema saying so.
 _STATISTICS = ("running_mean", "running_var")
 _MOMENTA = {"momentum", "exponential_average_factor"}  # the second is cuDNN's and MIOpen's name for it
+_GROUPS = {"process_group", "group_name"}
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ class Signature:
     is_view: bool
     pointwise: bool
     random: bool
+
+    @property
+    def is_collective(self) -> bool:
+        """Whether it talks to other ranks, in whichever namespace."""
+        return not _GROUPS.isdisjoint(self.arguments) or (self.namespace.startswith("c10d") and "tag" in self.arguments)
 
 
 @functools.cache
@@ -143,8 +149,8 @@ class Observer:
 
     def after_backward(self) -> None: ...
 
-    def on_parameter(self, source: Tensor, parameter: Tensor) -> None:
-        """`nn.Parameter(source)`, which neither mode sees."""
+    def on_wrap(self, name: str, source: Tensor, wrapper: Tensor) -> None:
+        """`nn.Parameter(source)` or `Variable(source)`, which the function mode does not see."""
 
     def on_unscale(self, optimizer: Optimizer) -> None: ...
 

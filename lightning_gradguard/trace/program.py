@@ -14,7 +14,7 @@ from lightning_gradguard.finding import Span
 from lightning_gradguard.support.nested import namespace_of
 from lightning_gradguard.support.ownership import Ownership
 from lightning_gradguard.trace.source import codes_in, nodes_in, text_of, was_edited
-from lightning_gradguard.trace.stack import Frame, source_span
+from lightning_gradguard.trace.stack import source_span
 
 BUILDERS = ("__init__", "__post_init__", "setup", "configure_model", "configure_optimizers")
 
@@ -32,7 +32,7 @@ class Program:
 
     def __init__(self, owners: Iterable[object], ownership: Ownership, others: Iterable[CodeType] = ()) -> None:
         self._ownership, self._seen = ownership, set[int]()
-        self._nodes_of = functools.cache(lambda code: list(_nodes_of(code)))
+        self._nodes_of = functools.cache(lambda code: list(nodes_of(code)))
         self.codes: list[CodeType] = [code for code in dict.fromkeys(others) if ownership.owns_file(code.co_filename)]
         for owner in owners:
             self._add(owner, depth=2)
@@ -70,6 +70,10 @@ class Program:
 
     def statements(self, matches: Callable[[ast.AST], bool], *, builders: bool = False) -> list[Span]:
         """The simple statements with a part that matches; with ``builders``, also those that set the model up."""
+        return [span for _, _, span in self.matching(matches, builders=builders)]
+
+    def matching(self, matches: Callable[[ast.AST], bool], *, builders: bool) -> list[tuple[CodeType, ast.stmt, Span]]:
+        """Like `statements`, with the function and the node of each."""
         # Each counts for the innermost function, since a hook that a builder defines runs later.
         functions = sorted(filter(_is_function, {i: None for c in self.codes for i in codes_in(c)}), key=_FIRST_LINE)
         found = {
@@ -79,14 +83,16 @@ class Program:
             if isinstance(node, _SIMPLE) and any(map(matches, ast.walk(node)))
             if not was_edited(code, node.lineno, node.end_lineno)
         }
-        return [_span(code, node) for code, node in found.values() if builders or code.co_name not in BUILDERS]
+        return [
+            (code, node, _span(code, node)) for code, node in found.values() if builders or code.co_name not in BUILDERS
+        ]
 
     def blocks(self, name: str) -> list[Span]:
         """Each `with` block and decorator that calls a function of this name."""
         parts = (
             (code, part)
             for code in self.codes
-            for node in _nodes_of(code)
+            for node in nodes_of(code)
             for part in (
                 *(item.context_expr for item in getattr(node, "items", ())),
                 *getattr(node, "decorator_list", ()),
@@ -125,10 +131,9 @@ def names_in(code: CodeType) -> set[str]:
     return {name for inner in codes_in(code) for name in inner.co_names}
 
 
-def calls_after(frame: Frame, *, only_next: bool = False) -> set[str]:
-    """The names that a function calls after the line that it is at; or only on the next line that calls any."""
-    line = frame.position[1] or 0
-    calls = [node for node in _nodes_of(frame.code) if isinstance(node, ast.Call) and node.lineno > line]
+def calls_after(code: CodeType, line: int, *, only_next: bool = False) -> set[str]:
+    """The names that a function calls after a line; or only on the next line that calls any."""
+    calls = [node for node in nodes_of(code) if isinstance(node, ast.Call) and node.lineno > line]
     first = min((call.lineno for call in calls), default=0)
     return {last_name(call.func) or "" for call in calls if call.lineno == first or not only_next}
 
@@ -167,7 +172,7 @@ def stores_to(name: str) -> Callable[[ast.AST], bool]:
 
 def _holds_training_loop(code: CodeType) -> bool:
     """Any variable of a plain loop may count its steps."""
-    loops = (node for node in _nodes_of(code) if isinstance(node, ast.For | ast.While))
+    loops = (node for node in nodes_of(code) if isinstance(node, ast.For | ast.While))
     return code.co_name != "training_step" and any(is_call_of(n, "step") for loop in loops for n in ast.walk(loop))
 
 
@@ -202,7 +207,8 @@ def _is_bound(function: FunctionType) -> bool:
         return False
 
 
-def _nodes_of(code: CodeType) -> Iterator[ast.AST]:
+def nodes_of(code: CodeType) -> Iterator[ast.AST]:
+    """The syntax nodes on a function's lines, outermost first."""
     lines = [line for inner in codes_in(code) for *_, line in inner.co_lines() if line]
     first, last = code.co_firstlineno, max(lines, default=0)
     nodes = nodes_in(text_of(code.co_filename))

@@ -75,9 +75,10 @@ class Provenance(Observer):
     def before_op(self, call: OpCall) -> None:
         if call.signature.is_view:
             return
-        if call.signature.namespace == "c10d":
-            # These ops take their outputs first, unless they work in place.
-            self._offered = self.cause_of(*(list(tensors_in(call.args[1:])) or call.inputs))
+        if call.signature.is_collective:
+            # Those of `c10d` take their outputs first, unless they work in place.
+            brought = list(tensors_in(call.args[1:] if call.signature.namespace == "c10d" else call.args[:1]))
+            self._offered = self.cause_of(*(brought or call.inputs))
             if "reduce_scatter" in call.op.name:
                 self.sent = self.sent or self._offered
         if call.op.node is None and (hazard := hazard_of(call.op.name, call.args, self._rows)) is not None:
@@ -92,7 +93,7 @@ class Provenance(Observer):
         if isinstance(call.result, float) and math.isnan(call.result) and call.inputs:
             self._escaped = min(self._elements_by_label(call.inputs[0], call.inputs[0]), default=None)
         spoiled = [t for t in call.outputs if (values := floats_of(t)) is not None and not all_finite(values)]
-        if call.signature.namespace == "c10d":
+        if call.signature.is_collective:
             self._receive(call)
         elif call.op.name == "lift_fresh" and spoiled:
             self._lift(call, spoiled[0])
@@ -219,7 +220,7 @@ class Provenance(Observer):
         own, self._offered = self._offered, None
         if own is not None and own.how == "allocated":
             own = None  # the target of a broadcast
-        for values in (values for tensor in call.inputs if (values := floats_of(tensor)) is not None):
+        for values in (values for tensor in (*call.inputs, *call.outputs) if (values := floats_of(tensor)) is not None):
             taint = self._taints.of(values)
             if not all_finite(values) and (own is None or taint is None or taint.unfilled):
                 label = self._causes.index(own) if own else self._add(Cause("received", Summary.of(values), call.op))

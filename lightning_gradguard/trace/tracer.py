@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_gradguard.support import torch_private
@@ -67,7 +67,10 @@ class Tracer:
                 torch_private.route_higher_order_ops(_op_mode_class())
                 modes.enter_context(_op_mode_class()(self))
             if functions:
-                modes.enter_context(Patches()).set_for_thread(torch, "from_numpy", self._following(torch.from_numpy))
+                patches, variable_type = modes.enter_context(Patches()), type(torch.autograd.Variable)
+                patches.set_for_thread(torch, "from_numpy", self._following(torch.from_numpy))
+                patches.set_for_thread(nn.Parameter, "__new__", self._wrapping("nn.Parameter", nn.Parameter.__new__))
+                patches.set_for_thread(variable_type, "__call__", self._wrapping("Variable", type.__call__))
                 modes.enter_context(_FunctionMode(self))
             yield
 
@@ -83,6 +86,18 @@ class Tracer:
             return cast(Tensor, call.result)
 
         return followed
+
+    def _wrapping(self, name: str, constructor: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """For a constructor that starts a new graph on a tensor's values."""
+
+        def wrap(cls: type, *args: Any, **kwargs: Any) -> Tensor:
+            wrapper = constructor(cls, *args, **kwargs)
+            source = args[0] if args else kwargs.get("data")
+            if isinstance(source, Tensor) and not (torch.compiler.is_dynamo_compiling() or self.paused):
+                self.announce("on_wrap", name, source, wrapper)
+            return wrapper
+
+        return wrap
 
     def announce(self, event: str, *args: Any, **kwargs: Any) -> None:
         with torch_private.without_modes():

@@ -10,6 +10,7 @@ import signal
 import socket
 import sys
 import textwrap
+import threading
 import time
 import traceback
 import warnings
@@ -101,6 +102,7 @@ def _fork(folder, argv, guarded, environment):
         sys.last_value = error
         traceback.print_exc()
     finally:
+        threading._shutdown()
         atexit._run_exitfuncs()
         sys.stdout.flush()
         os._exit(code)

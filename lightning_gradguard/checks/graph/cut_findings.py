@@ -40,6 +40,8 @@ _CUSTOM = "pass the parameters to `apply` as arguments: a custom function differ
 _METRIC = "a metric is for the log: train on a differentiable stand-in, such as cross-entropy or a soft Dice score"
 _GATHER = "gather with gradients: `self.all_gather(x, sync_grads=True)`, or `torch.distributed.nn.all_gather`"
 _FROZEN = "run this forward pass while the parameters are trainable: toggle their optimizer first"
+_CHANGES_LOSS = "changing the value that leaves torch here changes the loss"
+_COMES_BACK = "the value leaves torch here, and your code passes it on into the loss"
 _NOT_A_CURE = "`requires_grad_()` on the loss would silence the error and train nothing"
 
 
@@ -92,7 +94,7 @@ def finding_for(
     related = () if stack is None else locator.library(stack)
     if block is not None and locator.module_index.ownership.owns_file(block.file or ""):
         related = (dataclasses.replace(block, role="no_grad", label="gradients are turned off here"),)
-    notes = ("changing the value that leaves torch here changes the loss",) if exit_name else ()
+    notes = (_CHANGES_LOSS if certainty == "reproduced" else _COMES_BACK,) if exit_name else ()
     return Finding(
         "graph_cut",
         "error",
@@ -113,6 +115,25 @@ def as_raised(finding: Finding) -> Finding:
 def as_silent(finding: Finding, steps: int) -> Finding:
     finding = with_notes(finding, f"they have had no gradient for {words.counted(steps, 'step')}")
     return dataclasses.replace(with_ignore_note(finding), severity="warning")
+
+
+def as_phase(finding: Finding) -> Finding:
+    """Turn a warning into a suspicion, since the cut is under a condition that may still turn."""
+    finding = with_notes(finding, "a condition decides this, so it may be a warm-up that has not ended")
+    return dataclasses.replace(finding, severity="info", certainty="suspected")
+
+
+def unfollowed(names: Sequence[str], steps: int) -> Finding:
+    """For parameters that may be cut off or merely unused, where no live step could be followed to tell."""
+    return Finding(
+        "graph_cut",
+        "info",
+        f"{words.names(names)} got no gradient in {words.counted(steps, 'step')}",
+        "if that is not meant, run a dozen steps with `audit=True`, which names the line of any cut",
+        "suspected",
+        parameters=tuple(names),
+        notes=("no live step could be followed, as none can beside compiled code",),
+    )
 
 
 def without_cut(why: str, help: str, origin: Span | None = None, *, known: bool = True) -> Finding:

@@ -11,18 +11,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_gradguard.checks.graph import cut_findings
-from lightning_gradguard.finding import Finding
+from lightning_gradguard.finding import Certainty, Finding
 from lightning_gradguard.monitor.module_index import ModuleIndex, parameters_of
-from lightning_gradguard.replay.replayable import Moment
 from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support.tensors import floats_of
 from lightning_gradguard.trace.cuts import Cut, Cuts, Escape, Flow, Loss, Nudge
-from lightning_gradguard.trace.observer import Observer
 from lightning_gradguard.trace.stack import Locator
 
 _MOST_EXPERIMENTS = 8
-_MUCH_LATER = 1_000_000  # steps; warm-ups are shorter
 _TWIN_SIMILARITY = 0.9
 
 
@@ -36,9 +33,8 @@ class GraphCut:
 
     def finding(self, locator: Locator, *, replayed: bool = True) -> Finding:
         names = locator.module_index.names_of(self.parameters)
-        return cut_findings.finding_for(
-            self.cut, self.exit_name, names, locator, "reproduced" if replayed else "observed"
-        )
+        certainty: Certainty = "reproduced" if replayed else "observed" if self.exit_name is None else "suspected"
+        return cut_findings.finding_for(self.cut, self.exit_name, names, locator, certainty)
 
 
 Excuse = Callable[[GraphCut], bool]
@@ -140,28 +136,6 @@ class _Experiments:
             losses = follow(self._replayer, self._step, (), escape).losses
             self._losses[id(escape)] = [float(loss.value.cpu().double().sum()) for loss in losses]
         return self._losses[id(escape)]
-
-
-def trains_later(replayer: Replayer, step: Step, parameters: Sequence[Tensor]) -> bool:
-    """Whether they get a gradient once the clock is turned forward, as a part that sits out a warm-up does."""
-    probe = _GradientAtStep(parameters)
-    with replayer.open(step) as stage:
-        stage.clock = Moment(step.moment.epoch + 1000, step.moment.batch_idx, step.moment.global_step + _MUCH_LATER)
-        stage.observe(probe)
-        stage.run(hooks=True)
-    return probe.seen
-
-
-class _GradientAtStep(Observer):
-    """Whether any of some parameters has a gradient when its optimizer steps."""
-
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self._parameters = parameters
-        self.seen = False
-
-    def on_optimizer_step(self, optimizer: Optimizer) -> None:
-        own = {id(parameter) for parameter in parameters_of(optimizer)}
-        self.seen |= any(id(parameter) in own and parameter.grad is not None for parameter in self._parameters)
 
 
 def is_stop_gradient(cut: Cut) -> bool:

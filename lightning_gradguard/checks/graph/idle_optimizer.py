@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_gradguard.checks.graph import cut_search, idle_findings
+from lightning_gradguard.checks.graph import cut_findings, idle_findings
 from lightning_gradguard.checks.graph.missing_grads import LASTING, MissingGradCheck
 from lightning_gradguard.core.check import Check, Findings
 from lightning_gradguard.core.follower import Follower
@@ -101,10 +101,15 @@ class IdleOptimizerCheck(Check):
         for index, idle in self._idle.items():
             if index in self._have_trained or self._is_excused(idle):
                 continue
-            if idle.steps >= LASTING and self._replayer.may_test_suspicion(idle.update.steps[-1]):
-                yield from filter(None, [self._replayer.search(KIND, self._replay, idle)])
-            elif (idle.has_evidence or idle.steps >= LASTING) and idle.steps > 1 and not self._may_end(idle):
-                yield self._finding(idle, idle.handling, replayed=False)
+            replayer, step, replayed = self._replayer, idle.update.steps[-1], None
+            if idle.steps >= LASTING and idle.handling is None and replayer.may_audit(KIND, step):
+                replayed = idle.handling = replayer.search(KIND, handling_of, replayer, step, idle.update.optimizer)
+            if idle.steps >= LASTING or (idle.has_evidence and idle.steps > 1):
+                finding = self._finding(idle, idle.handling, replayed=replayed is not None)
+                if not self._may_end(idle):
+                    yield finding
+                elif idle.steps >= LASTING:
+                    yield cut_findings.as_phase(finding)
 
     def _norms(self, optimizer: Optimizer) -> list[float]:
         return read_norms([*parameters_of(optimizer), *self._index.unheld(self._host.optimizers)])[0]
@@ -120,12 +125,6 @@ class IdleOptimizerCheck(Check):
         stacks = [idle.update.site, *([idle.handling.cleared, idle.handling.frozen] if idle.handling else [])]
         changing = self._replayer.assignments().changing
         return any(variability(stack, self._index.ownership, changing) != "fixed" for stack in stacks if stack)
-
-    def _replay(self, idle: _Idleness) -> Finding | None:
-        replayer, step, optimizer = self._replayer, idle.update.steps[-1], idle.update.optimizer
-        if cut_search.trains_later(replayer, step, parameters_of(optimizer)):
-            return None
-        return self._finding(idle, handling_of(replayer, step, optimizer), replayed=True)
 
     def _finding(self, idle: _Idleness, handling: Handling | None, *, replayed: bool) -> Finding:
         update, idle.reported = idle.update, True

@@ -49,14 +49,17 @@ class _Record:
     steps: int = 0
     absent: dict[int, _Absence] = field(default_factory=dict)
     update: PendingUpdate | None = None
-    certain: list[GraphCut] = field(default_factory=list)  # in the last step that was followed
+    # In the last step that was followed: the cuts that will last, and those that may be a warm-up.
+    certain: list[GraphCut] = field(default_factory=list)
+    phases: list[GraphCut] = field(default_factory=list)
+    has_said_unfollowed: bool = False
 
     def lasted(self, absence: _Absence) -> int:
         return self.steps - absence.since
 
 
 class MissingGradCheck(Check):
-    """Follows a live step when gradients stay missing. What that leaves open waits for the end of the fit."""
+    """Follows a live step when gradients stay missing. What that leaves open is said as a suspicion."""
 
     name = "the check for missing gradients"
 
@@ -105,6 +108,8 @@ class MissingGradCheck(Check):
             for absence in due:
                 absence.due *= _LOOK_AGAIN
             findings += self._report(record, record.certain, due, replayed=False)
+            if record.steps == LASTING * _LOOK_AGAIN and not self._policy.options(KIND).audit:
+                findings += self._report_unfollowed(record)
         # Follow the step before a verdict is due; and the second of all, since the run may be a short one.
         self._suspects = [
             absence.parameter
@@ -118,15 +123,19 @@ class MissingGradCheck(Check):
         for record in self._records.values():
             lasting = [a for a in record.absent.values() if a.since == 0 or record.lasted(a) >= LASTING]
             yield from self._report(record, record.certain, lasting, replayed=False)
-            left = [
-                absence
-                for absence in lasting
-                if absence.due < math.inf and absence.seen != "innocent" and not self._is_ignored(absence)
-                if record.lasted(absence) >= LASTING or absence.seen is not None
-            ]
+            left = [a for a in lasting if a.due < math.inf and a.seen != "innocent" and not self._is_ignored(a)]
+            left = [absence for absence in left if record.lasted(absence) >= LASTING or absence.seen is not None]
             step = record.update.steps[-1] if record.update is not None else None
-            if left and not all(self._moved(left)) and self._replayer.may_test_suspicion(step):
-                yield from self._report(record, self._replayer.search(KIND, self._search, record, left) or [], left)
+            found = None
+            if left and not all(self._moved(left)) and self._replayer.may_audit(KIND, step):
+                found = self._replayer.search(KIND, self._search, record, left)
+            if found is not None:
+                self._sort(record, found)
+                yield from self._report(record, record.certain, left)
+            else:
+                yield from self._report_unfollowed(record)
+            long = [absence for absence in left if absence.since == 0 and record.steps >= LASTING]
+            yield from map(cut_findings.as_phase, self._report(record, record.phases, long, replayed=False))
 
     def reset(self) -> None:
         self._suspects, self._cuts = [], None
@@ -154,10 +163,15 @@ class MissingGradCheck(Check):
         for parameter in cuts.suspects if losses else ():
             if (absence := record.absent.get(id(parameter))) is not None:
                 absence.seen = "doubtful" if id(parameter) in doubtful else "innocent"
-        record.certain = []
-        for graph_cut in next(filter(None, shown), []):
+        self._sort(record, next(filter(None, shown), []))
+
+    def _sort(self, record: _Record, found: Sequence[GraphCut]) -> None:
+        """Tell the cuts that will last from those that may end."""
+        record.certain, record.phases = [], []
+        for graph_cut in found:
             absences = [a for parameter in graph_cut.parameters if (a := record.absent.get(id(parameter))) is not None]
             if self._may_end(graph_cut, absences):
+                record.phases.append(graph_cut)
                 for absence in absences:
                     absence.seen = "in a warm-up"
             elif graph_cut.cut.stack is not None:
@@ -185,10 +199,17 @@ class MissingGradCheck(Check):
     def _search(self, record: _Record, absences: list[_Absence]) -> list[GraphCut]:
         assert record.update is not None
         replayer, step, suspects = self._replayer, record.update.steps[-1], [a.parameter for a in absences]
-        found, _ = cut_search.search(
-            replayer, step, suspects, record.update.optimizer, partial(self._is_excused, record)
-        )
-        return [graph_cut for graph_cut in found if not cut_search.trains_later(replayer, step, graph_cut.parameters)]
+        excuse = partial(self._is_excused, record)
+        return cut_search.search(replayer, step, suspects, record.update.optimizer, excuse)[0]
+
+    def _report_unfollowed(self, record: _Record) -> Iterator[Finding]:
+        """The parameters that have never had a gradient, if no step has been followed to learn why."""
+        never = [a for a in record.absent.values() if a.since == 0 and a.seen is None and not self._is_ignored(a)]
+        if never and record.steps >= LASTING and not (record.has_said_unfollowed or self._replayer.host.sharded):
+            record.has_said_unfollowed = True
+            still = [absence.parameter for absence, moved in zip(never, self._moved(never), strict=True) if not moved]
+            if names := self._index.names_of(parameter for parameter in still if parameter.requires_grad):
+                yield cut_findings.unfollowed(names, record.steps)
 
     def _report(
         self, record: _Record, found: list[GraphCut], due: list[_Absence], *, replayed: bool = True

@@ -219,7 +219,9 @@ class StateCheck(Check):
             finding = state_findings.outside_step(poisons, during.steps[-1])
         elif not by_update:
             replayer = self._replayer
-            finding = replayer.search(KIND, state_search.writer_of, replayer, poisons, just_updated, self._clean_step)
+            with replayer.ending_run(replayer.errors_end_run):
+                search = partial(state_search.writer_of, replayer, poisons, just_updated, self._clean_step)
+                finding = replayer.search(KIND, search)
         finding = finding or self._blame_last_update(poisons, just_updated)
         return dataclasses.replace(finding or state_findings.since(poisons, self._clean_step), weights=POISONED)
 

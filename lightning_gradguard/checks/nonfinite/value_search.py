@@ -27,6 +27,7 @@ DID_NOT_RECUR = (
 )
 _COMPILED = "it did not recur when the step ran uncompiled, which points at a difference in the compiled kernels"
 _SWAPPED = "the step looked at the value, and went on with a loss that has no graph; torch's error is only the result"
+_TOO_LARGE = "the replay could not get the other ranks' shards, which it does only for a small model"
 _GUESSED = "the replay could not get the other ranks' part of a collective, and used this rank's own"
 
 
@@ -69,6 +70,9 @@ def cause_in(
         # A loss that fails only in the replay shows that the replay is not the step that failed.
         unfaithful = bool(step.losses) and not step.has_bad_loss and not spoilage.reported_loss_was_finite
         guessed, ops = stage.collectives.guessed, len(stage.tracer.ops)
+    if guessed and replayer.host.sharded and not (spoilage.harm and _is_in_batch(spoilage.harm)):
+        replayer.failure = _TOO_LARGE  # so the weights were not the model's
+        return None
     if spoilage.harm is None or unfaithful:
         return None
     tries_rows = triages and not (hooks or update.borrowed or guessed)
@@ -76,6 +80,10 @@ def cause_in(
     if guessed and finding.kind != "nonfinite_input":
         return with_evidence(with_notes(finding, _GUESSED), guessed=True)
     return finding
+
+
+def _is_in_batch(harm: Harm) -> bool:
+    return harm.cause.place is not None and harm.cause.place.role == "batch field"
 
 
 def explain(

@@ -99,7 +99,10 @@ class ValueCheck(Check):
     def settle(self, update: PendingUpdate, total: Symptoms, finding: Finding | None, undo: bool) -> None:
         if finding and finding.certainty == "unlocated" and finding.kind in VALUE_KINDS and finding.severity != "info":
             self._unlocated += 1
-            if self._unlocated == (2 if self._replayer.never is None else 1) and not self._host.sharded:
+            if (
+                self._unlocated == (1 if self._replayer.never or self._replayer.refusal else 2)
+                and not self._host.sharded
+            ):
                 self._steps_to_trace, self.due = _TRACED_STEPS, True
 
     def _explain(self, update: PendingUpdate, total: Symptoms) -> Finding | None:
@@ -171,7 +174,7 @@ class ValueCheck(Check):
         replayer = self._replayer
         finding = replayer.search(KIND, value_search.locate, replayer, update, scale=scale, together=together)
         if self._host.sharded and self._peers.world_size > 1 and replayer.sandbox.was_interrupted:
-            # The peers are inside collectives that this rank will never join.
+            # FSDP is left in the middle of a step, from which it cannot train on.
             self._stop(value_search.unlocated(replayer, update.steps, replayer.failure))
         return finding
 

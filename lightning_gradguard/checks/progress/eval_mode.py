@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ast
 import builtins
-import dataclasses
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from torch import nn
 
@@ -20,9 +20,10 @@ from lightning_gradguard.monitor.history import Entry
 from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support import words
-from lightning_gradguard.trace.modes import Switch, depends_on_mode
-from lightning_gradguard.trace.program import calls_after, is_call_of
-from lightning_gradguard.trace.stack import Frame
+from lightning_gradguard.support.ownership import is_a
+from lightning_gradguard.support.patches import Patches
+from lightning_gradguard.trace.modes import Switch, depends_on_mode, switches_in
+from lightning_gradguard.trace.program import calls_after, last_name
 
 KIND = "eval_mode_training"
 
@@ -30,69 +31,99 @@ _LASTING = 10  # updates
 _EVALUATES = re.compile(r"no_grad|evaluat|validat|predict|generate|infer|accuracy|argmax|trace|export|onnx")
 _READS = frozenset({"item", "log", "log_dict", "numpy", "cpu"})
 _RUNS_NOTHING = _READS | {"eval", "info", "apply", "modules", "parameters", "requires_grad_", *dir(builtins)}
-_ON_PURPOSE = ("freeze", "frozen", "unfreeze")
+_SHARED = "these layers belong to two networks: give the one that is kept in eval mode a `copy.deepcopy` of them"
+_LEFT = "call `train()` on it once the evaluation is done, best in a `finally` block"
 
 
 class EvalModeCheck(Check):
-    """Judges each switch that has lasted by what its caller was for, and by whether the layers are meant to train."""
+    """Reads the layers' flags at each review, and looks in the source for the call that switched those that stay off.
+
+    Before it warns, it watches one step, which may switch them on and off again.
+    """
 
     name = "the check of the layers' modes"
     due = False
 
     def __init__(self, adapter: Adapter, replayer: Replayer, follower: Follower) -> None:
-        self._switches, self._replayer, self._follower = adapter.mode_switches, replayer, follower
-        self._index = adapter.module_index
-        self._ages: dict[nn.Module, tuple[Switch, int]] = {}  # in updates
+        self._replayer, self._follower, self._index = replayer, follower, adapter.module_index
+        self._layers: list[nn.Module] = []
+        self._were_on = set(adapter.training_at_setup)  # by id
+        self._ages: Counter[int] = Counter()  # in updates, by id
+        self._judged: set[int] = set()
         self._trained: set[int] = set()
-        self._at_start: list[nn.Module] | None = None
+        self._pending: list[tuple[Finding, list[nn.Module]]] = []
+        self._patches, self._is_watching = Patches(), False
 
     def begin_step(self, step: Step) -> None:
-        if self._at_start is None:
-            layers = [module for _, module in self._index.modules if depends_on_mode(module)]
-            self._at_start = [layer for layer in layers if not layer.training and layer not in self._switches.switched]
-            if not layers or self._follower.meets_compiled_code():  # Dynamo would trace the listener
-                self._switches.remove()
+        if self.inspecting:
+            self._layers = [module for _, module in self._index.modules if depends_on_mode(module)]
+            self._were_on.update(id(layer) for layer in self._layers if layer.training)
+        if self._pending and not self._is_watching:
+            self._drop_switched_on()
+            if self._follower.meets_compiled_code():  # Dynamo would trace the patch
+                self._pending = []
+            self._is_watching, train = True, nn.Module.train
+
+            def watched(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+                result = train(module, *args, **kwargs)
+                self._drop_switched_on()
+                return result
+
+            if self._pending:
+                self._patches.set_for_thread(nn.Module, "train", watched)
+
+    def end_batch(self) -> Findings:
+        if not self._is_watching:
+            return None
+        findings = [finding for finding, _ in self._pending]
+        self.reset()
+        return findings
 
     def review_history(self, entries: Sequence[Entry]) -> Findings:
-        if not (self._switches.switched or self._at_start) or not entries:
+        if not entries:
             return None
+        self._were_on.update(id(layer) for layer in self._layers if layer.training)
+        off = [layer for layer in self._layers if not layer.training]
+        self._ages = Counter({id(each): self._ages.get(id(each), -len(entries)) + len(entries) for each in off})
+        self._judged &= self._ages.keys()
+        lasting = [layer for layer in off if self._ages[id(layer)] >= _LASTING and id(layer) not in self._judged]
+        if not lasting:
+            return None
+        self._judged.update(map(id, lasting))
         self._trained = {id(parameter) for entry in entries[-4:] for parameter in entry.parameters}
-        before, self._ages, lasting = self._ages, {}, defaultdict[int, list[nn.Module]](list)
-        for layer, switch in list(self._switches.switched.items()):
-            if layer.training or self._index.name_of(layer) is None:  # a framework sets the flag back directly
-                del self._switches.switched[layer]
-                continue
-            age = before[layer][1] + len(entries) if before.get(layer, (None,))[0] is switch else 0
-            self._ages[layer] = switch, age
-            lasting[id(switch)] += [layer] * (age >= _LASTING)
-        return self._judge([layers for layers in lasting.values() if layers])
+        verdicts = list(self._judge(lasting))
+        self._pending += [verdict for verdict in verdicts if verdict[0].severity == "warning"]
+        self.due = bool(self._pending)
+        return [finding for finding, _ in verdicts if finding.severity == "info"]
 
-    def _judge(self, groups: list[list[nn.Module]]) -> Iterator[Finding]:
-        at_start, self._at_start = self._at_start or [], []
-        if shared := [layer for layer in at_start if not layer.training and self._is_shared(layer)]:
-            calls = self._replayer.program().statements(_is_eval_call, builders=True)
-            yield with_statement(self._finding(shared, _SHARED, is_sure=True), calls, "this switches them")
-        for layers in groups:
-            switch = self._ages[layers[0]][0]
-            for layer in layers:
-                del self._switches.switched[layer]
-            if (finding := self._verdict(switch, layers)) is not None:
-                origin = self._replayer.locator.span(switch.stack, "this switches them, and nothing switches them back")
-                yield dataclasses.replace(finding, origin=origin)
+    def end_fit(self) -> Findings:
+        return self.end_batch()
 
-    def _verdict(self, switch: Switch, layers: list[nn.Module]) -> Finding | None:
-        module, owns = switch.module(), self._index.ownership.owns_file
+    def close(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._patches.undo()
+        self._pending, self._is_watching, self.due = [], False, False
+
+    def _drop_switched_on(self) -> None:
+        self._pending = [pair for pair in self._pending if not any(layer.training for layer in pair[1])]
+
+    def _judge(self, layers: list[nn.Module]) -> Iterator[tuple[Finding, list[nn.Module]]]:
         if shared := [layer for layer in layers if self._is_shared(layer)]:
-            return self._finding(shared, _SHARED, is_sure=True)
-        frames = [frame for frame in switch.stack.frames if owns(frame.code.co_filename)]
-        codes = [frame.code for frame in frames]
-        is_aimed = module is None or module in layers or not codes or any(code.co_name == "train" for code in codes[:1])
-        if is_aimed or not self._trains(module) or any(word in code.co_name for code in codes for word in _ON_PURPOSE):
-            return None
-        help = "call `train()` on it once the evaluation is done, best in a `finally` block"
-        return self._finding(
-            layers, help, is_sure=switch.without_grad or _evaluates(frames, self._replayer.host.automatic)
-        )
+            spans = [switch.span for switch in switches_in(self._replayer.program(), builders=True)]
+            yield with_statement(self._finding(shared, _SHARED, is_sure=True), spans, "this switches them"), shared
+        groups: defaultdict[str, list[nn.Module]] = defaultdict(list)
+        modules = dict(self._index.modules)
+        for layer in layers:
+            if id(layer) in self._were_on and layer not in shared and (name := self._index.name_of(layer)):
+                groups[_outermost_off(name, modules)].append(layer)
+        for name, group in groups.items():
+            if modules[name] not in group and self._trains(modules[name]):  # else it is aimed at them, or frozen
+                switches = [s for s in switches_in(self._replayer.program()) if _may_reach(s, name, modules)]
+                finding = self._finding(group, _LEFT, is_sure=bool(switches) and all(map(_evaluates, switches)))
+                label = "this switches them, and nothing switches them back"
+                yield with_statement(finding, [switch.span for switch in switches], label), group
 
     def _trains(self, module: nn.Module | None) -> bool:
         groups = [group for optimizer in self._replayer.host.optimizers for group in optimizer.param_groups]
@@ -128,19 +159,30 @@ class EvalModeCheck(Check):
         return with_ignore_note(finding)
 
 
-_SHARED = "these layers belong to two networks: give the one that is kept in eval mode a `copy.deepcopy` of them"
+def _outermost_off(name: str, modules: dict[str, nn.Module]) -> str:
+    """The name of the largest module around a layer that is in eval mode."""
+    while name and (parent := name.rpartition(".")[0]) in modules and not modules[parent].training:
+        name = parent
+    return name
 
 
-def _is_eval_call(node: ast.AST) -> bool:
-    return is_call_of(node, "eval", "freeze")
+def _may_reach(switch: Switch, name: str, modules: dict[str, nn.Module]) -> bool:
+    """Whether the call may be one on the module of this name: it is not, if it names another."""
+    receiver, code = switch.receiver, switch.code
+    if isinstance(receiver, ast.Name) and code.co_varnames[:1] == (receiver.id,) and "." in code.co_qualname:
+        cls = code.co_qualname.split(".")[-2]
+        meant = [other for other, module in modules.items() if is_a(module, cls)]
+    else:
+        meant = [other for other in modules if other.rpartition(".")[2] == last_name(receiver)]
+    return not meant or name in meant
 
 
-def _evaluates(frames: list[Frame], automatic: bool) -> bool:
-    """Whether the function that switched goes on to measure something. A step that trains so may log, too."""
-    frame = frames[0]
-    if frame.code.co_name == "forward" or any(
-        outer.code.co_name == "training_step" for outer in frames[: 1 if automatic else None]
-    ):
-        return any(map(_EVALUATES.search, calls_after(frame, only_next=True)))
-    calls = calls_after(frame)
+def _evaluates(switch: Switch) -> bool:
+    """Whether the function that switches goes on to measure something. A step that trains so may log, too."""
+    code, line = switch.code, switch.span.end_line or 0
+    if switch.without_grad:
+        return True
+    if code.co_name in ("forward", "training_step"):
+        return any(map(_EVALUATES.search, calls_after(code, line, only_next=True)))
+    calls = calls_after(code, line)
     return any(map(_EVALUATES.search, calls)) or bool(calls & _READS and calls - _RUNS_NOTHING)

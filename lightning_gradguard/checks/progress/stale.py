@@ -195,7 +195,7 @@ class StaleGradientCheck(Check):
         account.is_listening = True
         # On the class, since Lightning's wrapper inherits the method and never calls the optimizer's own.
         for cls in (type(optimizer), nn.Module) if not self._follower.meets_compiled_code() else ():
-            self._patches.set_for_thread(cls, "zero_grad", _as_method(partial(note, cls.zero_grad)))
+            self._patches.set_for_thread(cls, "zero_grad", partial(note, cls.zero_grad))
 
     def _findings(
         self, update: PendingUpdate, account: _Account, stale: list[Tensor], wasted: list[_Pass]
@@ -267,10 +267,6 @@ def _takes_the_norm(node: ast.AST) -> bool:
 
 def _is_test_for_none(node: ast.AST) -> bool:
     return isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Is | ast.IsNot)
-
-
-def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: function(*args, **kwargs)
 
 
 def _marks(parameters: Sequence[Tensor]) -> list[_Mark]:

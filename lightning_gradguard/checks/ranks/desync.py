@@ -7,28 +7,30 @@ import dataclasses
 import re
 import socket
 import threading
-import time
+from functools import partial
+
+from torch import Tensor
 
 from lightning_gradguard.checks.ranks import parting
 from lightning_gradguard.checks.ranks.desync_findings import KIND, Account, finding_for
+from lightning_gradguard.checks.ranks.stalls import Stalls
 from lightning_gradguard.core.check import Check, Findings
 from lightning_gradguard.core.responder import Responder
 from lightning_gradguard.distributed import waits
 from lightning_gradguard.distributed.communicator import Communicator
 from lightning_gradguard.distributed.deadlock import DeadlockVote
-from lightning_gradguard.distributed.waits import BACKWARD, EXCHANGE, LEFT, Wait
+from lightning_gradguard.distributed.waits import BACKWARD, LEFT, Wait
 from lightning_gradguard.distributed.watchdog import Watchdog
 from lightning_gradguard.finding import Finding
 from lightning_gradguard.options import Policy
 from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.step import Step
+from lightning_gradguard.support import torch_private
 from lightning_gradguard.trace.stack import Frame, Stack
 
 _STALL = 1.0  # seconds
-_IDLE = 0.1  # of one core: a backward that uses less is waiting
 _SLACK = 5.0  # seconds to wait for a peer's account, beyond the time limit of its replay
 _BROKEN = re.compile(r"gloo.*Connection (closed|reset) by peer")
-_OUT_OF_STEP = "the ranks do not step their optimizers at the same points"
 
 
 class RankDesyncCheck(Check):
@@ -46,7 +48,8 @@ class RankDesyncCheck(Check):
         self._step: Step | None = None
         self._begun = self._ended = self._idle = 0  # batches
         self._last_idle: Step | None = None
-        self._clocks = 0.0, 0.0  # of the wall and the CPU, at the last look
+        self._is_reducing = False  # the running backward pass has computed all its gradients
+        self._stalls = Stalls(peers, self._vote, replayer.locator, policy.options(KIND).time_limit)
         self._waiting: tuple[Wait, Stack, bool] | None = None  # as last seen, and whether that was inside a batch
         self._deadlock: tuple[Wait, Wait] | None = None
 
@@ -56,9 +59,21 @@ class RankDesyncCheck(Check):
         if self._watchdog is None:
             self._thread = threading.get_ident()
             self._callers = waits.stack_of(self._thread).frames
-            self._watchdog = Watchdog(self._progress, _STALL, self._on_stall, self._on_progress)
+            self._watchdog = Watchdog.for_methods(self._progress, _STALL, self._on_stall, self._on_progress)
         self._step, self._begun = step, self._begun + 1
         return None
+
+    def before_backward(self, loss: Tensor) -> None:
+        self._is_reducing = False
+        if (node := getattr(loss, "grad_fn", None)) is not None and not torch_private.compiles_backward():
+            node.register_prehook(self._note_first_node)
+
+    def after_backward(self, loss: Tensor) -> None:
+        self._is_reducing = False
+
+    def _note_first_node(self, gradients: object) -> None:
+        with contextlib.suppress(AttributeError):  # this torch lacks the name, so no wait in a backward is proven
+            torch_private.after_last_node(partial(setattr, self, "_is_reducing", True))
 
     def end_batch(self) -> None:
         self._ended = self._begun
@@ -100,17 +115,13 @@ class RankDesyncCheck(Check):
 
     def _on_stall(self, stalled: float) -> bool:
         """On the watchdog's thread. Returns whether its work is done."""
+        self._stalls.on_stall(self._thread, self._callers, stalled)
         wait = self._wait(stalled)
         if wait is None or (self._waiting is not None and self._waiting[0] != wait):
             self._on_progress()
             return False
         self._waiting = self._waiting or (wait, waits.stack_of(self._thread, self._callers), self._begun > self._ended)
         if (pair := self._vote.cast(wait)) is None:
-            return False
-        if _is_the_guards(pair):
-            # Without the guard these ranks might not wait at all, so it is the guard that gives way.
-            self._peers.give_up(_OUT_OF_STEP)
-            self._vote.withdraw()
             return False
         if self._policy.options(KIND).action == "warn":
             self._responder.report(self._finding(pair, may_replay=False))
@@ -120,17 +131,15 @@ class RankDesyncCheck(Check):
         return True
 
     def _wait(self, stalled: float) -> Wait | None:
-        (wall, cpu), self._clocks = self._clocks, (time.monotonic(), time.process_time())
-        what = EXCHANGE if self._peers.is_exchanging else waits.blocking_call(self._thread, stalled)
-        if what is None or (what == BACKWARD and self._clocks[1] - cpu > _IDLE * (self._clocks[0] - wall)):
+        what = waits.blocking_call(self._thread, stalled)
+        if what is None or (what == BACKWARD and not self._is_reducing):  # a slow op may look just the same
             return None
         return Wait(self._peers.rank, what, self._peers.collectives_begun())
 
     def _agreed(self) -> tuple[Wait, Wait] | None:
-        """The deadlock that the ranks have agreed on, unless it was of the guard's own making."""
+        """The deadlock that the ranks have agreed on."""
         with contextlib.suppress(RuntimeError):
-            if self._deadlock is None and (pair := self._vote.outcome()) and not _is_the_guards(pair):
-                self._deadlock = pair
+            self._deadlock = self._deadlock or self._vote.outcome()
         return self._deadlock
 
     def _explain(self) -> Finding | None:
@@ -183,10 +192,6 @@ class RankDesyncCheck(Check):
             None if idle is None else idle.moment,
             detour,
         )
-
-
-def _is_the_guards(pair: tuple[Wait, Wait]) -> bool:
-    return any(wait.what == EXCHANGE for wait in pair)
 
 
 def _length_of(step: Step) -> int | None:

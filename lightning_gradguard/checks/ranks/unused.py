@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Sequence
 from functools import partial
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_gradguard.checks.graph import cut_search
@@ -49,7 +49,7 @@ class DDPUnusedParamCheck(Check):
             return False
         try:
             nodes = nodes_of([loss])
-            reaches = any(self._index.name_of(getattr(node, "variable", None)) or is_checkpoint(node) for node in nodes)
+            reaches = any(isinstance(getattr(n, "variable", None), nn.Parameter) or is_checkpoint(n) for n in nodes)
         except GraphTooLarge:
             reaches = True
         if reaches:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from lightning_gradguard.checks.graph.idle_optimizer import handling_of
 from lightning_gradguard.checks.graph.missing_grads import LASTING
@@ -16,6 +17,9 @@ from lightning_gradguard.replay.replayable import Moment
 from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.trace.gradients import Clip, Gradients
 
+KIND = "scaler_misuse"
+
+_SMALLEST_LIMIT = 1e-3  # that anyone would mean for unscaled gradients
 _FOLLOWED_AFTER = (1, 64, 4096)  # edited updates
 _MOST_BATCHES = 32  # followed each time
 _ENOUGH = 2  # edited updates among them
@@ -39,7 +43,7 @@ class _Suspicion:
 
 
 class ScaledEdits:
-    """The ledger only knows that gradients were edited. The next live steps show how; failing that, a last replay."""
+    """The ledger only knows that gradients were edited. The next live steps show how; with `audit`, a last replay."""
 
     def __init__(self, replayer: Replayer, follower: Follower) -> None:
         self._replayer, self._follower = replayer, follower
@@ -69,8 +73,9 @@ class ScaledEdits:
             handling, finding = suspicion.observer.handling, None
             if suspicion.edited_now and handling.plain_backward is not None:
                 finding = suspicion.misuse.bypassed_scaling(handling.plain_backward, "warning")
+                finding = dataclasses.replace(finding, certainty="observed")
             elif (clip := handling.clip_while_scaled) is not None:
-                finding = suspicion.misuse.clipped_while_scaled(clip) if self._is_fixed(clip, suspicion.clip) else None
+                finding = self._clip_finding(clip, suspicion)
                 suspicion.clip = clip
             suspicion.seen += suspicion.edited_now
             suspicion.is_open = suspicion.clip is not None or not suspicion.seen
@@ -78,13 +83,21 @@ class ScaledEdits:
                 suspicion.batches_left = 0
             if finding is not None:
                 suspicion.reported = True
-                yield suspicion.began.stamp(dataclasses.replace(finding, certainty="observed"))
+                yield suspicion.began.stamp(finding)
 
     def end_fit(self) -> Iterator[Finding]:
         for suspicion in self._suspicions.values():
             has_lasted = suspicion.count >= LASTING or suspicion.clip is not None
             if suspicion.is_open and has_lasted and not suspicion.reported:
-                yield from filter(None, [self._replayer.search("scaler_misuse", self._replay, suspicion)])
+                yield from filter(None, [self._replayer.search(KIND, self._replay, suspicion)])
+
+    def _clip_finding(self, clip: Clip, suspicion: _Suspicion) -> Finding | None:
+        """None if the limit may allow for the loss scale."""
+        finding, stats = suspicion.misuse.clipped_while_scaled(clip), suspicion.update.stats
+        if self._is_fixed(clip, suspicion.clip):
+            return dataclasses.replace(finding, certainty="observed")
+        is_tiny = stats is not None and clip.limit < _SMALLEST_LIMIT * (stats.scale or 0)
+        return dataclasses.replace(finding, certainty="suspected") if is_tiny else None
 
     def _is_fixed(self, clip: Clip, earlier: Clip | None) -> bool:
         """A limit that is multiplied by the scale, on purpose, is a new number each time and stands in no source."""
@@ -95,7 +108,7 @@ class ScaledEdits:
 
     def _replay(self, suspicion: _Suspicion) -> Finding | None:
         replayer, optimizer, misuse = self._replayer, suspicion.update.optimizer, suspicion.misuse
-        for step in filter(replayer.may_test_suspicion, suspicion.update.steps):
+        for step in filter(partial(replayer.may_audit, KIND), suspicion.update.steps):
             handling = handling_of(replayer, step, optimizer)
             if handling.plain_backward is not None:
                 return step.moment.stamp(misuse.bypassed_scaling(handling.plain_backward, "warning"))

@@ -19,7 +19,7 @@ from lightning_gradguard.frontends.lightning import lightning_private
 from lightning_gradguard.frontends.lightning.loaders import Loaders, uses_argument
 from lightning_gradguard.frontends.lightning.packages import callbacks_of, package_of
 from lightning_gradguard.frontends.listeners import Listeners
-from lightning_gradguard.monitor.module_index import ModuleIndex
+from lightning_gradguard.monitor.module_index import ModuleIndex, parameters_of
 from lightning_gradguard.monitor.shards import shard_count
 from lightning_gradguard.replay.replayable import Actions, Moment
 from lightning_gradguard.support import torch_private
@@ -64,11 +64,8 @@ class LightningAdapter:
         self.edits_before_step = self.has_hooks("on_before_optimizer_step", "configure_gradient_clipping")
         self.has_gradient_hooks = self.edits_before_step or self.has_hooks("on_before_backward", "on_after_backward")
         self.handles_gradients = self.user_steps or self.has_gradient_hooks or self.has_hooks("optimizer_zero_grad")
-        self.replacements, self.mode_switches, self._draw_log = (
-            listeners.replacements,
-            listeners.mode_switches,
-            listeners.draws,
-        )
+        self.replacements, self._draw_log = listeners.replacements, listeners.draws
+        self.training_at_setup = listeners.training_at_setup
         self._loaders = self.loaders_of(trainer.fit_loop, "train_dataloader", "on_train_batch_start")
         self.draws = self._loaders.draws
         self.syncs_logs = False  # a replayed step has logged a value that every rank must log with it
@@ -83,6 +80,14 @@ class LightningAdapter:
     def optimizers(self) -> list[Optimizer]:
         optimizers: list[Optimizer] = self._strategy.optimizers
         return optimizers
+
+    def shares(self, optimizer: Optimizer) -> bool:
+        if self.ddp is None or self.automatic:
+            return True
+        ignored = self.ddp.parameters_to_ignore
+        reduced = {id(parameter) for name, parameter in self._module.named_parameters() if name not in ignored}
+        has_master_copies = bool(self.module_index.borrowed_by(optimizer, self.optimizers))
+        return has_master_copies or not reduced.isdisjoint(map(id, parameters_of(optimizer)))
 
     def moment(self) -> Moment:
         return Moment(self._trainer.current_epoch, self.batch_idx, self._trainer.global_step)
@@ -130,6 +135,9 @@ class LightningAdapter:
             "datamodule": getattr(self._trainer, "datamodule", None),
             "schedulers": schedulers,
         }
+
+    def stands_in_for(self, stream: object) -> bool:
+        return False
 
     def framework_attributes(self) -> set[str]:
         return set(vars(package_of(self._module).LightningModule()))

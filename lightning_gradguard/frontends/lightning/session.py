@@ -19,7 +19,9 @@ from lightning_gradguard.frontends.lightning.validation import Validation
 from lightning_gradguard.frontends.listeners import Listeners
 from lightning_gradguard.kinds import INTERNAL, SILENT_KINDS
 from lightning_gradguard.options import Options, Policy
-from lightning_gradguard.report.publisher import Publisher
+from lightning_gradguard.replay.errors import ReplayRefused
+from lightning_gradguard.report.publisher import Publisher, say
+from lightning_gradguard.report.text import printable
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -109,7 +111,12 @@ class Session:
         from lightning_gradguard.repro import capture
 
         settings = settings_of(self._trainer, self.engine, self._policy, finding)
-        capture.save(self.engine.replayer, self._policy.options(finding.kind), finding, settings, folder)
+        replayer = self.engine.replayer
+        try:
+            with replayer.ending_run(finding.severity == "error" and replayer.errors_end_run):
+                capture.save(replayer, self._policy.options(finding.kind), finding, settings, folder)
+        except ReplayRefused as refusal:
+            say(f"gradguard: no repro was saved: {printable(str(refusal))}\n")
 
     def _load(self, state: dict[str, Any]) -> None:
         if state["version"] > STATE_VERSION:

@@ -102,19 +102,23 @@ class Validation:
 
     def batches(self, name: str, only: int | None, also: Callable[[], list[Tensor]]) -> Iterator[Step]:
         for noted in filter(None, self._batches if only is None else [self._first_bad(name)]):
-            deadline, ownership = self._replayer.sandbox.deadline, self._adapter.module_index.ownership
-            if (
-                len(noted.draws) != 1
-                or (batch := load_batch(noted.draws[0], noted.batch_idx, ownership, deadline.remaining)) is None
-            ):
+            sandbox = self._replayer.sandbox
+            if len(noted.draws) != 1 or (batch := load_batch(noted.draws[0], noted.batch_idx, sandbox)) is None:
                 return
             step = self._step(noted.batch_idx)
             others = lightning_private.validation_arguments(self._trainer, noted.batch_idx, noted.loader_idx)
-            with self._replayer.open(step), torch.no_grad():  # the hooks are the user's
-                batch = lightning_private.transfer(self._trainer, batch, noted.loader_idx)
+            if (batch := self._transferred(step, batch, noted.loader_idx)) is None:
+                return
             step.arguments, step.draws = KeptArguments((batch, *others), ArrayCopier(0, 0)), noted.draws
             step.run = partial(self._replay_batch, name, also)
             yield step
+
+    def _transferred(self, step: Step, batch: object, loader_idx: int) -> object:
+        """A batch after the user's transfer hooks, which run in the sandbox; None if they raise."""
+        results: list[object] = []
+        with self._replayer.open(step, alone=True) as stage:
+            stage.call(lambda: results.append(lightning_private.transfer(self._trainer, batch, loader_idx)))
+        return next(iter(results), None)
 
     def closing(self, name: str) -> Step:
         step = self._closing or self._step(0)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from operator import attrgetter
 from types import CellType, FunctionType
@@ -20,14 +21,15 @@ from torchmetrics import Metric
 from lightning_gradguard.frontends.loop import rerun
 from lightning_gradguard.frontends.loop.call import Call, LoopArguments
 from lightning_gradguard.frontends.loop.interception import Interception
+from lightning_gradguard.frontends.loop.members import own_variables
 from lightning_gradguard.frontends.loop.parts import Given, Parts
 from lightning_gradguard.monitor.draws import Draw
-from lightning_gradguard.monitor.module_index import ModuleIndex
+from lightning_gradguard.monitor.module_index import ModuleIndex, parameters_of
+from lightning_gradguard.replay.errors import ReplayFailed
 from lightning_gradguard.replay.object_snapshot import ObjectSnapshot
 from lightning_gradguard.replay.reachable import reachable
 from lightning_gradguard.replay.replayable import Actions, Moment
-from lightning_gradguard.replay.undo import ReplayFailed
-from lightning_gradguard.support import torch_private
+from lightning_gradguard.support import distributed_private, torch_private
 from lightning_gradguard.support.ownership import is_a
 from lightning_gradguard.support.patches import Patches, do_nothing
 from lightning_gradguard.trace.stack import boundary
@@ -50,11 +52,12 @@ class _FindingIndex(ModuleIndex):
     """Looks for the model again whenever it is refreshed."""
 
     def __init__(self, parts: Parts, find: Callable[[], None]) -> None:
-        self._find = find
+        self._find = weakref.WeakMethod(find)  # a cycle would keep the model until the next garbage collection
         super().__init__(parts.root)
 
     def refresh(self) -> None:
-        self._find()
+        if (find := self._find()) is not None:
+            find()
         super().refresh()
 
 
@@ -64,6 +67,7 @@ class LoopAdapter:
     automatic = clips_by_value = edits_before_step = has_gradient_hooks = False
     user_steps = edits_scaled_gradients = handles_gradients = True
     precision = "32-true"
+    training_at_setup: Collection[int] = ()
     optimizers = property(attrgetter("parts.optimizers"))  # read many times a step, so with no Python frame
 
     def __init__(
@@ -73,14 +77,13 @@ class LoopAdapter:
         self.call, self.parts, self.position = call, Parts(), Moment(0, 0, 0)
         self._given, self._interception, self._taken, self._thorough = given, interception, taken, thorough
         self.is_replaying = self.is_stopped = False
+        self.is_alone = not interception.has_several_threads
         self.module_index: ModuleIndex = _FindingIndex(self.parts, self._find_parts)
         self.device = self.parts.device
         self.replacements = interception.listeners.replacements
-        self.mode_switches = interception.listeners.mode_switches
         self.ddp: DistributedDataParallel | None = next(iter(self.parts.ddps), None)
         self._is_fsdp1 = any(is_a(module, "FullyShardedDataParallel") for _, module in self.module_index.modules)
         self.sharded = self._is_fsdp1 or any(is_a(p, "DTensor") for p in self.module_index.parameters.values())
-        self._clock = self.position
         self._lead_in: tuple[Actions, dict[str, Any]] | None = None  # what the step before left, in this stage
         self._at_batch_end: list[Callable[[], object]] = []
 
@@ -95,6 +98,22 @@ class LoopAdapter:
     @property
     def unreplayable(self) -> str | None:
         return "a step under FSDP1 cannot be replayed" if self._is_fsdp1 else self.call.refusal
+
+    @property
+    def trains_with_peers(self) -> bool:
+        """Whether the model is one that all the ranks of a job train together."""
+        if self.ddp is None and not self.sharded:
+            return False
+        is_job = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
+        return is_job and (not self.optimizers or any(map(self.shares, self.optimizers)))
+
+    def shares(self, optimizer: Optimizer) -> bool:
+        if self.sharded:
+            return self._is_fsdp1 or any(is_a(parameter, "DTensor") for parameter in parameters_of(optimizer))
+        world = [ddp for ddp in self.parts.ddps if ddp.process_group.size() == torch.distributed.get_world_size()]
+        reduced = {id(each) for ddp in world if not distributed_private.is_joining(ddp) for each in ddp.parameters()}
+        held = (*parameters_of(optimizer), *self.module_index.borrowed_by(optimizer, self.optimizers))
+        return not reduced.isdisjoint(map(id, held))
 
     def moment(self) -> Moment:
         return self.position
@@ -126,11 +145,13 @@ class LoopAdapter:
         own = {"the scalers": self.parts.scalers, "the source": _Source(self.call)}
         return {"": self.parts.root, **self._variables(), **own}
 
+    def stands_in_for(self, stream: object) -> bool:
+        return id(stream) in self.call.taped_iterators
+
     def framework_attributes(self) -> set[str]:
         return set(vars(torch.nn.Module()))
 
     def isolate(self, patches: Patches, actions: Actions, moment: Moment, *, hooks: bool) -> None:
-        self._clock = moment
         patches.set(self, "is_replaying", True)
         for ddp in self.parts.ddps:
             patches.set(ddp, "forward", ddp.module)
@@ -171,25 +192,23 @@ class LoopAdapter:
     def _run_block(self, kept: LoopArguments, batch: Any, carried: dict[str, Any], written: dict[str, Any]) -> None:
         call = kept.call
         assert call.block is not None
-        variables = rerun.with_streams_withheld(call)
+        variables = rerun.with_streams_withheld(call.variables, call.block)
         variables |= {name: value for name, value in carried.items() if name not in call.block.targets}
         variables |= call.unpack(batch, kept.names)
-        if (ahead := self._clock.global_step - self.position.global_step) > 0:
-            variables |= rerun.turned_forward(variables, ahead)
         with torch_private.without_modes():
             functions = reachable(call.variables, self.module_index.ownership).functions if call.block.locals else []
         rerun.run_block(call, variables, functions, written)
 
     def _variables(self) -> dict[str, object]:
-        variables = rerun.with_streams_withheld(self.call)
-        return {name: value for name, value in variables.items() if not rerun.is_withheld(value)}
+        variables = rerun.with_streams_withheld(own_variables(self.call), self.call.block)
+        return {name: value for name, value in variables.items() if type(value) is not rerun.Withheld}
 
     def _find_parts(self) -> None:
         if not self.is_replaying:
             given = self._given
             roots = {**self._variables(), **given.modules, "optimizers": given.optimizers, "scalers": given.scalers}
             alive = [each for each in self._interception.optimizers if each not in self._taken]
-            self.parts.find(dict(given.modules) | roots, alive, thorough=self._thorough)
+            self.parts.find(dict(given.modules) | roots, alive, thorough=self._thorough, is_alone=self.is_alone)
 
 
 class _Events:
@@ -198,7 +217,7 @@ class _Events:
     def __init__(self, call: Call, actions: Actions, patches: Patches, *, to_the_end: bool) -> None:
         self._actions, self._depth, self._is_scaled = actions, 0, False
         self._left = -1 if to_the_end else call.events + call.ends_after_events
-        engine = getattr(torch.autograd, torch_private.ENGINE_ENTRY).chosen()
+        engine = getattr(torch.autograd, torch_private.ENGINE_ENTRY)
         patches.set_for_thread(torch.autograd, torch_private.ENGINE_ENTRY, partial(self._backward, engine))
         patches.wrap(actions, "step", self._counted)
         patches.wrap(actions, "scale", self._scale)

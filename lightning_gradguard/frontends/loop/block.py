@@ -39,7 +39,8 @@ class Block:
         self.catches = any(isinstance(node, ast.Try) for node in syntax.in_scope(loops[-1:] or statements))
         self.expects_stop = "GradGuardError" in text
         self.calls_next = "next(" in text
-        self.keeps_locals = self.in_function and any(map(_keeps_locals, syntax.in_scope(path[start].body)))  # type: ignore[attr-defined]
+        self.picks = _picks(statements)
+        self.keeps_locals = self.in_function and _may_keep_locals(path[start])
         self.with_methods = {
             self._mangled(node.value.id)
             for node in nodes
@@ -149,10 +150,35 @@ def _named_by_functions(module: ast.AST) -> set[str]:
     return names
 
 
-def _keeps_locals(node: ast.AST) -> bool:
-    """Whether this is as in `config = locals()`."""
-    call = node.value if isinstance(node, ast.Assign) else None
-    return isinstance(call, ast.Call) and not call.args and getattr(call.func, "id", None) in ("locals", "vars")
+def _may_keep_locals(function: ast.AST) -> bool:
+    """Whether it calls `locals()`, other than to copy the result or to look into it at once."""
+    calls, used_up = set[ast.AST](), set[object]()
+    for node in ast.walk(function):
+        if isinstance(node, ast.Call) and getattr(node.func, "id", None) in ("locals", "vars") and not node.args:
+            calls.add(node)
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", None) == "dict":
+            used_up.update(node.args)
+        elif isinstance(node, ast.Attribute | ast.Subscript | ast.Compare | ast.BinOp) or (
+            isinstance(node, ast.keyword) and node.arg is None
+        ):
+            used_up.update(ast.iter_child_nodes(node))
+    return not calls <= used_up
+
+
+def _picks(statements: list[ast.stmt]) -> dict[str, str]:
+    """The variables that are only ever read as ``name[index]``, each with its index, which is not assigned."""
+    nodes, written = [node for statement in statements for node in ast.walk(statement)], syntax.stored(*statements)
+    indices = {
+        node.value: node.slice.id
+        for node in nodes
+        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load)
+        if isinstance(node.slice, ast.Name) and node.slice.id not in written
+    }
+    uses: dict[str, set[str | None]] = {}
+    for node in nodes:
+        if isinstance(node, ast.Name):
+            uses.setdefault(node.id, set()).add(indices.get(node))
+    return {name: index for name, found in uses.items() if len(found) == 1 and (index := found.pop()) is not None}
 
 
 class _Standalone(ast.NodeTransformer):

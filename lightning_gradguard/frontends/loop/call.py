@@ -32,6 +32,7 @@ _SMALL_CONTAINER = 256  # items
 _NOT_DATA = (Optimizer, GradScaler, LRScheduler, DataLoader, torch.nn.Parameter)
 _CONTAINERS = frozenset({list, dict, set, deque})
 _CLOCK = "epoch"
+_ONLY_OURS = 3  # references to a frame's dict of variables: the frame's, the reader's and that of `getrefcount`
 
 
 class Taped(NamedTuple):
@@ -70,6 +71,7 @@ class Call:
             (kind, torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)
         ]
         self.tape: list[Taped] = []
+        self.taped_iterators: set[int] = set()  # by id
         self.events = 0  # backward passes and updates
         self.updates: list[tuple[int, object]] = []  # the optimizer's id, and the place of the call
         self.is_too_long = False  # it has turned out to hold the updates of several steps
@@ -84,7 +86,7 @@ class Call:
         is_shared = sys.version_info < (3, 13) and bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
         if is_shared and block.keeps_locals:
             self.refusal = (
-                "the loop's function keeps the result of `locals()`, which reading its variables would change"
+                "the loop's function may keep the result of `locals()`, which reading its variables would change"
             )
             return ()
         own = frame.f_locals
@@ -100,7 +102,7 @@ class Call:
             self.iterates_stream |= hasattr(type(source), "__next__")
             if issubclass(type(source), DataLoader):
                 self.loader_names[id(source)] = name
-        if is_shared:
+        if is_shared and sys.getrefcount(own) <= _ONLY_OURS:
             own.clear()  # or it would keep the last step's activations alive throughout this one
         parts, found = {}, {}
         for name in block.targets:

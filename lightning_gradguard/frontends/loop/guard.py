@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -14,7 +15,7 @@ from torch.amp import GradScaler
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
-from lightning_gradguard.finding import Finding
+from lightning_gradguard.finding import Finding, GradGuardError
 from lightning_gradguard.frontends.loop.block import Block, NoSource, rest_after
 from lightning_gradguard.frontends.loop.call import Call
 from lightning_gradguard.frontends.loop.escaped_errors import say_note
@@ -86,8 +87,10 @@ class LoopGuard:
     @property
     def should_stop(self) -> bool:
         """Whether ``action="stop"`` has ended training. No update is applied after that, so leave the loop."""
-        session = None if self._steps is None else self._steps.tracker.session
-        return self._has_stopped if session is None else session.adapter.is_stopped
+        if self._steps is None:
+            return self._has_stopped
+        session = self._steps.tracker.session
+        return self._steps.tracker.is_stopped or (session is not None and session.adapter.is_stopped)
 
     @transparent
     def begin_step(self, *batch: object, **fields: object) -> None:
@@ -103,8 +106,12 @@ class LoopGuard:
 
     def metrics(self) -> dict[str, float]:
         """The number of skipped steps and, with ``log_statistics=True``, gradient norms since the last call."""
-        session = None if self._steps is None else self._steps.tracker.session
-        return {} if session is None else {f"gradguard/{k}": v for k, v in session.engine.metrics().items()}
+        if self._steps is None or (session := self._steps.tracker.session) is None:
+            return {}
+        skipped = float(sum(each.engine.skipped_steps for each in self._steps.tracker.fits))
+        values = session.engine.metrics()
+        values["skipped_steps"] += skipped - session.engine.skipped_steps
+        return {f"gradguard/{name}": value for name, value in values.items()}
 
     def close(self) -> None:
         """Make the last checks, and take every hook off. A later `begin_step` puts them on again."""
@@ -160,8 +167,8 @@ class LoopGuard:
         for thread in [thread for thread, guard in self._open.items() if guard is self]:
             del self._open[thread]
         steps.stop_following()
-        if quietly and steps.tracker.session is not None:
-            steps.tracker.session.engine.responder.may_raise = False
+        for session in steps.tracker.fits if quietly else ():
+            session.engine.responder.may_raise = False
         steps.tracker.close(is_complete=error is None and not quietly)
         if not (steps.tracker.updates or error or quietly or self.findings):
             say("gradguard: no update was checked, since no optimizer stepped on this guard's thread\n")
@@ -170,9 +177,10 @@ class LoopGuard:
         if self._steps is not None and self._steps.tracker.interception.is_in_its_process:
             if (error := getattr(sys, "last_value", None)) is not None:
                 say_note(self._steps.tracker, error, is_printed=True)
-            if (session := self._steps.tracker.session) is not None:
+            for session in self._steps.tracker.fits:
                 session.engine.responder.may_raise = False
-            self._close(error)
+            with contextlib.suppress(GradGuardError):  # it has been printed
+                self._close(error)
 
     def _after_cell(self, result: Any) -> None:
         if self._steps is not None and (session := self._steps.tracker.session) is not None:
@@ -209,7 +217,7 @@ class _AnnouncedSteps:
         session = tracker.begin_step(
             call, call.read_frame(block, frame, tracker.interception.origins), sees_errors=False
         )
-        if session.follow(is_possible=sys.gettrace() is None and not block.suspends):
+        if session.follow(is_possible=sys.gettrace() is None and not (block.suspends or call.refusal)):
             self._follow_to_end(frame, block)
 
     def stop_following(self) -> None:

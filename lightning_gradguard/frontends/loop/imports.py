@@ -9,16 +9,29 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
+from lightning_gradguard.frontends.loop.call_graph import CallGraph
 from lightning_gradguard.frontends.loop.marking import compile_marked
 from lightning_gradguard.support.ownership import is_users_module
 
 
 class _MarkingLoader(SourceFileLoader):
-    """It neither reads nor writes `__pycache__`."""
+    """Loads a file with its training loops marked. One that has none is loaded as usual."""
+
+    def __init__(self, name: str, path: str, graph: CallGraph) -> None:
+        super().__init__(name, path)
+        self._graph = graph
 
     def exec_module(self, module: ModuleType) -> None:
-        text = importlib.util.decode_source(self.get_data(self.path))
-        exec(compile_marked(text, self.path, vars(module)), vars(module))
+        code = self.get_code(self.name)  # which also keeps `__pycache__` as Python would
+        module.__loader__ = SourceFileLoader(self.name, self.path)
+        if module.__spec__ is not None:
+            module.__spec__.loader = module.__loader__
+        if lines := self._graph.training_loops(self.path):
+            code = compile_marked(
+                importlib.util.decode_source(self.get_data(self.path)), self.path, vars(module), lines
+            )
+        assert code is not None
+        exec(code, vars(module))
 
 
 class _NotifyingLoader:
@@ -40,8 +53,8 @@ class _NotifyingLoader:
 class ImportHook:
     """Lets the other finders find each module. ``actions`` run once the module of their name is there."""
 
-    def __init__(self, actions: Mapping[str, Callable[[ModuleType], None]]) -> None:
-        self._actions = actions
+    def __init__(self, actions: Mapping[str, Callable[[ModuleType], None]], graph: CallGraph) -> None:
+        self._actions, self._graph = actions, graph
 
     def install(self) -> None:
         sys.meta_path.insert(0, self)
@@ -62,5 +75,5 @@ class ImportHook:
         if name in self._actions:
             spec.loader = _NotifyingLoader(spec, self._actions[name])  # type: ignore[assignment]
         elif type(spec.loader) is SourceFileLoader and spec.origin and is_users_module(name, spec.origin):
-            spec.loader = _MarkingLoader(name, spec.origin)
+            spec.loader = _MarkingLoader(name, spec.origin, self._graph)
         return spec

@@ -21,9 +21,9 @@ from torch.utils.data import DataLoader
 
 from lightning_gradguard.frontends.listeners import Listeners
 from lightning_gradguard.frontends.loop.batches import BatchOrigins
-from lightning_gradguard.support import torch_private
+from lightning_gradguard.support import distributed_private, torch_private
 from lightning_gradguard.support.nested import namespace_of
-from lightning_gradguard.support.patches import Patches
+from lightning_gradguard.support.patches import Patches, is_wrapped
 from lightning_gradguard.support.torch_private import transparent
 
 Original = Callable[..., Any]
@@ -48,6 +48,8 @@ class Listener(Protocol):
 
     def on_loader_batch(self) -> None: ...
 
+    def on_end_of_process_group(self) -> None: ...
+
     def before_backward(self, roots: tuple[Tensor, ...]) -> None: ...
 
     def after_backward(self, roots: tuple[Tensor, ...]) -> None: ...
@@ -59,32 +61,36 @@ class Interception:
     """One for the process, for as long as it has users."""
 
     _shared: ClassVar[Interception | None] = None
+    _lock: ClassVar[threading.RLock] = threading.RLock()
 
     def __init__(self) -> None:
         self.listeners, self.origins = Listeners(), BatchOrigins()
         self._by_thread: dict[int, Listener] = {}
         self.make_listener: Callable[[], Listener | None] = lambda: None  # for a thread that begins to train
         self.built = self.trackers = 0  # optimizers and listeners, so far
-        self._optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+        self._numbers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._patches, self._users, self._process = Patches(), 0, os.getpid()
-        self._in_backward = 0
+        self._threads_with_backward: set[int] = set()
+        self._has_searched = False
 
     @classmethod
     def acquire(cls) -> Interception:
-        shared = cls._shared
-        if shared is None or not shared.is_in_its_process:
-            shared = cls._shared = cls()
-            shared._install()
-        shared._users += 1
-        return shared
+        with cls._lock:
+            shared = cls._shared
+            if shared is None or not shared.is_in_its_process:
+                shared = cls._shared = cls()
+                shared._install()
+            shared._users += 1
+            return shared
 
     def release(self) -> None:
-        self._users -= 1
-        if not self._users:
-            self._patches.undo()
-            self.listeners.remove()
-            if Interception._shared is self:
-                Interception._shared = None
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._patches.undo()
+                self.listeners.remove()
+                if Interception._shared is self:
+                    Interception._shared = None
 
     @property
     @transparent
@@ -95,7 +101,21 @@ class Interception:
     @property
     def optimizers(self) -> list[Optimizer]:
         """Those that are alive, oldest first."""
-        return list(self._optimizers.values())
+        return [each for reference in self._numbers.keyrefs() if (each := reference()) is not None]
+
+    @property
+    def has_several_threads(self) -> bool:
+        """Whether more than one has built an optimizer or trained."""
+        return len(self._by_thread.keys() | self._threads_with_backward) > 1
+
+    @transparent
+    def is_training_thread(self) -> bool:
+        """Whether the calling thread runs backward passes of its own, and does not only step optimizers for another."""
+        return threading.get_ident() in self._threads_with_backward
+
+    def number_of(self, optimizer: Optimizer) -> int:
+        """The value of ``built`` once it had been built."""
+        return self._numbers.get(optimizer, 0)
 
     def add_listener(self, listener: Listener) -> Listener | None:
         """For the calling thread. Returns the one that it replaces, which is paused."""
@@ -113,25 +133,22 @@ class Interception:
                 before.resume()
 
     def note_optimizer(self, optimizer: Optimizer) -> None:
-        if not any(optimizer is known for known in self.optimizers):
+        if optimizer not in self._numbers:
             self.built += 1
-            self._optimizers[self.built] = optimizer
-
-    def listen_to_modes(self) -> None:
-        """Again, since a fit that has no use for them takes that listener off."""
-        self.listeners.mode_switches.remove()
-        self.listeners.mode_switches.install(self._patches)
+            self._numbers[optimizer] = self.built
 
     def find_older_optimizers(self) -> None:
         """Those that were built before the hooks went on."""
-        for candidate in gc.get_objects():
+        has_searched, self._has_searched = self._has_searched, True
+        for candidate in () if has_searched else gc.get_objects():
             if issubclass(type(candidate), Optimizer) and "param_groups" in namespace_of(candidate):
                 self.note_optimizer(candidate)
 
     @transparent
     def listener(self, *, create: bool = False) -> Listener | None:
         listener = self._by_thread.get(threading.get_ident())
-        if listener is None and create and not self._in_backward and self.is_in_its_process:
+        # On a GPU, the hooks of a backward pass run on threads that must get no listener of their own.
+        if listener is None and create and torch_private.running_node() is None and self.is_in_its_process:
             listener = self.make_listener()
         return None if listener is None or listener.is_idle else listener
 
@@ -146,6 +163,8 @@ class Interception:
             self._wrap(torch_private.index_drawer()[0], "__next__", self._next_batch)
         except AttributeError as error:  # updates are checked all the same
             self.listeners.failure = error
+        if (setter := distributed_private.default_group_setter()) is not None:
+            self._wrap(*setter, self._set_default_group)
 
     def _wrap(self, owner: object, name: str, around: Original) -> None:
         original = getattr(owner, name)
@@ -168,8 +187,16 @@ class Interception:
 
     @transparent
     def _before_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        if not is_dynamo_compiling() and (listener := self.listener(create=True)) is not None:
+        if is_dynamo_compiling() or (is_wrapped(optimizer, "step") and not self.is_training_thread()):
+            return  # the session of the thread that it works for has checked it
+        if (listener := self.listener(create=True)) is not None:
             listener.on_unchecked_step(optimizer)
+
+    @transparent
+    def _set_default_group(self, original: Original, group: object) -> None:
+        if group is None and (listener := self.listener()) is not None:
+            listener.on_end_of_process_group()
+        original(group)
 
     @transparent
     def _scale(self, original: Original, scaler: GradScaler, /, outputs: Any) -> Any:
@@ -180,19 +207,19 @@ class Interception:
 
     @transparent
     def _backward(self, original: Original, roots: Any, /, *args: Any, **flags: Any) -> Any:
-        if (listener := self.listener()) is None or torch_private.running_node() is not None:
+        if torch_private.running_node() is not None:
+            return original(roots, *args, **flags)
+        self._threads_with_backward.add(threading.get_ident())
+        if (listener := self.listener()) is None:
             return original(roots, *args, **flags)
         tensors = tuple(root for root in roots if isinstance(root, Tensor))
         if counts := bool(flags.get("accumulate_grad") and tensors):
             listener.before_backward(tensors)
-        self._in_backward += 1  # on a GPU, its hooks run on threads that must get no listener of their own
         try:
             result = original(roots, *args, **flags)
         except Exception as error:
             listener.on_backward_error(error)
             raise
-        finally:
-            self._in_backward -= 1
         if counts:
             listener.after_backward(tensors)
         return result

@@ -80,6 +80,22 @@ class _Iteration:
         return bool(is_skipped)
 
 
+class _WholeLoop:
+    """A marked loop from its beginning to its end, as a context manager."""
+
+    def __init__(self, loops: MarkedLoops) -> None:
+        self._loops = loops
+
+    @transparent
+    def __enter__(self) -> None:
+        pass
+
+    @transparent
+    def __exit__(self, cls: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if error is None:
+            self._loops.after_loop()
+
+
 class MarkedLoops:
     """The `StepFinder` of `gradguard run`."""
 
@@ -88,7 +104,7 @@ class MarkedLoops:
         self._loops: dict[tuple[Marker, int], _Loop] = {}
         self._open: list[_Iteration] = []
         self._numbers = itertools.count()
-        tracker.finder = self
+        self.whole_loop, tracker.finder = _WholeLoop(self), self
 
     @transparent
     def iteration(self, marker: Marker, line: int, frame: FrameType) -> contextlib.AbstractContextManager[Any]:
@@ -122,6 +138,12 @@ class MarkedLoops:
         for iteration in self._open:
             iteration.call = iteration.snapshot = None
             iteration.parts = []
+
+    @supervised
+    def after_loop(self) -> None:
+        built = self._open[-1].built if self._open else 0
+        if self.tracker.step is None and built < self.tracker.interception.built:
+            self.tracker.end_training(built)
 
     @supervised
     def leave(self, iteration: _Iteration, error: BaseException | None) -> bool:

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from lightning_gradguard.frontends.loop.members import optimizers_in
 from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.replay.reachable import reachable
 from lightning_gradguard.support import torch_private
@@ -54,9 +55,21 @@ class Parts:
         held = (parameter for optimizer in self.optimizers for parameter in parameters_of(optimizer))
         return next((parameter.device for parameter in (*held, *self.root.parameters())), torch.device("cpu"))
 
-    def find(self, variables: Mapping[str, object], alive: Sequence[Optimizer], *, thorough: bool) -> None:
-        """Add what the variables lead to, and those of the ``alive`` optimizers that train it."""
+    def find(
+        self, variables: Mapping[str, object], alive: Sequence[Optimizer], *, thorough: bool, is_alone: bool
+    ) -> None:
+        """Add what the variables lead to, and those of the ``alive`` optimizers that train it.
+
+        Unless this thread ``is_alone``, that may be another's, so only what they name or its optimizers train is added.
+        """
         found = reachable(variables, Ownership(nn.Module))
+        if not is_alone:
+            named = list(optimizers_in(variables.values()))
+            alive = [optimizer for optimizer in alive if optimizer in named]
+            optimized = set().union(*map(_ids, (*alive, *self.optimizers)))
+            found.scalers = [each for each in found.scalers if id(each) in map(id, variables.values())]
+            found.schedulers = [each for each in found.schedulers if not optimized.isdisjoint(_ids(each.optimizer))]
+            found.modules = [pair for pair in found.modules if not optimized.isdisjoint(map(id, pair[1].parameters()))]
         self.has_compiled |= found.has_compiled
         self.schedulers = found.schedulers
         _extend(self.scalers, found.scalers)
@@ -89,6 +102,9 @@ class Parts:
 
     def overlaps(self, optimizer: Optimizer) -> bool:
         return not _ids(optimizer).isdisjoint(map(id, self.root.parameters()))
+
+    def trains(self, module: nn.Module) -> bool:
+        return not set().union(*map(_ids, self.optimizers)).isdisjoint(map(id, module.parameters()))
 
     def _uncovered(self) -> list[Tensor]:
         covered = set(map(id, self.root.parameters()))

@@ -12,6 +12,7 @@ from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from lightning_gradguard.finding import Finding
+from lightning_gradguard.frontends.loop.call_graph import CallGraph
 from lightning_gradguard.frontends.loop.imports import ImportHook
 from lightning_gradguard.frontends.loop.marking import IDLE, Marker
 from lightning_gradguard.options import Options
@@ -28,18 +29,22 @@ class Program:
     def __init__(self, options: Options, environment: Mapping[str, str]) -> None:
         self._options, self._environment = options, environment
         self.findings: list[Finding] = []
+        self.call_graph = CallGraph()
         self._interception: Interception | None = None
         self._loops: dict[int, MarkedLoops] = {}  # by thread
         self._trackers: list[Tracker] = []
         self._undo = contextlib.ExitStack()
         self._in_lightning = self._has_handed_over = False
         self._process = os.getpid()
+        self.is_compiling: Callable[[], bool]  # these two are torch's, once it is imported
+        self._is_tracing: Callable[[], bool]
 
     def install(self) -> None:
         lightning = dict.fromkeys(
             ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer"), self._on_lightning
         )
-        hook = ImportHook({"torch": self._on_torch, "transformers.trainer": self._on_transformers, **lightning})
+        actions = {"torch": self._on_torch, "transformers.trainer": self._on_transformers, **lightning}
+        hook = ImportHook(actions, self.call_graph)
         self._undo.callback(hook.remove)
         hook.install()
 
@@ -58,9 +63,6 @@ class Program:
             tracker.supervisor.attempt("the explanation of errors", tracker.explain, error, in_step=False)
 
     def close(self, *, is_complete: bool) -> None:
-        for thread in threading.enumerate() if is_complete and not self.is_forked else ():
-            if thread.ident in self._loops and not thread.daemon and thread is not threading.current_thread():
-                thread.join()  # it may still be training, and Python would wait for it next
         for tracker in self._trackers:
             self._undo.callback(tracker.close, is_complete=is_complete)
         self._undo.close()
@@ -73,16 +75,24 @@ class Program:
         interception.make_listener = self._new_tracker
         self._undo.callback(interception.release)
         self._undo.callback(setattr, Marker, "listener", None)
-        for function in (Marker._iteration, Marker._stops, Program._iteration):
+        for function in (Marker._loop, Marker._iteration, Marker._stops, Program.loop, Program.iteration, Program._own):
             transparent(function)
-        Marker.is_compiling, Marker.listener = torch.compiler.is_dynamo_compiling, self._iteration
+        self.is_compiling, self._is_tracing = torch.compiler.is_dynamo_compiling, torch.jit.is_tracing
+        Marker.listener = self
 
-    def _iteration(self, marker: Marker, line: int, frame: FrameType) -> contextlib.AbstractContextManager[Any]:
+    def loop(self) -> contextlib.AbstractContextManager[Any]:
+        return IDLE if (loops := self._own()) is None else loops.whole_loop
+
+    def iteration(self, marker: Marker, line: int, frame: FrameType) -> contextlib.AbstractContextManager[Any]:
+        return IDLE if (loops := self._own()) is None else loops.iteration(marker, line, frame)
+
+    def _own(self) -> MarkedLoops | None:
+        """The calling thread's, unless they are to hear of nothing now."""
         loops = self._loops.get(threading.get_ident())
         if loops is None and self._interception is not None and self._interception.built:
             self._interception.listener(create=True)  # the optimizer was built on another thread
             loops = self._loops.get(threading.get_ident())
-        return IDLE if loops is None or loops.tracker.is_idle else loops.iteration(marker, line, frame)
+        return None if loops is None or loops.tracker.is_idle or self._is_tracing() else loops
 
     def _new_tracker(self) -> Tracker | None:
         if self._in_lightning:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
-import re
 from collections.abc import Iterable, Iterator
 from types import CellType, FunctionType
 from typing import Any, NoReturn
@@ -13,9 +11,8 @@ from lightning_gradguard.frontends.loop import tape
 from lightning_gradguard.frontends.loop.block import Block
 from lightning_gradguard.frontends.loop.call import Call, Taped
 from lightning_gradguard.replay.object_snapshot import ObjectSnapshot, cell_slot, holders_of
+from lightning_gradguard.replay.reachable import is_stream
 from lightning_gradguard.trace.source import codes_in
-
-_CLOCKS = re.compile(r"step|epoch|iter|^it$|frame|update")
 
 
 class Withheld:
@@ -31,31 +28,13 @@ class Withheld:
         raise RuntimeError(f"the step draws from the iterator `{self._name}`, which cannot be rewound")
 
 
-class _Discarding(io.StringIO):
-    """Takes the place of a file that is open for writing."""
-
-    def write(self, data: Any) -> int:
-        return len(data)
-
-
-def with_streams_withheld(call: Call) -> dict[str, Any]:
-    """The variables, with stand-ins for iterators and for files that are being written."""
-    variables, with_methods = dict(call.variables), call.block.with_methods if call.block else ()
-    for name, value in call.variables.items():
-        if issubclass(type(value), io.IOBase):
-            variables[name] = _Discarding() if not value.closed and value.writable() else value
-        elif hasattr(type(value), "__next__") and name not in with_methods:
-            variables[name] = Withheld(name)
-    return variables
-
-
-def is_withheld(value: object) -> bool:
-    return type(value) in (Withheld, _Discarding)
-
-
-def turned_forward(variables: dict[str, Any], steps: int) -> dict[str, Any]:
-    """The counters among the variables, so many steps later."""
-    return {name: value + steps for name, value in variables.items() if type(value) is int and _CLOCKS.search(name)}
+def with_streams_withheld(variables: dict[str, Any], block: Block | None) -> dict[str, Any]:
+    """The variables, with stand-ins for the iterators on which the block calls no method."""
+    with_methods = block.with_methods if block else ()
+    return {
+        name: Withheld(name) if is_stream(value) and name not in with_methods else value
+        for name, value in variables.items()
+    }
 
 
 def run_block(

@@ -7,18 +7,17 @@ from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_gradguard.core.update import PendingUpdate
 from lightning_gradguard.distributed.communicator import Communicator
-from lightning_gradguard.distributed.connect import connect
 from lightning_gradguard.engine import Engine
 from lightning_gradguard.finding import GradGuardError
 from lightning_gradguard.frontends.loop.adapter import LoopAdapter
 from lightning_gradguard.frontends.loop.call import Call, LoopArguments
+from lightning_gradguard.frontends.loop.clock import Clock
 from lightning_gradguard.frontends.loop.wording import reworded
 from lightning_gradguard.frontends.optimizer_hooks import OptimizerHooks
 from lightning_gradguard.options import Policy
@@ -28,9 +27,8 @@ from lightning_gradguard.replay.replayable import Moment
 from lightning_gradguard.replay.step import State, Step
 from lightning_gradguard.report.publisher import Publisher
 from lightning_gradguard.support import torch_private
-from lightning_gradguard.support.patches import Patches
+from lightning_gradguard.support.patches import Patches, do_nothing
 from lightning_gradguard.support.torch_private import transparent
-from lightning_gradguard.trace.stack import Stack
 
 _FIRST_STEPS = 3  # with a backward pass
 
@@ -43,6 +41,11 @@ class UpdateWatcher(Protocol):
     def after_update(self, session: Session) -> None: ...
 
     def on_update_error(self, error: Exception) -> None: ...
+
+    def on_wrap(self, session: Session, optimizer: Optimizer) -> None: ...
+
+    def is_for_another_thread(self) -> bool:
+        """Whether the calling thread trains on its own account, so that its updates are not this watcher's."""
 
 
 def snapshot_before(adapter: LoopAdapter, batch: object) -> Step:
@@ -71,33 +74,29 @@ class Session:
         publisher: Publisher,
         watcher: UpdateWatcher,
         *,
-        with_peers: bool,
+        peers: Communicator,
+        has_peers: bool,
     ) -> None:
-        peers, lost = Communicator(), None
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
-            peers, lost = connect(policy, *ranks) if with_peers else (Communicator(*ranks), None)
         self.adapter, self.engine = adapter, Engine(adapter, policy, peers, publisher)
-        self.has_peers = with_peers and peers.world_size > 1
+        self.has_peers, self.clock = has_peers, Clock()
+        self.awaits_peers = False  # some had not come when it began, so it has no channel to them
+        self.updates = 0  # shared ones, if it has peers
         self.kept = self.engine.replayer.kept
         self.hooks = OptimizerHooks(self.engine, watcher.on_update_error)
         self.stopped_by: GradGuardError | None = None  # raised in the running batch
-        self.is_in_step, self._steps = False, 0
+        self.is_in_step, self._steps, self._updates_before = False, 0, 0
         self.is_in_batch = self._is_scaled = self._has_compared = self._is_updating = False
         self._watcher, self._patches = watcher, Patches()
         self._following: contextlib.ExitStack | None = None
         self._wrapped: list[Optimizer] = []
         self._scalers: list[GradScaler] = []
         self._blocks: set[object] = set()  # whose variables have been searched for the model
-        self.engine.inspector.on_scaler = self.adopt_scaler
+        self.engine.inspector.on_scaler = self.adopt_scaler if adapter.is_alone else do_nothing
         self._patches.wrap(self.engine.responder, "in_context", lambda original, found: reworded(original(found)))
         self._patches.wrap(self.engine, "begin_update", self._begin_update)
         self._patches.wrap(self.hooks, "perform", self._perform)
         self._patches.wrap(self.engine, "end_update", self._end_update)
         self._patches.wrap(self.engine.responder, "error_for", self._error_for)
-        _forget_own_switches(adapter)
-        if lost is not None:
-            self.engine.supervisor.note("opening its channel to the other ranks", lost)
 
     def has_run(self, block: object) -> bool:
         return block is not None and block in self._blocks
@@ -116,7 +115,7 @@ class Session:
         self._blocks.add(call.block)
         self.is_in_batch = self.is_in_step = True
         self._is_scaled = self._has_compared = False
-        self.stopped_by, self._steps = None, self._steps + 1
+        self.stopped_by, self._steps, self._updates_before = None, self._steps + 1, self.updates
         if snapshot is None or snapshot.state is None:
             engine.begin_step((batch,))
         else:
@@ -179,8 +178,17 @@ class Session:
             finally:
                 # Such as a validation batch, or a turn of an environment. Only its buffers could matter later.
                 moved_buffers = self.adapter.module_index.buffer_slots and self._has_graph(call)
-                if not (call.events or call.ends_after_events or moved_buffers):
+                is_unshared = call.updates and self.updates == self._updates_before
+                if is_unshared or not (call.events or call.ends_after_events or moved_buffers):
                     self.engine.discard_step()
+
+    def pause(self) -> None:
+        """Another session's turn begins. It may use the same scaler, and needs the memory of a finished step."""
+        self.end_batch()
+        self.hooks.release_scalers()
+        self._scalers = []
+        if self.call.updates:
+            self.kept.clear()
 
     def adopt_scaler(self, scaler: GradScaler) -> None:
         if not self.hooks_cover(scaler):
@@ -191,6 +199,7 @@ class Session:
     def adopt_optimizer(self, optimizer: Optimizer) -> None:
         self.adapter.parts.join(optimizer)
         self.adapter.module_index.refresh()
+        self.engine.inspector.find_unshared()
         self._wrap_optimizers()
 
     def note_scale(self) -> None:
@@ -227,7 +236,8 @@ class Session:
         lead_in.runs_tail = True
         try:
             is_alone = can_resume and self.engine.peers.world_size == 1
-            goes_on = self.engine.on_error(error, in_step=in_step, can_resume=lambda: is_alone)
+            catches = self.call.block is not None and self.call.block.catches
+            goes_on = self.engine.on_error(error, in_step=in_step, can_resume=lambda: is_alone, may_be_caught=catches)
         finally:
             lead_in.runs_tail = False
         if goes_on:
@@ -235,7 +245,7 @@ class Session:
         return goes_on
 
     def close(self, *, is_complete: bool) -> None:
-        """``is_complete`` says that training is over and has not failed, so that a last replay can do no harm."""
+        """``is_complete`` says that training is over and has not failed, so that the last checks are made."""
         try:
             self.end_batch()
             if is_complete:
@@ -244,10 +254,13 @@ class Session:
             self.hooks.remove()
             self._patches.undo()
             self.engine.close()
+            self.engine.dismantle()
 
     def _wrap_optimizers(self) -> None:
         self._wrapped = self.adapter.optimizers
         if not self.hooks.are_wrapped():
+            for optimizer in self._wrapped:
+                self._watcher.on_wrap(self, optimizer)
             self.hooks.wrap_optimizers()
 
     @staticmethod
@@ -258,10 +271,13 @@ class Session:
     def _begin_update(
         self, original: Callable[..., Any], handle: Optimizer, *args: Any, **kwargs: Any
     ) -> PendingUpdate | None:
+        if self._watcher.is_for_another_thread():
+            return None
         if self.engine.update is None:
             self._is_updating = True
             self._watcher.before_update(self, handle)
         update: PendingUpdate | None = original(handle, *args, **kwargs)
+        self.updates += update is not None and update.is_shared
         return update
 
     @transparent
@@ -285,14 +301,6 @@ class Session:
     def _error_for(self, original: Callable[..., GradGuardError], *args: Any) -> GradGuardError:
         self.stopped_by = original(*args)
         return self.stopped_by
-
-
-def _forget_own_switches(adapter: LoopAdapter) -> None:
-    """A function that calls `eval()` and then goes on to train means it."""
-    running = {id(frame.code) for frame in Stack.here().frames}
-    for layer, switch in list(adapter.mode_switches.switched.items()):
-        if (caller := switch.stack.user_frame(adapter.module_index.ownership)) and id(caller.code) in running:
-            del adapter.mode_switches.switched[layer]
 
 
 def _take_over(step: Step, snapshot: Step) -> None:

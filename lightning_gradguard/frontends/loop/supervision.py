@@ -17,8 +17,10 @@ from lightning_gradguard.support.torch_private import transparent
 class _Tracker(Protocol):
     """The part of a `Tracker` that supervision needs."""
 
-    session: Session | None
     supervisor: Supervisor
+
+    @property
+    def session(self) -> Session | None: ...
 
 
 class _Supervised(Protocol):
@@ -42,7 +44,8 @@ def supervised(method: Callable[Concatenate[_T, _P], _R]) -> Callable[Concatenat
     @transparent
     def run(owner: _T, /, *args: _P.args, **kwargs: _P.kwargs) -> _R | None:
         callback, tracker = switch and switch(None), owner.tracker
-        tracer = None if tracker.session is None else tracker.session.engine.follower.tracer
+        session = tracker.session  # which a garbage collection must not take away meanwhile
+        tracer = None if session is None else session.engine.follower.tracer
         if tracer is not None:
             was_paused, tracer.paused = tracer.paused, True
         try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import threading
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -15,9 +16,10 @@ from lightning_gradguard.frontends.loop.batches import Origin
 from lightning_gradguard.frontends.loop.call import LoopArguments, Taped
 from lightning_gradguard.replay.object_snapshot import ObjectSnapshot, global_generators, holders_of
 from lightning_gradguard.replay.step import Step
-from lightning_gradguard.support.nested import walk
+from lightning_gradguard.support.nested import namespace_of, walk
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.support.torch_private import transparent
+from lightning_gradguard.trace.program import names_in
 
 Handler = Callable[..., Any]
 
@@ -48,9 +50,15 @@ def shadow_next(namespace: dict[str, Any], patches: Patches) -> None:
         if namespace.get("next") is taped_next:
             del namespace["next"]
 
-    if "next" not in namespace:
+    if "next" not in namespace and not any(map(_is_compiled_with_next, list(namespace.values()))):
         namespace["next"] = taped_next
         patches.on_undo(remove)
+
+
+def _is_compiled_with_next(value: object) -> bool:
+    """numba reads a function's globals when it is first called, and knows only Python's own `next`."""
+    function = namespace_of(value).get("py_func")
+    return isinstance(function, FunctionType) and "next" in names_in(function.__code__)
 
 
 @transparent
@@ -71,7 +79,7 @@ def set_handler(handler: Handler | None) -> Handler | None:
     return before
 
 
-def add_result(step: Step, value: object, origin: Origin | None, room: int) -> None:
+def add_result(step: Step, iterator: object, value: object, origin: Origin | None, room: int) -> None:
     """Add what a call of `next` has returned to a step's batch."""
     kept = step.arguments
     if not isinstance(kept, LoopArguments):
@@ -82,12 +90,14 @@ def add_result(step: Step, value: object, origin: Origin | None, room: int) -> N
         call.refusal = f"the step calls `next` more than {_MOST_TAPED} times"
     elif isinstance(value, Taped):
         call.tape.append(value)
+        call.taped_iterators.add(id(iterator))
     elif any(isinstance(p, torch.nn.Module) or (isinstance(p, Tensor) and p.requires_grad) for p in parts):
         call.tape.append(Taped())  # as in `next(model.parameters())`
     else:
         name = f"next #{len(call.tape) + 1}"
         kept.add(name, value, max(room - kept.size, 0))
         call.note_origins({name: origin})
+        call.taped_iterators.add(id(iterator))
         step.draws = call.draws
         streams = [*global_generators(), *holders_of([torch.default_generator])]
         call.tape.append(Taped(name, rng_state=ObjectSnapshot(streams)))

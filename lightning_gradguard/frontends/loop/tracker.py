@@ -6,7 +6,9 @@ import contextlib
 import dataclasses
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,11 +18,13 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_gradguard.core.supervisor import Supervisor
-from lightning_gradguard.finding import Finding
+from lightning_gradguard.distributed.connect import Late, connect_loop
+from lightning_gradguard.finding import Finding, GradGuardError
 from lightning_gradguard.frontends.loop import tape
 from lightning_gradguard.frontends.loop.adapter import LoopAdapter
 from lightning_gradguard.frontends.loop.call import Call, Taped
 from lightning_gradguard.frontends.loop.clock import Clock
+from lightning_gradguard.frontends.loop.fits import Fits
 from lightning_gradguard.frontends.loop.interception import Interception
 from lightning_gradguard.frontends.loop.parts import Given
 from lightning_gradguard.frontends.loop.session import Session
@@ -61,18 +65,22 @@ class StepFinder(Protocol):
 class Tracker:
     """Hears of a thread's backward passes and updates, and sees to it that each belongs to a step of a session."""
 
+    session: Session | None = property(attrgetter("fits.current"))  # type: ignore[assignment]  # with no Python frame
+
     def __init__(self, options: Options, given: Given, record: Callable[[Finding], None]) -> None:
         options = dataclasses.replace(options, sync="eager")  # a loop may expose its weights anywhere
         self.interception, self._given, self._policy = Interception.acquire(), given, Policy([options])
         self._publisher = Publisher(self._policy, str(Path.cwd() / "gradguard"), record)
         self.supervisor = Supervisor(torch.device("cpu"), self._report)
         self.tracker = self  # for `supervised`
-        self.session: Session | None = None
+        self.fits = Fits()
         self.finder: StepFinder | None = None
-        self.clock, self.patches = Clock(), Patches()
-        self.is_paused = False
+        self.patches = Patches()
+        self.is_paused = self.is_stopped = False
         self.updates = self.cancelled = 0  # all that were checked; and those that came after the fit was stopped
-        self._shared: Session | None = None  # the one that the other ranks have too
+        # Where the sessions that ended with their loop had got to, in case their optimizers train on.
+        self._clocks: weakref.WeakKeyDictionary[Optimizer, Clock] = weakref.WeakKeyDictionary()
+        self._last_error: GradGuardError | None = None  # of last checks that were made where nothing may raise
         self._sessions, self._sees_errors, self._failed_event = 0, False, 0
         self._thread = threading.get_ident()
         self._replaced = self.interception.add_listener(self)
@@ -94,29 +102,22 @@ class Tracker:
     def pause(self) -> None:
         """End the running fit, since another guard takes over the thread."""
         self.is_paused = True
-        self.supervisor.attempt("ending the fit", self._end_session, is_complete=False)
+        self.supervisor.attempt("ending the fit", self._end_session)
 
     def resume(self) -> None:
         self.is_paused = False
 
     def adapter_for(self, call: Call, *, thorough: bool = False) -> LoopAdapter:
-        taken = self._shared.adapter.optimizers if self._shared is not None else ()
+        taken = self.fits.shared.adapter.optimizers if self.fits.shared is not None else ()
         return LoopAdapter(call, self._given, self.interception, taken, thorough=thorough)
 
     def begin_step(self, call: Call, batch: object, *, sees_errors: bool, snapshot: Step | None = None) -> Session:
         """If the caller ``sees_errors``, it passes those that leave the step to `end_step`."""
         if self.session is not None:
             self.session.end_batch()
-        if self._shared is not None and self._shared.engine.peers.has_outlived_group:
-            self.session = None if self.session is self._shared else self.session
-            self._end_shared(is_complete=False)
-        shared = self._shared
-        if shared is not None and shared is not self.session and shared.has_run(call.block):
-            self._end_session(is_complete=False)
-            self.session = shared
-            shared.end_batch()
-        session = self.session or self._start_session(call)
-        session.begin_step(call, batch, self.clock.tick(call), snapshot=snapshot)
+        session = self._session_for(call)
+        session.adapter.is_stopped |= self.is_stopped
+        session.begin_step(call, batch, session.clock.tick(call), snapshot=snapshot)
         self._sees_errors = sees_errors
         if call.block is not None and call.block.calls_next:
             self.tape_calls_in(call.globals)
@@ -137,6 +138,7 @@ class Tracker:
         session.stop_following()
         goes_on = error is not None and self.explain(error, in_step=True, can_resume=True)
         self.cancelled += goes_on and session.adapter.is_stopped
+        self.is_stopped |= session.adapter.is_stopped
         if error is not None and not goes_on:
             session.end_step()
         elif session.call.updates or not session.call.events:
@@ -159,6 +161,27 @@ class Tracker:
             if session.call.block is not None and not session.call.block.expects_stop:
                 raise error
 
+    def end_training(self, built: int) -> None:
+        """No running loop can train the optimizers that came after the first ``built``, so their fits are over.
+
+        One that goes on all the same is not ended here again, as a library may call the user's loop for every step.
+        """
+        for session in self.fits:
+            adapter = session.adapter
+            optimizers, is_open = (
+                adapter.optimizers,
+                session.has_peers or adapter.is_stopped or not session.call.updates,
+            )
+            if is_open or any(
+                each in self._clocks or self.interception.number_of(each) <= built for each in optimizers
+            ):
+                continue
+            if not adapter.module_index.unheld(optimizers):  # else another optimizer may be about to have its turn
+                self._clocks.update(dict.fromkeys(optimizers, session.clock))
+                if self.finder is not None:
+                    self.finder.reset()
+                self.fits.end(session, is_complete=True)
+
     def tape_calls_in(self, namespace: dict[str, Any]) -> None:
         tape.shadow_next(namespace, self.patches)
         tape.set_handler(self._next)
@@ -169,27 +192,31 @@ class Tracker:
             finish.callback(self.interception.release)
             finish.callback(self.patches.undo)
             finish.callback(tape.drop_handler, self._thread)
-            finish.callback(self.supervisor.attempt, "ending the fit", self._end_shared, is_complete)
-            self.supervisor.attempt("ending the fit", self._end_session, is_complete=is_complete)
+            for session in self.fits:
+                finish.callback(
+                    self.supervisor.attempt, "ending the fit", self.fits.end, session, is_complete=is_complete
+                )
+        if self._last_error is not None and is_complete:
+            raise self._last_error
 
     @supervised
     def on_new_optimizer(self, optimizer: Optimizer) -> None:
-        """One for another model begins another fit, so that the old model can be freed."""
+        """End the current session if the new optimizer trains a different model."""
         if (step := self.step) is not None and step.place() is not None:
             return
-        session = self.session
-        if session is not None and (session.adapter.is_stopped or not session.adapter.parts.overlaps(optimizer)):
-            session.engine.responder.may_raise = False
-            self._end_session(is_complete=False)
+        if (session := self.session) is not None and session.adapter.parts.overlaps(optimizer):
+            self.fits.held = session  # the program may be about to drop the optimizer that holds it
+        else:
+            self.is_stopped = False
+            self._end_session()
         if self.finder is not None:
             self.finder.reset()
 
     @supervised
     def on_unchecked_step(self, optimizer: Optimizer) -> None:
         """From torch's own hook, which comes just before those of the instance."""
-        for known in (self.session, self._shared):
-            if known is not None and known.hooks_cover(optimizer):
-                return
+        if (known := self.fits.of(optimizer)) is not None and known.hooks_cover(optimizer):
+            return
         self.interception.note_optimizer(optimizer)
         if self.session is None:
             self._require_step(())
@@ -207,6 +234,22 @@ class Tracker:
         is_new = not session.hooks_cover(scaler)
         session.adopt_scaler(scaler)
         return is_new
+
+    @supervised
+    def on_end_of_process_group(self) -> None:
+        """Let go of it, and of its store, unless an error is on its way that may yet need explaining."""
+        if sys.exception() is None:
+            try:
+                self.fits.end(self.fits.shared, is_complete=True)
+            except GradGuardError as error:
+                self._last_error = error
+
+    def on_wrap(self, session: Session, optimizer: Optimizer) -> None:
+        self.fits.claim(session, optimizer)
+
+    @transparent
+    def is_for_another_thread(self) -> bool:
+        return threading.get_ident() != self._thread and self.interception.is_training_thread()
 
     @supervised
     def on_loader_batch(self) -> None:
@@ -237,7 +280,9 @@ class Tracker:
     def before_update(self, session: Session, optimizer: Optimizer) -> None:
         self.updates += 1
         if session is not self.session:
-            return
+            if self._place_in_step() is not None:
+                return
+            self.fits.turn_to(session)
         if optimizer not in session.adapter.optimizers and "param_groups" in vars(optimizer):
             self.on_unchecked_step(optimizer)  # a scaler's step, which may never call the optimizer's
         if (place := self._place_in_step()) is None:
@@ -257,8 +302,11 @@ class Tracker:
 
     @supervised
     def after_update(self, session: Session) -> None:
-        self.clock.note_update()
+        session.clock.note_update()
         self.cancelled += session.adapter.is_stopped
+        self.is_stopped |= session.adapter.is_stopped
+        has_more_to_say = session.adapter.is_stopped or session.engine.control.skips.total
+        self.fits.held = session if has_more_to_say else None if self.fits.held is session else self.fits.held
         if session is self.session and (session.call.is_stand_in or session.call.is_too_long):
             # At once, so that the buffers are saved before the next forward pass.
             self.begin_step(Call(session.call.refusal, is_stand_in=True), (), sees_errors=False)
@@ -289,31 +337,49 @@ class Tracker:
             variables |= {} if held.isdisjoint(map(id, parts)) else {name: value}
         return variables
 
-    def _start_session(self, call: Call) -> Session:
+    def _session_for(self, call: Call) -> Session:
+        fits, shared = self.fits, self.fits.shared
+        has_met_peers = shared is not None and shared.awaits_peers and shared.updates > 0
+        if shared is not None and (has_met_peers or shared.engine.peers.has_outlived_group):
+            fits.end(shared, is_complete=False)
+        session = fits.current if self._given.optimizers or self.interception.built < 2 else fits.for_step(call)
+        if session is not None and session.adapter.is_alone and self.interception.has_several_threads:
+            if len(session.adapter.optimizers) > 1:  # some may turn out to be the other threads'
+                fits.end(session, is_complete=False)
+                session = None
+            else:
+                session.adapter.is_alone = False
+        if session is None:
+            session = self._start_session(call, announced=has_met_peers)
+            session.clock = shared.clock if shared is not None and has_met_peers else session.clock
+        elif session is not fits.current:
+            fits.turn_to(session)
+            session.end_batch()
+        return session
+
+    def _start_session(self, call: Call, *, announced: bool) -> Session:
         self._sessions += 1
-        if self._sessions > 1:
-            self.interception.listen_to_modes()
-        adapter = self.adapter_for(call, thorough=self._sessions <= _MOST_HEAP_SEARCHES)
-        old = self._shared.adapter if self._shared is not None else None
+        adapter, old = self.adapter_for(call, thorough=self._sessions <= _MOST_HEAP_SEARCHES), self.fits.shared
         # A fit beside the shared one, such as a probe, may be this rank's alone.
-        is_new = old is None or (adapter.ddp is not None and adapter.ddp not in old.parts.ddps)
-        with_peers = is_new and (adapter.ddp is not None or adapter.sharded)
+        is_new = old is None or (adapter.ddp is not None and adapter.ddp not in old.adapter.parts.ddps)
+        with_peers = is_new and adapter.trains_with_peers
         if with_peers:
-            self._end_shared(is_complete=False)
-        self.clock = Clock() if old is None or with_peers else self.clock
-        self.session = Session(adapter, self._policy, self._publisher, self, with_peers=with_peers)
-        self._shared = self.session if self.session.has_peers else self._shared
-        return self.session
+            self.fits.end(old, is_complete=False)
+        peers, lost = connect_loop(self._policy, with_peers=with_peers, announced=announced)
+        session = Session(adapter, self._policy, self._publisher, self, peers=peers, has_peers=with_peers)
+        session.clock = next(filter(None, map(self._clocks.get, adapter.optimizers)), session.clock)
+        session.awaits_peers = isinstance(lost, Late)
+        self.fits.add(session)
+        if lost is not None and not session.awaits_peers:
+            session.engine.supervisor.note("opening its channel to the other ranks", lost)
+        return session
 
-    def _end_session(self, *, is_complete: bool) -> None:
-        session, self.session = self.session, None
-        if session is not None and session is not self._shared:
-            session.close(is_complete=is_complete)
-
-    def _end_shared(self, is_complete: bool) -> None:
-        session, self._shared = self._shared, None
-        if session is not None:
-            session.close(is_complete=is_complete)
+    def _end_session(self) -> None:
+        """End the current one quietly, unless it is shared with the other ranks."""
+        if (session := self.session) is not None and session is not self.fits.shared:
+            session.engine.responder.may_raise = False
+            self.fits.end(session, is_complete=False)
+        self.fits.turn_to(None)
 
     @transparent
     def _next(self, *args: Any) -> Any:
@@ -322,9 +388,9 @@ class Tracker:
         try:
             value = next(*args)
         except Exception as error:
-            self._tape(steps, None, type(error))
+            self._tape(steps, args[0], None, type(error))
             raise
-        self._tape(steps, value, None)
+        self._tape(steps, args[0], value, None)
         return value
 
     @supervised
@@ -334,12 +400,11 @@ class Tracker:
         return [*steps, *(self.session.kept.steps[-1:] if self.session and is_inside else ())]
 
     @supervised
-    def _tape(self, steps: list[Step], value: object, error: type[Exception] | None) -> None:
+    def _tape(self, steps: list[Step], iterator: object, value: object, error: type[Exception] | None) -> None:
         room = budget_for(self.session.adapter.device if self.session else torch.device("cpu")).healthy // 3
         for step in steps:
-            tape.add_result(
-                step, Taped(error=error) if error else value, self.interception.origins.origin_of(value), room
-            )
+            origin = self.interception.origins.origin_of(value)
+            tape.add_result(step, iterator, Taped(error=error) if error else value, origin, room)
 
     def _report(self, finding: Finding) -> None:
         if not self._policy.ignores(finding):

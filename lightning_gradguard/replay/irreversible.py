@@ -1,0 +1,28 @@
+"""The state that a replay could change and the sandbox could not put back."""
+
+from __future__ import annotations
+
+from torch import nn
+
+from lightning_gradguard.replay.reachable import Reachable
+from lightning_gradguard.replay.replayable import Replayable
+from lightning_gradguard.support import words
+
+
+def why_irreversible(host: Replayable, present: Reachable) -> str | None:
+    """Name such state among what a step can reach; None if there is none."""
+    if streams := [name for name, stream in present.streams.items() if not host.stands_in_for(stream)]:
+        return f"a replay could use up items of {words.names(streams)}"
+    if present.too_large:
+        return f"there is no room for a copy of {words.names(present.too_large)}"
+    if any(hasattr(parameter, "ds_tensor") for parameter in host.module_index.parameters.values()):
+        return "DeepSpeed's stage 3 keeps track of gathered weights where the sandbox cannot put that back"
+    if any(_keeps_fp8_scales(module) for _, module in host.module_index.modules):
+        return "a replay would move transformer-engine's fp8 scales"
+    return None
+
+
+def _keeps_fp8_scales(module: nn.Module) -> bool:
+    """Its kernels write to them unseen, and so does a registry of the whole process."""
+    is_from_library = any(cls.__module__.startswith("transformer_engine") for cls in type(module).__mro__)
+    return (is_from_library or "fp8_meta" in vars(module)) and bool(vars(module).get("fp8", True))
