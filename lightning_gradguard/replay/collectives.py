@@ -52,7 +52,8 @@ class Collectives:
     def _everyones(self, tensor: Tensor, group: Any) -> list[Tensor]:
         size, parts = group.size(), None
         if self._gather is not None and size > 1:
-            parts = self._gather(tensor, torch.distributed.get_process_group_ranks(group))
+            with containment.lifted():  # the guard's own way to its peers
+                parts = self._gather(tensor, torch.distributed.get_process_group_ranks(group))
         self.guessed |= parts is None and size > 1
         return parts or [tensor.clone()] * size
 

@@ -143,7 +143,7 @@ class Containment:
 
 @contextlib.contextmanager
 def lifted() -> Iterator[None]:
-    """Let this thread out of its containment for a while, as a debugger's prompt needs."""
+    """Let this thread out of its containment for a while, for the guard's own work or a debugger's prompt."""
     containment = _running[threading.get_ident()]
     root, containment._root = containment._root, None
     try:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import operator
 import random
 from collections import OrderedDict, deque
@@ -85,6 +86,22 @@ def _collection(base: Any, add: Callable[[Any, Any], None]) -> _Kind:
     return _Kind(lambda target: list(base.__iter__(target)), load, _same_items, lambda target: 8 * base.__len__(target))
 
 
+def _memory_file(base: Any) -> _Kind:
+    def load(target: Any, saved: tuple[Any, int]) -> None:
+        base.seek(target, 0)
+        base.truncate(target)
+        base.write(target, saved[0])
+        base.seek(target, saved[1])
+
+    def save(target: Any) -> tuple[Any, int] | None:
+        return None if target.closed else (base.getvalue(target), base.tell(target))
+
+    def same(first: object, second: object) -> bool:
+        return None in (first, second) or first == second
+
+    return _Kind(save, load, same, lambda target: 0 if target.closed else base.tell(target))
+
+
 def _read_slot(slot: Slot) -> object:
     try:
         return slot.descriptor.__get__(slot.owner)
@@ -120,6 +137,8 @@ _KINDS: dict[type, _Kind] = {
     list: _collection(list, list.extend),
     deque: _collection(deque, deque.extend),
     set: _collection(set, set.update),
+    io.StringIO: _memory_file(io.StringIO),
+    io.BytesIO: _memory_file(io.BytesIO),
     Variable: _Kind(
         lambda v: v.namespace.get(v.name), lambda v, item: v.namespace.update({v.name: item}), operator.is_
     ),

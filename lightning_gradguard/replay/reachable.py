@@ -132,6 +132,9 @@ class _Survey:
             self._function(value)
         elif not issubclass(cls, nn.Module) and is_stream(value):
             found.streams[path] = value
+        elif issubclass(cls, io.IOBase):  # one that is on a disk is muted instead
+            if cls in (io.StringIO, io.BytesIO) and not value.closed and value is not sys.stdout:
+                self._hold(path, value)
         elif issubclass(cls, np.ndarray):
             count = len(found.holders)
             self._hold(path, value)

@@ -23,12 +23,16 @@ _COMMAND = "<string>"
 _PURE = ("isinstance", "hasattr")
 
 
-def variability(stack: Stack, ownership: Ownership, assigned: Collection[str]) -> Variability:
+def variability(
+    stack: Stack, ownership: Ownership, assigned: Collection[str], *, of_value: bool = False
+) -> Variability:
     """Whether a condition on the way to this call may turn out otherwise later, as that of a warm-up does.
 
-    ``assigned`` holds the attributes that the program sets while it trains.
+    ``assigned`` holds the attributes that the program sets while it trains. The question is ``of_value`` if it is only
+    what becomes of the call's result, and not whether gradients are on or a backward pass follows.
     """
     result: Variability = "fixed"
+    is_outside_training = False
     files = {getattr(sys.modules.get("__main__"), "__file__", None) or "", *(f.code.co_filename for f in stack.frames)}
     assigned = {*assigned, *(name for file in files if ownership.owns_file(file) for name in _set_from_outside(file))}
     for frame in _without_launcher([frame for frame in stack.frames if ownership.owns_file(frame.code.co_filename)]):
@@ -38,7 +42,13 @@ def variability(stack: Stack, ownership: Ownership, assigned: Collection[str]) -
         local = {*frame.code.co_varnames, *frame.code.co_cellvars}
         if frame.code.co_name == "<module>":
             local = {n.id for n in ast.walk(scope) if isinstance(n, ast.Name) and type(n.ctx) is ast.Store}
-        for condition in _conditions(scope, frame.position):
+        loops = [
+            node for node in ast.walk(scope) if isinstance(node, ast.For | ast.While) and contains(node, frame.position)
+        ]
+        is_outside_training |= any(map(_calls_backward, loops))
+        if is_outside_training and not loops:
+            continue  # it runs only once
+        for condition in _conditions(loops[0] if is_outside_training else scope, frame.position, of_value):
             if _may_change(condition, local, assigned):
                 if any(isinstance(node, ast.Mod) for node in ast.walk(condition)):
                     return "periodic"
@@ -62,16 +72,16 @@ def _set_from_outside(file: str) -> Iterator[str]:
             yield from (str(name.value) for name in node.args[1:2] if isinstance(name, ast.Constant))
 
 
-def _conditions(scope: ast.AST, position: Position) -> Iterator[ast.expr]:
+def _conditions(scope: ast.AST, position: Position, of_value: bool) -> Iterator[ast.expr]:
     """Those that can decide whether the position is reached, or what becomes of its result or of the loss."""
-    loops = [node for node in ast.walk(scope) if isinstance(node, ast.For | ast.While) and contains(node, position)]
-    trains = [loop for loop in loops if _calls_backward(loop)]
-    scope = trains[0] if trains else scope  # what lies around a training loop runs only once
     statements = _statements_that_matter(scope, position)
+    exits = [] if of_value else [node for node in ast.walk(scope) if isinstance(node, ast.Return | ast.Continue)]
+    backwards = [node for node in statements if _calls_backward(node) and not contains(node, position)]
+    decided = statements - set(backwards) if of_value and len(backwards) == 1 else statements.union(exits)
     for node in ast.walk(scope):
-        if isinstance(node, ast.If | ast.Match) and not statements.isdisjoint(ast.walk(node)):
+        if isinstance(node, ast.If | ast.Match) and not decided.isdisjoint(ast.walk(node)):
             yield node.test if isinstance(node, ast.If) else node.subject
-        elif isinstance(node, ast.Call) and getattr(node.func, "attr", None) in _SWITCHES:
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", None) in _SWITCHES and not of_value:
             yield from (*node.args, *(keyword.value for keyword in node.keywords))
     for node in (part for statement in statements for part in ast.walk(statement)):
         if isinstance(node, ast.IfExp):
@@ -85,7 +95,7 @@ def _conditions(scope: ast.AST, position: Position) -> Iterator[ast.expr]:
 
 
 def _statements_that_matter(scope: ast.AST, position: Position) -> set[ast.AST]:
-    """The one at the position, those that run a backward or leave early, and all that those take a value from."""
+    """The one at the position, those that run a backward or return a value, and all that those take a value from."""
     if isinstance(scope, ast.Lambda):
         return {scope.body}
     simple = [node for node in ast.walk(scope) if isinstance(node, ast.stmt) and not hasattr(node, "body")]
@@ -93,7 +103,7 @@ def _statements_that_matter(scope: ast.AST, position: Position) -> set[ast.AST]:
     found: set[ast.AST] = {
         node
         for node in simple
-        if isinstance(node, ast.Return | ast.Continue)
+        if (isinstance(node, ast.Return) and node.value is not None)
         or contains(node, position)
         or _calls_backward(node)
         or any(getattr(part, "attr", "").startswith("requires_grad") for part in ast.walk(node))

@@ -31,6 +31,7 @@ class Run:
     output: str
     findings: list[dict]
     source: str
+    folder: Path
 
     @property
     def code(self):
@@ -56,12 +57,13 @@ class Run:
         return re.findall(rf"(?m)^{name} (.*)$", self.output)[-1]
 
 
-def run(source, *arguments, guard=(), ranks=1, command=None):
+def run(source, *arguments, guard=(), ranks=1, command=None, beside=()):
     """``guard`` holds the options of `gradguard run`; with None, the program is run as Python would."""
     source = textwrap.dedent(source)
     folder = Path(f"run{len(list(Path().glob('run*')))}").absolute()
     folder.mkdir()
-    shutil.copy(SCRIPTS / "kit.py", folder)
+    for file in (SCRIPTS / "kit.py", *beside):
+        shutil.copy(file, folder)
     (folder / "program.py").write_text(source)
     command = command or ["program.py"]
     argv = [*command, *arguments] if guard is None else ["run", *guard, *command, *arguments]
@@ -70,7 +72,7 @@ def run(source, *arguments, guard=(), ranks=1, command=None):
     deadline = time.monotonic() + PATIENCE
     codes = [_wait(child, deadline) for child in children]
     findings = [json.loads(path.read_text()) for path in sorted(folder.rglob("finding.json"))]
-    return Run(codes, (folder / "output").read_text(), findings, source)
+    return Run(codes, (folder / "output").read_text(), findings, source, folder)
 
 
 def _rank_environments(ranks):

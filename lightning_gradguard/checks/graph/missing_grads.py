@@ -180,7 +180,8 @@ class MissingGradCheck(Check):
     def _may_end(self, graph_cut: GraphCut, absences: Sequence[_Absence]) -> bool:
         if graph_cut.cut.stack is None:
             return False
-        kind = variability(graph_cut.cut.stack, self._index.ownership, self._replayer.assignments().changing)
+        changing, of_value = self._replayer.assignments().changing, graph_cut.cut.how == "function"
+        kind = variability(graph_cut.cut.stack, self._index.ownership, changing, of_value=of_value)
         return kind == "periodic" or (kind == "variable" and all(absence.since == 0 for absence in absences))
 
     def _is_excused(self, record: _Record, graph_cut: GraphCut) -> bool:
