@@ -57,12 +57,18 @@ def identifiers_among(fields: Iterable[Field], requested: Sequence[str]) -> Iden
 
 
 def fields_in(record: object, names: tuple[str, ...] = (), depth: int = _DEEPEST) -> Iterator[Field]:
-    """Yield one record and each value inside it, without running the record's own code."""
-    yield Field(names, record)
-    if depth and not issubclass(type(record), (*ARRAYS, str, bytes, PurePath)):
-        for name, part in _parts_of(record):
-            if isinstance(name, str | int):
-                yield from fields_in(part, (*names, str(name)), depth - 1)
+    """Yield one record and the values inside it, level by level, without running the record's own code."""
+    level = [Field(names, record)]
+    yield from level
+    for _ in range(depth):
+        inner = (
+            Field((*outer.names, str(name)), part)
+            for outer in level
+            for name, part in _parts_of(outer.value)
+            if isinstance(name, str | int)
+        )
+        level = list(itertools.islice(inner, _MOST_FIELDS))
+        yield from level
 
 
 def fields_in_row(batch: object, layout: BatchLayout, draw: Draw, row: int, size: int) -> Iterator[Field]:
@@ -70,16 +76,20 @@ def fields_in_row(batch: object, layout: BatchLayout, draw: Draw, row: int, size
     for path, value in walk(batch, "batch"):
         if not path.startswith(draw.path) or re.search(r"\._\w", path):
             continue
-        axis = layout.axes.get(path)
+        axis, names = layout.axes.get(path), _names_in(path)
+        if any(name.isdecimal() and int(name) >= _MOST_POSITIONS for name in names[1:]):
+            continue  # a list of tokens is collated into one field for each position
         if axis is not None and axis.dim == 0 and axis.unit is None and axis.size == size:
-            yield Field(_names_in(path), value[row])
+            yield Field(names, value[row])
         elif type(value) in (list, tuple) and len(value) == size and not isinstance(value[row], Tensor):
             # A batch may have as many parts as rows by chance, and a part that is a list holds other rows' values.
             is_record = not draw.is_stacked and not isinstance(value[row], list | tuple)
-            yield from fields_in(value[row], _names_in(path), _DEEPEST if is_record else 0)
+            yield from fields_in(value[row], names, _DEEPEST if is_record else 0)
 
 
 def _parts_of(record: Any) -> Iterable[tuple[object, object]]:
+    if issubclass(type(record), (*ARRAYS, str, bytes, PurePath)):
+        return ()
     if isinstance(record, UserDict):
         record = namespace_of(record).get("data", {})
     if isinstance(record, dict):

@@ -179,7 +179,7 @@ def test_skip_with_no_record_is_listed_and_a_damaged_line_is_named(capsys):
     assert main(["show", "found/skipped.jsonl"]) == 2
     shown = capsys.readouterr()
     assert "no record known: nonfinite_forward at" in shown.out and "steps 1 and 4" in shown.out
-    assert "cannot read line 3" in shown.err
+    assert "skipped.jsonl: line 3: it is truncated" in shown.err
 
 
 def by_hand(model, batch):

@@ -90,6 +90,15 @@ def test_values_of_a_batch_of_tuples():
     assert fields_of(outcome) == paths | {"3": "caption 23", "it's [a] key": 23}
 
 
+def test_large_fields_do_not_crowd_out_a_later_one():
+    vocabulary = dict.fromkeys(map(str, range(5000)))
+    data = [{"x": x, "vocabulary": vocabulary, "id": n} for n, x in enumerate(table())]
+    loader = DataLoader(data, 8, collate_fn=lambda items: torch.stack([item["x"] for item in items]))
+    assert fields_of(fit(squared(), loader, GradGuard(record_fields="id"))) == {"id": 23}
+    data = [{"x": x, "tokens": [f"word{n}"] * 600, "id": n} for n, x in enumerate(table())]
+    assert fields_of(fit(model(), DataLoader(data, 8), GradGuard(record_fields="id"))) == {"id": 23}
+
+
 def test_requested_from_the_environment(monkeypatch):
     monkeypatch.setenv("GRADGUARD", "skip")
     monkeypatch.setenv("GRADGUARD_RECORD_FIELDS", "id, path")
