@@ -3,6 +3,7 @@
 import csv
 import json
 import linecache
+import mmap
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,6 +72,21 @@ class Model(L.LightningModule):
 
     def configure_optimizers(self):
         return self.make_optimizers(self)
+
+
+class Runs:
+    """Counts the runs of a step, in a mapping that no sandbox puts back."""
+
+    def __init__(self):
+        self._memory = mmap.mmap(-1, 8)
+
+    @property
+    def count(self):
+        return int.from_bytes(self._memory[:])
+
+    def note(self):
+        self._memory[:] = (self.count + 1).to_bytes(8)
+        return self.count
 
 
 def normed():

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import lightning_gradguard
 from lightning_gradguard import GradGuard
 from lightning_gradguard.trace.tracer import Tracer
-from tests.harness import Model, adam, batches, fit, fp16, mse, normed, one_each, state_of
+from tests.harness import Model, Runs, adam, batches, fit, fp16, mse, normed, one_each, state_of
 
 READS = ("item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__", "__index__", "equal")
 
@@ -72,9 +72,10 @@ def test_manual_optimization_with_a_scaler_reads_once():
 
 @pytest.mark.parametrize("toggles", [False, True])
 def test_healthy_run_with_two_optimizers_and_a_scaler_is_not_replayed(toggles):
+    runs = Runs()
+
     def step(model, batch):
-        with open("runs", "a") as runs:  # the one thing that a replay does not take back
-            runs.write(str(model.index))
+        runs.note()
         for optimizer, net in zip(model.optimizers(), (model.net, model.critic), strict=True):
             if toggles:
                 model.toggle_optimizer(optimizer)
@@ -85,7 +86,7 @@ def test_healthy_run_with_two_optimizers_and_a_scaler_is_not_replayed(toggles):
 
     model = Model(step, one_each("net", "critic"), manual=True, critic=nn.Linear(4, 1))
     fit(model, batches(9), **fp16(init_scale=8.0)).assert_silent()
-    assert Path("runs").read_text() == "012345678"
+    assert runs.count == 9
 
 
 def test_what_is_stacked_for_the_read_has_one_dtype():
@@ -140,7 +141,7 @@ def test_no_compilation_and_no_graph_is_added(manual):
         torch.manual_seed(0)
         model = Compiled(manual=manual, net=normed(), spare=nn.Linear(1, 1))
         outcome = fit(torch.compile(model, backend=backend), batches(12), guard)
-        assert outcome.error is None and not (guard and guard.findings)
+        assert outcome.error is None and not (guard and outcome.alarms)
         outcome.model, breaks = model, sum(counters["graph_break"].values())
         torch.compiler.reset()
         return graphs, state_of(outcome), breaks

@@ -4,7 +4,6 @@ import copy
 import itertools
 import math
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_gradguard import GradGuard
-from tests.harness import Model, assert_untouched, batches, fit, mse, one_each
+from tests.harness import Model, Runs, assert_untouched, batches, fit, mse, one_each
 
 pytestmark = pytest.mark.filterwarnings("ignore:Converting a tensor with requires_grad=True")
 
@@ -222,14 +221,92 @@ def test_teacher_that_is_never_updated(mode):
 
 
 def test_logged_head_costs_no_replay():
+    runs = Runs()
+
     def step(model, batch):
-        with open("steps", "a") as file:
-            file.write(".")
+        runs.note()
         model.log("probe", model.branch(batch[0]).mean().item())
         return mse(model, batch) * 0.5
 
     fit(Model(step, branch=nn.Linear(4, 3)), batches(14)).assert_silent()
-    assert Path("steps").read_text() == "." * 14
+    assert runs.count == 14
+
+
+def wrapped_again(z):
+    values = z.detach().cpu().numpy()  # origin
+    return torch.Tensor(values / (1 + np.abs(values))).to(z.device)
+
+
+def through_a_report(z):
+    report = {"size": len(z)}
+    report["term"] = z.mean().item()  # origin
+    return torch.ones(()) * (0.4 * report["term"])
+
+
+def scored(z):
+    return z.shape[0], z.square().mean().item()  # origin
+
+
+def through_a_pair(z):
+    _, score = scored(z)
+    return weighted(torch.ones(()), weight=1 + score)
+
+
+def weighted(term, weight):
+    return term * weight
+
+
+def through_a_list(z):
+    scores = []
+    for row in z:
+        scores.append(float(row.sum()))  # origin
+    return torch.ones(()) * (sum(score for score in scores) / len(scores))
+
+
+class Meter:
+    def note(self, z):
+        self.last = z.abs().mean().item()  # origin
+
+    def penalty(self):
+        return torch.ones(()) * math.sqrt(self.last)
+
+
+def through_an_attribute(z):
+    (meter := Meter()).note(z)
+    return meter.penalty()
+
+
+@pytest.mark.parametrize("cut", [wrapped_again, through_a_report, through_a_pair, through_a_list, through_an_attribute])
+def test_value_that_leaves_torch_and_comes_back_is_suspected_on_live_steps(cut):
+    finding = fit(with_branch(cut), batches(12), GradGuard(replay=False)).located("graph_cut", "warning")
+    assert (finding.certainty, finding.batch_idx) == ("suspected", 9)
+
+
+def beside_it_in_a_report(z):
+    report = {"mean": z.mean().item(), "weight": np.random.rand()}
+    return torch.ones(()) * report["weight"]
+
+
+def beside_it_in_a_pair(z):
+    size, _ = scored(z)
+    return weighted(torch.ones(()), 1 / size)
+
+
+def only_its_size(z):
+    values = z.detach().cpu().numpy()
+    return torch.from_numpy(np.ones(values.shape)).float() / len(values)
+
+
+def under_the_same_name(z):
+    weight = z.mean().item()
+    print(weight)
+    weight = np.random.rand()
+    return torch.ones(()) * weight
+
+
+@pytest.mark.parametrize("other", [beside_it_in_a_report, beside_it_in_a_pair, only_its_size, under_the_same_name])
+def test_other_value_that_comes_into_the_loss_is_no_cut(other):
+    assert_untouched(lambda: with_branch(other), batches(12))
 
 
 def test_step_that_draws_on_an_iterator_is_not_replayed_on_suspicion():

@@ -10,7 +10,20 @@ import torch
 from torch import nn
 
 from lightning_gradguard import GradGuard, GradGuardError
-from tests.harness import DEVICE, Model, assert_untouched, batches, fit, fp16, is_finite, mse, normed, one_each, sgd
+from tests.harness import (
+    DEVICE,
+    Model,
+    Runs,
+    assert_untouched,
+    batches,
+    fit,
+    fp16,
+    is_finite,
+    mse,
+    normed,
+    one_each,
+    sgd,
+)
 
 
 def fused(model):
@@ -287,14 +300,14 @@ def test_scaler_that_the_module_owns():
 
 @pytest.mark.parametrize("optimizer", [sgd, fused])
 def test_routine_overflows_start_no_replay(optimizer):
+    runs = Runs()
+
     def step(model, batch):
-        with open("steps", "a") as file:
-            file.write(".")
+        runs.note()
         return mse(model, batch)
 
     fit(Model(step, optimizer), batches(40), **fp16(init_scale=2.0**24, growth_interval=2)).assert_silent()
-    with open("steps") as file:
-        assert len(file.read()) == 40
+    assert runs.count == 40
 
 
 def test_loss_that_needs_a_scale_below_one_is_no_collapse():

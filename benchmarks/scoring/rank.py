@@ -43,7 +43,7 @@ class Ending:
     explained: bool = False  # the error is the guard's own, or carries a note
     finite: bool = False
     fingerprint: str | None = None  # of the final weights, buffers and random states
-    calls: int = 0  # of `training_step`, until the last batch had ended
+    calls: int = 0  # of `training_step`
 
 
 def train(job: Job, rank: int) -> None:
@@ -83,7 +83,7 @@ def _count_steps(trainer: pl.Trainer, ending: Ending) -> None:
         return context()
 
     plugin.train_step_context = counted
-    trainer.callbacks.append(pl.callbacks.LambdaCallback(on_train_epoch_end=lambda *_: setattr(ending, "calls", calls)))
+    trainer.callbacks.append(pl.callbacks.LambdaCallback(teardown=lambda *_: setattr(ending, "calls", calls)))
 
 
 def _enter(job: Job, rank: int) -> None:

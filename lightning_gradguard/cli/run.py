@@ -66,8 +66,9 @@ def _parser() -> argparse.ArgumentParser:
         flag, default = "--" + name.replace("_", "-"), getattr(defaults, name)
         if isinstance(default, bool):
             parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=f"default: {str(default).lower()}")
-        elif name == "ignore":
-            parser.add_argument(flag, action="append", metavar="KIND[:GLOB]", help="may be repeated")
+        elif isinstance(default, tuple):
+            metavar = "KIND[:GLOB]" if name == "ignore" else "NAME[,NAME]"
+            parser.add_argument(flag, action="append", metavar=metavar, help="may be repeated")
         else:
             metavar = {"report_dir": "DIR", "action": "|".join(ACTIONS)}.get(name, "VALUE")
             parser.add_argument(flag, metavar=metavar, help=f"default: {'./gradguard' if default is None else default}")

@@ -141,6 +141,8 @@ class Stage:
             return twins[id(value)]
 
         for _, module in self._host.module_index.modules:
+            if isinstance(module, torch.jit.ScriptModule):
+                raise ReplayFailed("a TorchScript module keeps its tensors where they cannot be swapped for a while")
             for slots in (vars(module), *(vars(module)[name] for name in torch_private.module_registries())):
                 slots.update({name: widened(value) for name, value in slots.items() if isinstance(value, Tensor)})
         self.arguments = tuple(map_arrays(argument, widened) for argument in self.arguments)

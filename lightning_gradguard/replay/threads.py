@@ -67,9 +67,10 @@ def _attributes(value: object) -> list[tuple[str, object]]:
 
 
 def _other_stacks() -> Iterator[tuple[int, list[FrameType]]]:
-    for thread, innermost in innermost_frames().items():
+    others = innermost_frames()
+    del others[threading.get_ident()]  # at once, since it leads back to this function's frame
+    for thread, innermost in others.items():
         frames = [innermost]
         while (outer := frames[-1].f_back) is not None:
             frames.append(outer)
-        if thread != threading.get_ident():
-            yield thread, frames
+        yield thread, frames

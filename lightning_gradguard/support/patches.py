@@ -56,12 +56,9 @@ class _PerThread(_StandIn):
         super().__init__(owner, name)
         self.value, self.thread = value, threading.get_ident()
 
-    @transparent
-    def chosen(self) -> Any:
-        return self.value if not self.removed and threading.get_ident() == self.thread else self.__wrapped__
-
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.chosen(), name)
+        is_ours = not self.removed and threading.get_ident() == self.thread
+        return getattr(self.value if is_ours else self.__wrapped__, name)
 
     def as_function(self) -> Callable[..., Any]:
         """A plain function, which binds as a method does, and which Dynamo traces as if it were the original."""
@@ -70,7 +67,9 @@ class _PerThread(_StandIn):
         @functools.wraps(original, updated=())
         @transparent
         def function(*args: Any, **kwargs: Any) -> Any:
-            return (original if is_dynamo_compiling() else self.chosen())(*args, **kwargs)
+            if is_dynamo_compiling() or self.removed or threading.get_ident() != self.thread:
+                return original(*args, **kwargs)
+            return self.value(*args, **kwargs)
 
         vars(function)[_STAND_IN] = self
         return function

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from types import CodeType
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -112,8 +112,31 @@ def module_registries() -> Registries:
     return Registries(*(holders[f"{field}_"] for field in Registries._fields))
 
 
+class _ScriptedBuffers(MutableMapping[str, Tensor | None]):
+    """The buffers of a TorchScript module, whose own registry has only some of a dict's methods."""
+
+    def __init__(self, registry: Any) -> None:
+        self._registry = registry
+
+    def __getitem__(self, key: str) -> Tensor | None:
+        return cast(Tensor | None, self._registry[key])
+
+    def __setitem__(self, key: str, value: Tensor | None) -> None:
+        self._registry[key] = value
+
+    def __delitem__(self, key: str) -> None:
+        del self._registry[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._registry.keys())
+
+    def __len__(self) -> int:
+        return len(self._registry)
+
+
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
-    return cast(dict[str, Tensor | None], getattr(module, module_registries().buffers))
+    registry = getattr(module, module_registries().buffers)
+    return cast(dict[str, Tensor | None], registry if isinstance(registry, dict) else _ScriptedBuffers(registry))
 
 
 def engine_entry() -> Any:

@@ -138,19 +138,48 @@ def test_deadlock_outside_any_step():
     assert "all_gather" in line_of(finding.related[0])
 
 
-def ending_early(rank, lingers):
-    result = result_of(ddp(Model(), batches(6 - 2 * rank, seed=rank)))
-    Path(f"done{rank}").touch()
-    while lingers and not Path("done0").exists():
-        time.sleep(0.05)
+def ending_early(rank, seconds):
+    result = result_of(ddp(Model(), batches(6 - 2 * rank, seed=rank), GradGuard(time_limit=2)))
+    time.sleep(seconds * rank)
     return result
 
 
-@pytest.mark.parametrize(("lingers", "error"), [(True, "GradGuardError"), (False, "RuntimeError")])
-def test_one_rank_ends_its_fit_early(lingers, error):
-    (waiting, ended), printed = launch(ending_early, lingers, timeout=60)
-    assert (waiting.error, ended.error) == (error, None), printed
+@pytest.mark.parametrize("seconds", [0, SLOW])
+def test_one_rank_ends_its_fit_early(seconds):
+    """It could still join, so the other waits until it has exited."""
+    (waiting, ended), printed = launch(ending_early, seconds, timeout=60)
+    assert (waiting.error, ended.error) == ("RuntimeError", None), printed
     assert "rank 1 has ended its fit after 4 batches" in waiting.text and "[rank_desync]" in waiting.text
+    assert ("rank 0 has waited for" in printed and "rank 1 has ended its fit;" in printed) == bool(seconds)
+
+
+def long_evaluation(rank):
+    class Evaluating(Model):
+        def on_train_epoch_end(self):
+            time.sleep(SLOW * (rank == 0))
+            dist.barrier()
+
+    return result_of(ddp(Evaluating(), batches(seed=rank), GradGuard(time_limit=1)))
+
+
+def test_after_a_long_wait_each_rank_says_once_where_it_is():
+    results, printed = launch(long_evaluation, timeout=60)
+    assert [(result.error, result.findings) for result in results] == [(None, [])] * 2
+    assert printed.count("rank 0 has been busy for") == printed.count("rank 1 has waited for") == 1
+    assert "in `barrier`, at " in printed
+
+
+def late_at_the_end(rank):
+    class Writing(Callback):
+        def on_train_end(self, trainer, module):
+            time.sleep(2 * rank)
+
+    return result_of(ddp(Model(), batches(seed=rank), callbacks=[Writing()]))
+
+
+def test_rank_that_outlasts_the_store_prints_nothing():
+    results, printed = launch(late_at_the_end, timeout=60)
+    assert [result.findings for result in results] == [[], []] and "c10d" not in printed
 
 
 def only_warned(rank):
@@ -210,5 +239,6 @@ def counting_calls(rank):
     return calls
 
 
-def test_healthy_step_costs_two_calls_and_no_request_to_the_store():
-    assert launch(counting_calls)[0] == [{"begin_step": 10, "end_batch": 10}] * 2
+def test_healthy_step_costs_five_calls_and_no_request_to_the_store():
+    calls = dict.fromkeys(("begin_step", "before_backward", "_note_first_node", "after_backward", "end_batch"), 10)
+    assert launch(counting_calls)[0] == [calls] * 2

@@ -6,7 +6,6 @@ import gc
 import threading
 import time
 import weakref
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +14,7 @@ import torch
 
 from lightning_gradguard import GradGuard
 from lightning_gradguard.support.frozen import Frozen
-from tests.harness import Model, assert_untouched, batches, fit
+from tests.harness import Model, Runs, assert_untouched, batches, fit
 
 pytestmark = pytest.mark.cpu
 
@@ -102,16 +101,18 @@ def test_nan_is_found_in_a_batch_of_any_type(name):
 
 @pytest.mark.filterwarnings("ignore:Sparse")
 def test_rows_are_never_cut_from_the_parts_of_a_sparse_matrix():
+    corrupt = Runs()
+
     def read(batch):
         if len(batch["values"]) != batch["rows"][-1]:
-            Path("corrupt").touch()
+            corrupt.note()
             raise ValueError
         return torch.sparse_csr_tensor(batch["rows"], batch["columns"], batch["values"], (8, 4)).to_dense()
 
     matrices = [scipy.sparse.csr_matrix(x.numpy()) for x, _ in batches(spoil=4)]
     data = [{"rows": m.indptr, "columns": m.indices, "values": m.data} for m in matrices]
     data = [{name: torch.from_numpy(part) for name, part in batch.items()} for batch in data]
-    assert fit(reading(read), data).only("nonfinite_input").samples == () and not Path("corrupt").exists()
+    assert fit(reading(read), data).only("nonfinite_input").samples == () and not corrupt.count
 
 
 @pytest.mark.filterwarnings("ignore:.*(nested|quantize)")

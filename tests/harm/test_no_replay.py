@@ -1,7 +1,6 @@
-"""A run that has not failed is not replayed while it trains; with `replay=False`, no run ever is."""
+"""A run that has not failed is not replayed, unless it is audited; with `replay=False`, no run ever is."""
 
 import math
-from pathlib import Path
 
 import pytest
 import torch
@@ -9,22 +8,25 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 from lightning_gradguard import GradGuard, GradGuardError
-from tests.harness import Model, assert_untouched, batches, fit, fp16, is_finite, mse, one_each
+from tests.harness import Model, Runs, assert_untouched, batches, fit, fp16, is_finite, line_of, mse, one_each
+
+
+@pytest.fixture(autouse=True)
+def fresh_count():
+    global RUNS
+    RUNS = Runs()
 
 
 def counted(step):
-    """A file is the one thing that no sandbox takes back."""
-
     def counting(model, batch):
-        with open("calls", "a") as file:
-            file.write(".")
+        RUNS.note()
         return step(model, batch)
 
     return counting
 
 
 def calls():
-    return len(Path("calls").read_text())
+    return RUNS.count
 
 
 def calls_while_training(model, data, guard=None, **options):
@@ -100,19 +102,38 @@ def test_plain_cut_is_named_from_live_steps():
     assert (finding.batch_idx, finding.certainty, calls()) == (9, "observed", 30)
 
 
-def test_cut_that_cannot_be_followed_is_named_after_the_last_step():
-    model = Model(counted(detached), branch=nn.Linear(4, 1), net=torch.compile(nn.Linear(4, 1), backend="eager"))
-    outcome, during = calls_while_training(model, batches(14))
-    assert outcome.located("graph_cut").certainty == "reproduced" and during == 14
+def unfollowable():
+    return Model(counted(detached), branch=nn.Linear(4, 1), net=torch.compile(nn.Linear(4, 1), backend="eager"))
 
 
-def test_cut_under_a_condition_that_never_turns_is_named_after_the_last_step():
+def test_beside_compiled_code_the_parameters_are_named_in_one_line(capsys):
+    outcome = fit(unfollowable(), batches(14))
+    (finding,) = outcome.guard.findings
+    assert (finding.severity, finding.parameters, calls()) == ("info", ("branch.weight", "branch.bias"), 14)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "`branch.weight` and `branch.bias` got no gradient in 14 steps" in line and "audit=True" in line
+
+
+def test_audit_names_that_cut_after_the_last_step():
+    outcome, during = calls_while_training(unfollowable(), batches(14), GradGuard(audit=True))
+    assert outcome.located("graph_cut").certainty == "reproduced" and during == 14 + 3
+
+
+def test_cut_under_a_condition_that_has_not_turned_is_a_suspicion(capsys):
+    outcome = fit(Model(counted(by_clock), branch=nn.Linear(4, 1)), batches(14))
+    (finding,) = outcome.guard.findings
+    assert (finding.severity, finding.certainty, calls()) == ("info", "suspected", 14)
+    assert "z.detach()" in line_of(finding.origin) and "may be a warm-up" in capsys.readouterr().err
+
+
+def test_unrelated_condition_does_not_excuse_a_cut():
     def step(model, batch):
-        z = model.branch(batch[0])
-        return mse(model, batch) + (z.detach() if z.numel() else z).mean()  # origin
+        loss = mse(model, batch) + model.branch(batch[0]).detach().mean()  # origin
+        if loss < model.best:
+            model.best = loss.item()
+        return loss
 
-    outcome, during = calls_while_training(Model(counted(step), branch=nn.Linear(4, 1)), batches(14))
-    assert outcome.located("graph_cut").batch_idx == 13 and during == 14
+    assert fit(Model(step, branch=nn.Linear(4, 1), best=math.inf), batches(14)).located("graph_cut").batch_idx == 9
 
 
 def clipping(limit):
@@ -130,9 +151,16 @@ def test_clip_at_a_setting_is_named_from_live_steps():
     assert calls() == 6
 
 
-def test_clip_at_a_computed_limit_is_named_after_the_last_step():
-    outcome, during = calls_while_training(clipping(lambda model: model.limit / 2), batches(), **fp16())
-    assert outcome.located("scaler_misuse").certainty == "reproduced" and during == 6
+def test_clip_at_a_computed_limit_is_suspected_if_that_is_tiny_once_unscaled():
+    finding = fit(clipping(lambda model: model.limit / 2), **fp16()).located("scaler_misuse")
+    assert finding.certainty == "suspected" and calls() == 6
+
+
+def test_clip_at_a_computed_limit_is_otherwise_left_to_an_audit():
+    fit(clipping(lambda model: model.limit * 20.0), **fp16()).assert_silent()
+    assert calls() == 6
+    audited = fit(clipping(lambda model: model.limit * 20.0), guard=GradGuard(audit=True), **fp16())
+    assert audited.located("scaler_misuse").certainty == "reproduced"
 
 
 def test_optimizer_that_waits_through_a_warm_up_is_not_replayed():

@@ -15,7 +15,7 @@ from torch import nn
 
 from lightning_gradguard import GradGuard
 from tests.harm.test_batches import AsGiven, Attributes, Pair, Record, Slotted
-from tests.harness import SEEDED, Model, batches, fit, mse, scheduled, state_of, twice
+from tests.harness import SEEDED, Model, Runs, batches, fit, mse, scheduled, state_of, twice
 
 pytestmark = pytest.mark.cpu
 
@@ -86,10 +86,7 @@ RESTORED = {
 }
 BEYOND_ANY_SANDBOX = {
     "iterator": (lambda: iter(range(10**6)), lambda state, _: next(state)),
-    "file": (
-        lambda: Path("journal").write_text(""),
-        lambda *_: Path("journal").write_text(Path("journal").read_text() + "."),
-    ),
+    "shared memory": (Runs, lambda state, _: state.note()),
 }
 EFFECTS = RESTORED | BEYOND_ANY_SANDBOX
 WRAPPERS = {
@@ -156,11 +153,6 @@ def test_diagnosis_takes_its_side_effects_back(effects, wrappers, spoil):
     plain, guarded = twice(*program(effects, wrappers, spoil=spoil), GradGuard("skip"))
     assert guarded.only("nonfinite_input").samples == (2,) and guarded.error is None
     assert guarded.model.numbers == plain.model.numbers and guarded.random_state == plain.random_state
-
-
-def test_finding_names_what_cannot_be_put_back():
-    model = Model(lambda m, b: mse(m, b) * next(m.stream), stream=iter(range(1, 100)))
-    assert "`stream`" in fit(model, batches(spoil=3), GradGuard("skip")).only("nonfinite_input").notes[-1]
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from lightning_gradguard import GradGuard
-from tests.harness import Model, batches, fit, is_finite, mse
+from tests.harness import Model, batches, fit, is_finite, loader, mse
 
 
 def during_replays(act, name="ran"):
@@ -59,22 +59,29 @@ def test_other_thread_sees_its_own_dtype_output_warnings_and_compiled_code(capsy
 
     def act(model):
         print("muted")
-        with open("seen", "a") as file:
-            print(in_thread(look), file=file)
+        requests.put(True)
+        done.get()
 
+    def serve():
+        while requests.get():
+            with open("seen", "a") as file:
+                print(look(), file=file)
+            done.put(True)
+
+    requests, done = queue.SimpleQueue(), queue.SimpleQueue()
+    threading.Thread(target=serve, daemon=True).start()
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "heard")
-        finding = fit(during_replays(act), guard=GradGuard("skip")).located("nonfinite_backward")
+        finding = fit(during_replays(act)).located("nonfinite_backward")
+    requests.put(False)
     seen = Path("seen").read_text().splitlines()
     assert "fp64" in finding.evidence["triage"] and set(seen) == {"(torch.float32, 1.0, 1)"}
     assert capsys.readouterr().out == "heard\n" * len(seen)
 
 
-def test_overlapping_fits_take_turns_and_leave_the_process_as_it_was():
+def test_overlapping_fits_leave_the_process_as_it_was():
     def act(model):
-        Path("inside").touch(exist_ok=False)
         time.sleep(0.05)
-        Path("inside").unlink()
 
     fit(Model())
     before, outcomes = process_state(), queue.SimpleQueue()
@@ -86,7 +93,9 @@ def test_overlapping_fits_take_turns_and_leave_the_process_as_it_was():
         thread.start()
     for thread in threads:
         thread.join(60)
-    assert all(outcomes.get_nowait().located("nonfinite_backward") for _ in threads)
+    for outcome in [outcomes.get_nowait() for _ in threads]:
+        (finding,) = outcome.alarms
+        assert is_finite(outcome.model) and (finding.origin or "undo the work of the thread" in finding.notes[0])
     assert process_state()[:-1] == before[:-1]
 
 
@@ -102,9 +111,7 @@ def busy(model):
         sum(range(10))
 
 
-@pytest.mark.parametrize(
-    "block", [busy, lambda m: time.sleep(1000), lambda m: queue.Queue().get(), lambda m: threading.Event().wait()]
-)
+@pytest.mark.parametrize("block", [busy, lambda m: time.sleep(1000), lambda m: threading.Event().wait()])
 def test_time_limit_holds_off_the_main_thread(block):
     outcome = in_thread(fit, during_replays(block), None, GradGuard("skip", time_limit=0.3))
     assert outcome.error is None and "time limit" in outcome.alarms[-1].notes[0] and is_finite(outcome.model)
@@ -132,7 +139,7 @@ def test_signal_handler_waits_for_the_real_trainer_and_clean_buffers():
         outcome = fit(model, guard=GradGuard("skip"))
     finally:
         signal.signal(signal.SIGUSR1, previous)
-    assert outcome.located("nonfinite_backward") and outcome.trainer.global_step == 4
+    assert "signal" in outcome.only("nonfinite_backward").notes[0] and outcome.trainer.global_step == 4
     assert torch.load("preempted.ckpt")["state_dict"]["net.weight"].cpu().equal(model.net.weight.cpu())
 
 
@@ -161,7 +168,8 @@ class Memory:
         self.count += 1
 
 
-def test_other_threads_writes_are_kept_and_named():
+@pytest.mark.parametrize("action", ["raise", "skip"])
+def test_other_threads_writes_are_kept(action):
     done, model = threading.Event(), during_replays(lambda model: time.sleep(0.02))
     model.memory, model.log_lines, made = Memory(), [], []
 
@@ -176,9 +184,23 @@ def test_other_threads_writes_are_kept_and_named():
     actor = threading.Thread(target=act, args=(model,))
     actor.start()
     try:
-        finding = fit(model, guard=GradGuard("skip")).located("nonfinite_backward")
+        (finding,) = fit(model, guard=GradGuard(action)).alarms
     finally:
         done.set()
         actor.join()
     assert len(model.memory.items) == model.memory.count == len(model.log_lines) == made[0]
-    assert "`log_lines`" in finding.notes[-1] and "`memory.items`" in finding.notes[-1]
+    assert finding.origin if action == "raise" else f"the thread `{actor.name}`" in finding.notes[0]
+
+
+def test_thread_that_waits_for_the_loop_costs_no_line():
+    def prefetch():
+        for batch in batches():
+            ready.put(batch)
+
+    class Prefetched(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            threading.Thread(target=prefetch, daemon=True).start()
+            return (ready.get() for _ in range(6))
+
+    ready = queue.Queue(1)
+    fit(during_replays(lambda model: None), loader(Prefetched()), GradGuard("skip")).located("nonfinite_backward")

@@ -1,5 +1,6 @@
 """`gradguard run`: what the script sees, which files are marked, and what each action does to a marked loop."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -40,8 +41,10 @@ def test_script_sees_what_python_would_show_it():
     )
     arguments = ["tools/train.py", "--action", "-m", "--", "-h"]
     guarded = subprocess.run([sys.executable, "-m", "lightning_gradguard", "run", *arguments], capture_output=True)
-    assert sorted(path.name for path in Path().rglob("*")) == ["helper.py", "tools", "train.py"]
+    files = sorted(Path().rglob("*"))
+    shutil.rmtree("tools/__pycache__", ignore_errors=True)
     plain = subprocess.run([sys.executable, *arguments], capture_output=True)
+    assert files == sorted(Path().rglob("*"))
     assert (guarded.returncode, guarded.stdout, guarded.stderr) == (1, plain.stdout, plain.stderr)
 
 
@@ -173,6 +176,24 @@ def test_marked_code_suits_compilers_and_workers():
         """
     plain, guarded = run(source, guard=None), run(source)
     assert plain.code == 0 and guarded.output == plain.output
+
+
+def test_module_is_main_also_for_spawned_workers():
+    Path("project").mkdir()
+    Path("project/__init__.py").write_text("import multiprocessing\n")
+    Path("project/train.py").write_text(
+        "import multiprocessing, sys\n"
+        "class Batch: pass\n"
+        "def make(): return Batch()\n"
+        "if __name__ == '__main__':\n"
+        "    with multiprocessing.get_context('spawn').Pool(1) as pool:\n"
+        "        print(type(pool.apply(make)) is Batch, __spec__.name, __package__, __cached__, sys.argv)\n"
+    )
+    plain, guarded = (
+        subprocess.run([sys.executable, *start, "-m", "project.train"], capture_output=True, timeout=60)
+        for start in ([], ["-m", "lightning_gradguard", "run"])
+    )
+    assert plain.stdout.startswith(b"True") and (guarded.returncode, guarded.stdout) == (0, plain.stdout)
 
 
 def test_lightning_gets_the_callback():

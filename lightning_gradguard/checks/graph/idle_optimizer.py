@@ -106,7 +106,7 @@ class IdleOptimizerCheck(Check):
                 replayed = idle.handling = replayer.search(KIND, handling_of, replayer, step, idle.update.optimizer)
             if idle.steps >= LASTING or (idle.has_evidence and idle.steps > 1):
                 finding = self._finding(idle, idle.handling, replayed=replayed is not None)
-                if not self._may_end(idle):
+                if not (self._may_end(idle) if idle.has_evidence else self._may_await_turn(idle)):
                     yield finding
                 elif idle.steps >= LASTING:
                     yield cut_findings.as_phase(finding)
@@ -125,6 +125,13 @@ class IdleOptimizerCheck(Check):
         stacks = [idle.update.site, *([idle.handling.cleared, idle.handling.frozen] if idle.handling else [])]
         changing = self._replayer.assignments().changing
         return any(variability(stack, self._index.ownership, changing) != "fixed" for stack in stacks if stack)
+
+    def _may_await_turn(self, idle: _Idleness) -> bool:
+        """For an optimizer whose gradients were never seen lost: whether the program could bring it in later."""
+        program, assignments = self._replayer.program(idle.update.site), self._replayer.assignments()
+        if not any(parameter.requires_grad for parameter in parameters_of(idle.update.optimizer)):
+            return program.changes_over_time and program.mentions("requires_grad", "requires_grad_", "unfreeze")
+        return self._may_end(idle) or program.reads_the_clock or program.tests(assignments.changing)
 
     def _finding(self, idle: _Idleness, handling: Handling | None, *, replayed: bool) -> Finding:
         update, idle.reported = idle.update, True

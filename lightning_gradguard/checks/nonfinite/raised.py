@@ -14,7 +14,6 @@ from lightning_gradguard.finding import Finding, with_notes
 from lightning_gradguard.options import Policy
 from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.stage import is_out_of_memory
-from lightning_gradguard.support import words
 
 KIND = "nonfinite_forward"  # whose options hold until the cause is known
 
@@ -51,7 +50,7 @@ class RaisedByValueCheck(Check):
         )
         goes_on = finding.kind == "nonfinite_input" and self._policy.options(finding.kind).action in ("skip", "stop")
         if goes_on and replayer.search(KIND, is_cured_by_mending, replayer, step):
-            step.failure = with_notes(finding, f"the step raised {type(error).__name__}: {words.first_line(error)}")
+            step.failure = with_notes(finding, f"the step raised {type(error).__name__}")  # its text may quote data
         return finding
 
 

@@ -16,7 +16,6 @@ from lightning_gradguard.records.lookup import with_records
 from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.stage import stop
 from lightning_gradguard.replay.step import Step
-from lightning_gradguard.support import words
 from lightning_gradguard.support.nested import nonfinite_fields
 from lightning_gradguard.trace.doubts import Doubts
 from lightning_gradguard.trace.provenance import Provenance
@@ -64,7 +63,7 @@ def cause_in(
         stage.observe(provenance, spoilage)
         stage.stand_ins.loss_scale = scale
         if (error := stage.run(hooks=hooks)) is not None:
-            replayer.failure = f"the replay raised {type(error).__name__} instead: {words.first_line(error)}"
+            replayer.failure = f"the replay raised {type(error).__name__} instead"  # its text may quote data
         elif spoilage.harm is None:
             stage.finish(spoilage.inspect_gradients)
         # A loss that fails only in the replay shows that the replay is not the step that failed.

@@ -66,7 +66,8 @@ class Guard(Callback):
             report_dir: A folder or URL for findings. By default, ``gradguard/`` in the Trainer's log directory.
             ignore: Kinds to leave alone, or ``"kind:glob"`` over parameter and module names.
             save_repro: Also store the failing batches and the state before them, for ``gradguard replay``.
-            audit: Replay some healthy steps, to find overwritten tensors that torch cannot see.
+            audit: Replay some healthy steps, to find overwritten tensors that torch cannot see, and the lines that
+                live steps leave open.
             spike_factor: A gradient norm this many times its recent median is a spike.
             time_limit: Seconds that one diagnosis may take.
             skip_spikes: With ``action="skip"``, also drop the updates of gradient spikes.
@@ -103,6 +104,7 @@ class Guard(Callback):
         if stage == "fit" and self is _guards_of(trainer)[0] and self._listeners is None:
             self._listeners = Listeners()
             self._listeners.install()
+            self._listeners.training_at_setup = {id(module) for module in pl_module.modules() if module.training}
             self._listeners.announced = announce(trainer.world_size)  # Lightning's barrier follows
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -28,7 +28,9 @@ def own_log_dir(trainer: Trainer) -> str:
 def log_finding(logger: Any, finding: Finding, path: str | Path | None) -> None:
     """Give a logger the finding's message, without the values of its records: a logger is often another's server."""
     records = tuple(Record(**record | {"fields": {}}) for record in finding.records)
-    message = text.render(dataclasses.replace(finding, records=records), path)
+    is_quoting = finding.kind == "invalid_input" and "field" in finding.evidence
+    summary = f"`{finding.evidence['field']}` has a value that is out of range" if is_quoting else finding.summary
+    message = text.render(dataclasses.replace(finding, records=records, summary=summary), path)
     tag, step = f"gradguard/{finding.kind}", finding.global_step
     if is_a(logger, "WandbLogger"):
         logger.log_text(tag, columns=["global_step", "finding"], data=[[step, message]])

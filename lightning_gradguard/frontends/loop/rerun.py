@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from lightning_gradguard.frontends.loop import tape
 from lightning_gradguard.frontends.loop.block import Block
 from lightning_gradguard.frontends.loop.call import Call, Taped
+from lightning_gradguard.replay import containment
 from lightning_gradguard.replay.object_snapshot import ObjectSnapshot, cell_slot, holders_of
 from lightning_gradguard.replay.reachable import is_stream
 from lightning_gradguard.trace.source import codes_in
@@ -25,7 +26,7 @@ class Withheld:
         return self
 
     def __next__(self) -> NoReturn:
-        raise RuntimeError(f"the step draws from the iterator `{self._name}`, which cannot be rewound")
+        containment.end_replay(f"draws from the iterator `{self._name}`")
 
 
 def with_streams_withheld(variables: dict[str, Any], block: Block | None) -> dict[str, Any]:
@@ -92,7 +93,7 @@ class _Player:
     def __call__(self, *args: Any) -> Any:
         entry = next(self._entries, None)
         if entry is None:
-            raise RuntimeError("the step calls `next` more often than it did when it was live")
+            containment.end_replay("calls `next` more often than it did when it was live")
         if entry.rng_state is not None:
             entry.rng_state.restore()
         if entry.error is not None:
