@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -45,6 +46,7 @@ class Follower:
         self._ops = self._functions = self._following = False
         self._on_backward: list[BackwardListener] = []
         self._patches = Patches()
+        weakref.finalize(self, self._patches.undo)  # a plain loop's last step may never be told that it has ended
 
     @property
     def has_followed(self) -> bool:
@@ -78,7 +80,8 @@ class Follower:
         if not self._on_backward:
             if (entry := getattr(torch.autograd, torch_private.ENGINE_ENTRY, None)) is None:
                 return  # the listener sees nothing; the first replay will say what this torch lacks
-            self._patches.set_for_thread(torch.autograd, torch_private.ENGINE_ENTRY, partial(self._backward, entry))
+            watched = partial(Follower._backward, weakref.proxy(self), entry)  # which must not keep the model alive
+            self._patches.set_for_thread(torch.autograd, torch_private.ENGINE_ENTRY, watched)
         self._on_backward.append(listener)
 
     @torch_private.transparent

@@ -62,6 +62,17 @@ def compiler_stance() -> tuple[object, str, object] | None:
     return (home, name, stance("force_eager")) if stance is not None and hasattr(home, name) else None
 
 
+def compiled_entry() -> tuple[object, str] | None:
+    """The function that each call of compiled code passes its compiler to. Code that is kept from it passes None."""
+    home, name = find("torch._dynamo:eval_frame"), "_callback_from_stance"
+    return (home, name) if hasattr(home, name) else None
+
+
+def innermost_function_mode() -> object:
+    modes = (find("torch.overrides:_get_current_function_mode_stack") or list)()
+    return modes[-1] if modes else None
+
+
 def dispatch_mode_class() -> Any:
     return require("torch.utils._python_dispatch:TorchDispatchMode")
 

@@ -71,8 +71,25 @@ class Tracer:
                 patches.set_for_thread(torch, "from_numpy", self._following(torch.from_numpy))
                 patches.set_for_thread(nn.Parameter, "__new__", self._wrapping("nn.Parameter", nn.Parameter.__new__))
                 patches.set_for_thread(variable_type, "__call__", self._wrapping("Variable", type.__call__))
-                modes.enter_context(_FunctionMode(self))
+                mode = _FunctionMode(self)
+                (inner := modes.enter_context(contextlib.ExitStack())).enter_context(mode)
+                if not self._aborts and (entry := torch_private.compiled_entry()) is not None:
+                    patches.set_for_thread(*entry, self._giving_way(getattr(*entry), mode, inner))
             yield
+
+    def _giving_way(
+        self, enter: Callable[[Any], Any], mode: object, stack: contextlib.ExitStack
+    ) -> Callable[[Any], Any]:
+        """Stop following a live step where it enters compiled code, which Dynamo would compile for the mode too."""
+
+        @torch_private.transparent
+        def entered(compiler: Any) -> Any:
+            if compiler and torch_private.innermost_function_mode() is mode:
+                self.failure = RuntimeError("the step has entered compiled code")
+                stack.close()
+            return enter(compiler)
+
+        return entered
 
     def _following(self, function: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
         """For a function that no mode sees."""

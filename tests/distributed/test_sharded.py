@@ -9,9 +9,11 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from benchmarks.loopback import placement
 from lightning_gradguard import GradGuard, GradientMonitor
+from lightning_gradguard.support import distributed_private
 from tests.distributed.launch import launch, result_of
 from tests.harness import DEVICE, Model, adam, batches, column, fit, line_of, reports
 
@@ -50,6 +52,35 @@ def train(version, data, guard, **options):
         model, strategy = Model(step, adam, net=net), FSDPOnCPU() if DEVICE == "cpu" else FSDPStrategy()
     options |= {**placement(), "strategy": strategy, "use_distributed_sampler": False}
     return result_of(fit(model, data, guard, **options), shards)
+
+
+class Split(Model):
+    def configure_model(self):
+        plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+        parallelize_module(self.net, self.device_mesh["tensor_parallel"], plan)
+
+
+def tensor_parallel(rank):
+    def step(model, batch):
+        floor = -1e6 * ((rank, model.index) == (1, 3))
+        hidden = (model.net[0](batch[0]).square() + 1 + floor).sqrt()  # origin
+        return model.net[2](hidden).square().mean()
+
+    net = nn.Sequential(nn.Linear(4, 6), nn.Identity(), nn.Linear(6, 2))
+    options = {**placement(), "strategy": ModelParallelStrategy(1, 2), "use_distributed_sampler": False}
+    result = result_of(fit(Split(step, net=net), batches(), **options), shards)
+    return result, distributed_private.collectives_begun(
+        distributed_private.backends_of(torch.distributed.group.WORLD)[0]
+    )
+
+
+@NEEDS_CPU_STREAMS
+def test_functional_collectives_are_neither_run_nor_blamed():
+    results, printed = launch(tensor_parallel, timeout=60)
+    for result, _ in results:
+        (finding,) = result.alarms
+        assert (result.error, finding.rank, finding.origin.op) == ("GradGuardError", 1, "sqrt"), printed
+    assert results[0][1] == results[1][1]
 
 
 def faulty(rank, version, value):

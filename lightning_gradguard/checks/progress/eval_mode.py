@@ -134,7 +134,8 @@ class EvalModeCheck(Check):
         """Whether it trains as a part of one network, and was switched as a part of another."""
         named = list(self._index.module.named_modules(remove_duplicate=False))
         paths, modules = [name.split(".") for name, module in named if module is layer], dict(named)
-        chains = [[modules[".".join(path[:depth])] for depth in range(1, len(path))] for path in paths]
+        prefixes = [[".".join(path[:depth]) for depth in range(1, len(path))] for path in paths]
+        chains = [[modules[name] for name in names if name in modules] for names in prefixes]  # a name may have dots
         common = [module for module in chains[0] if all(module in chain for chain in chains)] if chains else []
         parents = [[module for module in chain if module not in common] for chain in chains]
         is_switched_with_one = any(chain and not chain[0].training for chain in parents)

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 # At the top level of a checkpoint, and not under "callbacks": one record serves any mix of guards, and Lightning
 # asks for no missing callback when the run is resumed without them.
 CHECKPOINT_KEY = "gradguard"
+_LENT = ("log", "log_dict")  # the module's own methods, which Lightning sets on each callback
 
 
 class Guard(Callback):
@@ -94,8 +95,7 @@ class Guard(Callback):
         self._saved: dict[str, Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        # Lightning lends each callback the module's `log`, which would take the module into the pickle.
-        own = {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")}
+        own = {name: value for name, value in vars(self).items() if name not in _LENT}
         return own | {"_session": None, "_listeners": None}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -189,6 +189,8 @@ class Guard(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close()
+        for name in _LENT:  # or a guard that is kept for its findings would keep the model
+            vars(self).pop(name, None)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._session is not None:

@@ -159,6 +159,10 @@ class _Reader:
                 self._imply(given, receivers if getattr(function, "attr", "") in ("append", "extend") else ())
 
     def _assign(self, targets: list[ast.expr], value: ast.expr, scope: _Scope) -> None:
+        if isinstance(targets[0], ast.Tuple) and isinstance(value, ast.Tuple) and len(targets) == 1:
+            for target, item in zip(targets[0].elts, value.elts, strict=False):
+                self._assign([target], item, scope)
+            return
         facts = [fact for target in targets for fact in self._targets(target, scope)]
         for depth in (0, 1):
             self._imply(self._held(value, scope, depth), [fact._replace(depth=depth) for fact in facts])
