@@ -37,6 +37,7 @@ from lightning_gradguard.replay.replayable import Moment
 from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.report.publisher import Publisher, say
 from lightning_gradguard.support import devices, signals, torch_private
+from lightning_gradguard.support.class_cache import forget_classes
 from lightning_gradguard.trace.stack import Stack
 
 _R = TypeVar("_R")
@@ -420,6 +421,7 @@ class Engine:
         if self.control.skips.total and self.peers.rank == 0:
             say(self.control.skips.summary(self._publisher.skip_list))
         self.peers.close()
+        forget_classes()
 
     def dismantle(self) -> None:
         """After `close`: break the cycles among the parts, so that the model is freed without a garbage collection."""

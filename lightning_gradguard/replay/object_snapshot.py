@@ -6,7 +6,6 @@ Only the methods of built-in types are called, since a subclass's own may have e
 from __future__ import annotations
 
 import contextlib
-import functools
 import io
 import operator
 import random
@@ -17,6 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+
+from lightning_gradguard.support.class_cache import cached_by_class
 
 _UNSET = object()
 
@@ -173,14 +174,14 @@ class Holder(NamedTuple):
         return tuple(map(id, self.target)) if type(self.target) in (Variable, Slot, ClassVariables) else id(self.target)
 
 
-@functools.lru_cache(maxsize=512)
+@cached_by_class
 def _kind_of(cls: type) -> _Kind | None:
     found = next((_KINDS[base] for base in cls.__mro__ if base in _KINDS), None)
     return None if issubclass(cls, random.SystemRandom | np.memmap) else found
 
 
 def holder_of(target: Any) -> Holder | None:
-    kind = _kind_of(type(target))  # type: ignore[arg-type]
+    kind = _kind_of(type(target))
     if kind is None or (kind is _KINDS[np.ndarray] and not _is_writable_memory(target)):
         return None
     return Holder(target, _PLAIN_DICT if type(target) is dict else kind)

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from lightning_gradguard.support.class_cache import cached_by_class
 from lightning_gradguard.support.nested import (
     ARRAYS,
     ATOMS,
@@ -172,7 +172,7 @@ def _thaw(node: Any, convert: Convert, twins: dict[int, Any]) -> Any:
     return twin
 
 
-@functools.lru_cache(maxsize=64)
+@cached_by_class
 def _without_finalizer(cls: type) -> type:
     """A twin must not hand back the buffer, or close the file, that belongs to the original."""
     if not hasattr(cls, "__del__"):

@@ -6,10 +6,9 @@ tensors. Only the methods of built-in types are called: a subclass's `items` may
 
 from __future__ import annotations
 
-import functools
 import re
 from collections import OrderedDict, UserDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from enum import Enum
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -19,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from lightning_gradguard.support.class_cache import cached_by_class
 from lightning_gradguard.support.tensors import is_nonfinite, values_of
 
 ATOMS: frozenset[type] = frozenset({str, bytes, int, float, bool, complex, type(None)})
@@ -44,7 +44,8 @@ class Layout(NamedTuple):
     allocator: Any  # the built-in type that can make a blank instance; None if an extension holds part of its state
 
 
-def _layout_of(cls: type) -> Layout | None:
+@cached_by_class
+def layout_of(cls: type) -> Layout | None:
     """None for a class whose instances are not data."""
     if issubclass(cls, _OPAQUE) or any("__next__" in vars(base) for base in cls.__mro__):
         return None
@@ -57,9 +58,6 @@ def _layout_of(cls: type) -> Layout | None:
         finalizes=hasattr(cls, "__del__"),
         allocator=native if native in _REBUILT else None,
     )
-
-
-layout_of: Callable[[type], Layout | None] = functools.lru_cache(maxsize=512)(_layout_of)
 
 
 def namespace_of(value: object) -> dict[str, Any]:

@@ -69,7 +69,7 @@ def compiled_entry() -> tuple[object, str] | None:
 
 
 def innermost_function_mode() -> object:
-    modes = (find("torch.overrides:_get_current_function_mode_stack") or list)()
+    modes: list[object] = (find("torch.overrides:_get_current_function_mode_stack") or list)()
     return modes[-1] if modes else None
 
 
@@ -139,7 +139,7 @@ class _ScriptedBuffers(MutableMapping[str, Tensor | None]):
         del self._registry[key]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._registry.keys())
+        yield from self._registry.keys()
 
     def __len__(self) -> int:
         return len(self._registry)

@@ -191,6 +191,14 @@ def test_a_loggers_queue_gets_nothing_and_a_feed_loses_nothing():
     assert "another thread" in finding.notes[0] and list(feed.queue) == [6, 7, 8]
 
 
+def test_no_other_thread_is_woken():
+    """A saver that woke during a replay would write the replay's weights."""
+    due, permits = threading.Event(), threading.Semaphore(0)
+    for wake in (lambda model, runs: runs > 4 and due.set(), lambda model, runs: runs > 4 and permits.release()):
+        assert "another thread" in fit(failing(wake)).only("nonfinite_backward").notes[0]
+    assert not due.is_set() and not permits.acquire(blocking=False)
+
+
 def test_mapped_file_is_not_written():
     table = np.memmap("table", mode="w+", shape=(9,))
     fit(failing(lambda model, runs: table.__setitem__(runs, 1))).only("nonfinite_backward")

@@ -1,5 +1,6 @@
 """Which loops `gradguard run` marks: those that can reach a backward pass, and no others."""
 
+import ast
 import textwrap
 from pathlib import Path
 
@@ -141,6 +142,25 @@ def test_marked_loops(name, monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
     expected = {number for number, line in enumerate(source.splitlines(), 1) if line.endswith("# trains")}
     assert CallGraph().training_loops("train.py") == expected
+
+
+def test_in_a_large_code_base_a_name_does_not_spread_and_most_is_not_read(monkeypatch):
+    plain = "def helper(x):\n    for item in x:\n        print(item)\n" + "# filler\n" * 70_000
+    files = {f"plain{number}": plain for number in range(4)}
+    files["optimizer"] = "class Wrapper:\n    def step(self):\n        self.inner.zero_grad()"
+    files["ranges"] = "def walk(self):\n    for part in self.parts:\n        print(self.step)"
+    files["chain"] = "def f0():\n    loss.backward()\n" + "".join(f"def f{n + 1}():\n    f{n}()\n" for n in range(20))
+    files["train"] = f"import {', '.join(files)}\n" + "".join(
+        f"for x in loader:\n    {call}()\n" for call in ("wrapper.step", "chain.f5", "chain.f20", "ranges.walk")
+    )
+    for name, text in files.items():
+        Path(f"{name}.py").write_text(text)
+    monkeypatch.syspath_prepend(Path.cwd())
+    parsed, parse = [], ast.parse
+    monkeypatch.setattr(ast, "parse", lambda text, *rest, **more: parsed.append(text) or parse(text, *rest, **more))
+    graph = CallGraph()
+    assert graph.training_loops("train.py") == {2, 4} and not graph.training_loops("ranges.py")
+    assert parsed.count(plain) == 2
 
 
 def test_other_functions_keep_their_bytecode():

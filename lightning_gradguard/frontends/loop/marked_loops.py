@@ -143,7 +143,7 @@ class MarkedLoops:
     def after_loop(self) -> None:
         built = self._open[-1].built if self._open else 0
         if self.tracker.step is None and built < self.tracker.interception.built:
-            self.tracker.end_training(built)
+            self.tracker.lifecycle.end_training(built)
 
     @supervised
     def leave(self, iteration: _Iteration, error: BaseException | None) -> bool:

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from pathlib import Path
@@ -18,14 +17,13 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_gradguard.core.supervisor import Supervisor
-from lightning_gradguard.distributed.connect import Late, connect_loop
 from lightning_gradguard.finding import Finding, GradGuardError
 from lightning_gradguard.frontends.loop import tape
 from lightning_gradguard.frontends.loop.adapter import LoopAdapter
 from lightning_gradguard.frontends.loop.call import Call, Taped
-from lightning_gradguard.frontends.loop.clock import Clock
 from lightning_gradguard.frontends.loop.fits import Fits
 from lightning_gradguard.frontends.loop.interception import Interception
+from lightning_gradguard.frontends.loop.lifecycle import Lifecycle
 from lightning_gradguard.frontends.loop.parts import Given
 from lightning_gradguard.frontends.loop.session import Session
 from lightning_gradguard.frontends.loop.supervision import supervised
@@ -42,7 +40,6 @@ from lightning_gradguard.support.torch_private import transparent
 MOST_UPDATES = 16  # in one step, such as a critic's before the generator's
 NO_LOOP = "no loop was recognised around this update, so there is no step to run again"
 _TOO_LONG = "what was taken for the step holds the updates of several, as a loop over epochs does"
-_MOST_HEAP_SEARCHES = 8  # fits
 # What torch raises, and what programs raise on a bad value. Other exceptions are how a program leaves its loop.
 _FAULTS = (RuntimeError, ValueError, IndexError, AssertionError, ArithmeticError)
 
@@ -74,14 +71,13 @@ class Tracker:
         self.supervisor = Supervisor(torch.device("cpu"), self._report)
         self.tracker = self  # for `supervised`
         self.fits = Fits()
+        self.lifecycle = Lifecycle(self, self._policy, self._publisher, has_one_session=bool(given.optimizers))
         self.finder: StepFinder | None = None
         self.patches = Patches()
         self.is_paused = self.is_stopped = False
         self.updates = self.cancelled = 0  # all that were checked; and those that came after the fit was stopped
-        # Where the sessions that ended with their loop had got to, in case their optimizers train on.
-        self._clocks: weakref.WeakKeyDictionary[Optimizer, Clock] = weakref.WeakKeyDictionary()
         self._last_error: GradGuardError | None = None  # of last checks that were made where nothing may raise
-        self._sessions, self._sees_errors, self._failed_event = 0, False, 0
+        self._sees_errors, self._failed_event = False, 0
         self._thread = threading.get_ident()
         self._replaced = self.interception.add_listener(self)
         if (failure := self.interception.listeners.failure) is not None:
@@ -102,7 +98,7 @@ class Tracker:
     def pause(self) -> None:
         """End the running fit, since another guard takes over the thread."""
         self.is_paused = True
-        self.supervisor.attempt("ending the fit", self._end_session)
+        self.supervisor.attempt("ending the fit", self.lifecycle.end_current)
 
     def resume(self) -> None:
         self.is_paused = False
@@ -115,7 +111,7 @@ class Tracker:
         """If the caller ``sees_errors``, it passes those that leave the step to `end_step`."""
         if self.session is not None:
             self.session.end_batch()
-        session = self._session_for(call)
+        session = self.lifecycle.session_for(call)
         session.adapter.is_stopped |= self.is_stopped
         session.begin_step(call, batch, session.clock.tick(call), snapshot=snapshot)
         self._sees_errors = sees_errors
@@ -161,27 +157,6 @@ class Tracker:
             if session.call.block is not None and not session.call.block.expects_stop:
                 raise error
 
-    def end_training(self, built: int) -> None:
-        """No running loop can train the optimizers that came after the first ``built``, so their fits are over.
-
-        One that goes on all the same is not ended here again, as a library may call the user's loop for every step.
-        """
-        for session in self.fits:
-            adapter = session.adapter
-            optimizers, is_open = (
-                adapter.optimizers,
-                session.has_peers or adapter.is_stopped or not session.call.updates,
-            )
-            if is_open or any(
-                each in self._clocks or self.interception.number_of(each) <= built for each in optimizers
-            ):
-                continue
-            if not adapter.module_index.unheld(optimizers):  # else another optimizer may be about to have its turn
-                self._clocks.update(dict.fromkeys(optimizers, session.clock))
-                if self.finder is not None:
-                    self.finder.reset()
-                self.fits.end(session, is_complete=True)
-
     def tape_calls_in(self, namespace: dict[str, Any]) -> None:
         tape.shadow_next(namespace, self.patches)
         tape.set_handler(self._next)
@@ -208,7 +183,7 @@ class Tracker:
             self.fits.held = session  # the program may be about to drop the optimizer that holds it
         else:
             self.is_stopped = False
-            self._end_session()
+            self.lifecycle.end_current()
         if self.finder is not None:
             self.finder.reset()
 
@@ -336,50 +311,6 @@ class Tracker:
             parts = value.parameters() if issubclass(type(value), nn.Module) else [value]
             variables |= {} if held.isdisjoint(map(id, parts)) else {name: value}
         return variables
-
-    def _session_for(self, call: Call) -> Session:
-        fits, shared = self.fits, self.fits.shared
-        has_met_peers = shared is not None and shared.awaits_peers and shared.updates > 0
-        if shared is not None and (has_met_peers or shared.engine.peers.has_outlived_group):
-            fits.end(shared, is_complete=False)
-        session = fits.current if self._given.optimizers or self.interception.built < 2 else fits.for_step(call)
-        if session is not None and session.adapter.is_alone and self.interception.has_several_threads:
-            if len(session.adapter.optimizers) > 1:  # some may turn out to be the other threads'
-                fits.end(session, is_complete=False)
-                session = None
-            else:
-                session.adapter.is_alone = False
-        if session is None:
-            session = self._start_session(call, announced=has_met_peers)
-            session.clock = shared.clock if shared is not None and has_met_peers else session.clock
-        elif session is not fits.current:
-            fits.turn_to(session)
-            session.end_batch()
-        return session
-
-    def _start_session(self, call: Call, *, announced: bool) -> Session:
-        self._sessions += 1
-        adapter, old = self.adapter_for(call, thorough=self._sessions <= _MOST_HEAP_SEARCHES), self.fits.shared
-        # A fit beside the shared one, such as a probe, may be this rank's alone.
-        is_new = old is None or (adapter.ddp is not None and adapter.ddp not in old.adapter.parts.ddps)
-        with_peers = is_new and adapter.trains_with_peers
-        if with_peers:
-            self.fits.end(old, is_complete=False)
-        peers, lost = connect_loop(self._policy, with_peers=with_peers, announced=announced)
-        session = Session(adapter, self._policy, self._publisher, self, peers=peers, has_peers=with_peers)
-        session.clock = next(filter(None, map(self._clocks.get, adapter.optimizers)), session.clock)
-        session.awaits_peers = isinstance(lost, Late)
-        self.fits.add(session)
-        if lost is not None and not session.awaits_peers:
-            session.engine.supervisor.note("opening its channel to the other ranks", lost)
-        return session
-
-    def _end_session(self) -> None:
-        """End the current one quietly, unless it is shared with the other ranks."""
-        if (session := self.session) is not None and session is not self.fits.shared:
-            session.engine.responder.may_raise = False
-            self.fits.end(session, is_complete=False)
-        self.fits.turn_to(None)
 
     @transparent
     def _next(self, *args: Any) -> Any:

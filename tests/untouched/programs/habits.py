@@ -182,7 +182,7 @@ class Numba(Habit):
 
 
 class PickledByValue(Habit):
-    needs = ("joblib.externals.cloudpickle",)
+    needs = ("cloudpickle",)
 
     def after(self, run):
         def distance(first, second):
@@ -232,6 +232,8 @@ class ProcessPool(Habit):
         if run.step == 4:
             with multiprocessing.get_context("fork").Pool(1) as pool:
                 run.notes.append(pool.map(abs, [-1, -2]))
+                pool.close()  # a worker inherits Lightning's handler for SIGTERM, so `terminate` could wait for ever
+                pool.join()
 
 
 class TrainsOnThreads(Habit):
