@@ -13,13 +13,14 @@ from functools import partial
 from types import FrameType
 from typing import Any, NoReturn
 
+from lightning_gradguard.replay.databases import authorize_writes
 from lightning_gradguard.replay.errors import ReplayRefused
 from lightning_gradguard.replay.null_files import Original, discard_writes
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.patches import Patches, do_nothing
 from lightning_gradguard.support.private import find
 
-_WRITES, _MOVES = "writes to a file in a way that cannot be diverted", "renames, links or removes a file"
+_WRITES, _MOVES = "changes a file or a database", "renames, links or removes a file"
 _CONNECTS, _SPAWNS, _DELEGATES = "uses a socket or a pipe", "starts a process", "works with another thread or process"
 
 _AUDIT_EVENTS = {
@@ -49,6 +50,10 @@ _ENDING = {
     "h5py:Group": ("__setitem__ __delitem__ create_dataset create_group", _WRITES),
     "h5py:Dataset": ("__setitem__ resize", _WRITES),
     "pyarrow.parquet:ParquetWriter": ("__init__ write_table", _WRITES),
+    "pyarrow.feather:": ("write_feather", _WRITES),
+    "pyarrow.csv:": ("write_csv", _WRITES),
+    "pandas:DataFrame": ("to_parquet to_feather to_orc to_hdf", _WRITES),
+    "polars:DataFrame": ("write_parquet write_csv write_ipc write_json write_ndjson", _WRITES),
 }
 # Writers in compiled code, and the queues through which loggers feed their threads.
 _MUTED = {
@@ -57,6 +62,7 @@ _MUTED = {
     "safetensors.torch:": "serialize_file",
     "safetensors.numpy:": "serialize_file",
     "cv2:": "imwrite",
+    "soundfile:": "write",
 }
 
 _running: dict[int, Containment] = {}  # by thread
@@ -108,6 +114,7 @@ class Containment:
         for path, (names, what) in _ENDING.items():
             for name in names.split():
                 self._divert(_imported(path), name, partial(self._end, what))
+        authorize_writes(self._patches, self._may_write)
         self._divert(os, "write", self._write)
         self._divert(_imported("h5py:File"), "__init__", self._open_hdf5)
         self._divert(_imported("torch.utils.data:DataLoader"), "__iter__", self._iterate)
@@ -132,6 +139,13 @@ class Containment:
     def _end(self, what: str, *args: object, **kwargs: object) -> NoReturn:
         self._attempt = self._attempt or what
         raise _Escape
+
+    def _may_write(self) -> bool:
+        """For a callback of C code, through which nothing can be raised."""
+        if _running.get(threading.get_ident()) is not self or self._is_exempt():
+            return True
+        self._attempt = self._attempt or _WRITES
+        return False
 
     def _write(self, write: Original, descriptor: int, data: Any) -> int:
         mode = os.fstat(descriptor).st_mode

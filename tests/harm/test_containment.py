@@ -1,5 +1,6 @@
 """A replay leaves nothing behind: no file, message, process or thread, and none of the program's items used up."""
 
+import contextlib
 import csv
 import gzip
 import logging
@@ -9,6 +10,7 @@ import queue
 import shutil
 import signal
 import socket
+import sqlite3
 import subprocess
 import tempfile
 import threading
@@ -154,7 +156,7 @@ EXITS = {
     "remove": (lambda model, runs: Path(f"out/{runs}").unlink(), "removes"),
     "swallowed": (swallowing, "removes"),
     "temporary": (temporary, "removes"),
-    "update": (lambda model, runs: append(f"out/{runs}", "new", "r+"), "writes to a file"),
+    "update": (lambda model, runs: append(f"out/{runs}", "new", "r+"), "changes a file"),
     "subprocess": (lambda model, runs: subprocess.run(["rm", f"out/{runs}"]), "starts a process"),
     "shell": (lambda model, runs: os.system(f"rm out/{runs}"), "starts a process"),
     "fork": (forked, "starts a process"),
@@ -180,6 +182,19 @@ def test_nothing_is_sent_on_a_socket_that_is_open():
     with near, far:
         finding = fit(failing(lambda model, runs: near.sendall(b"%d" % runs))).only("nonfinite_backward")
         assert "socket" in finding.notes[0] and far.recv(99) == b"1234"
+
+
+def test_a_database_that_is_open_is_read_and_not_written():
+    def log(model, runs):
+        database.execute("insert into steps values (?)", (runs,))
+        database.commit()
+
+    with contextlib.closing(sqlite3.connect("log.db")) as database:
+        database.execute("create table steps (number)")
+        assert "a database" in fit(failing(log)).only("nonfinite_backward").notes[0]
+        fit(failing(lambda model, runs: database.execute("select * from steps"))).located("nonfinite_backward")
+        log(None, 9)
+        assert database.execute("select * from steps").fetchall() == [(1,), (2,), (3,), (4,), (9,)]
 
 
 def test_a_loggers_queue_gets_nothing_and_a_feed_loses_nothing():
