@@ -18,6 +18,7 @@ PINNED = (
     "tests/answers/test_records.py::test_index_is_the_bad_record_or_none",
     "tests/control/test_skip.py::test_ten_thousand",
     "tests/distributed/test_launchers.py::test_lightnings_launchers",
+    "tests/untouched/test_habits.py",
     "tests/upstream/test_releases.py::test_lightnings_logger",
     "tests/upstream/test_releases.py::test_no_private_name",
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import itertools
+import math
 import re
 import sys
 from collections.abc import Collection, Iterator
@@ -49,7 +50,7 @@ def variability(
         if is_outside_training and not loops:
             continue  # it runs only once
         for condition in _conditions(loops[0] if is_outside_training else scope, frame.position, of_value):
-            if _may_change(condition, local, assigned):
+            if _may_change(condition, local, assigned) and not _is_optional_argument(condition, scope, frame.position):
                 if any(isinstance(node, ast.Mod) for node in ast.walk(condition)):
                     return "periodic"
                 result = "variable"
@@ -129,6 +130,15 @@ def _written(statement: ast.AST) -> Iterator[str]:
         is_store = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
         if isinstance(node, ast.Subscript | ast.Attribute) and (is_store or getattr(node, "attr", "") in _ADDING):
             yield from _names(node.value, ast.Load)
+
+
+def _is_optional_argument(condition: ast.expr, scope: ast.AST, position: Position) -> bool:
+    """Whether it is a later test such as `labels is not None`, whose outcome the caller's conditions decide."""
+    match condition, scope:
+        case ast.Compare(ast.Name(name), [ast.Is() | ast.IsNot()], [ast.Constant(None)]), ast.FunctionDef(args=given):
+            is_argument = any(each.arg == name for each in (*given.args, *given.kwonlyargs))
+            return is_argument and name not in _names(scope, ast.Store) and condition.lineno > (position[1] or math.inf)
+    return False
 
 
 def _may_change(condition: ast.expr, local: set[str], assigned: Collection[str]) -> bool:

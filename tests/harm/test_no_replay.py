@@ -97,6 +97,18 @@ def detached(model, batch):
     return mse(model, batch) + model.branch(batch[0]).detach().mean()  # origin
 
 
+def scored(model, x, labels=None):
+    logits, loss = model.net(x) + model.branch(x).detach(), None  # origin
+    if labels is not None:
+        loss = (logits - labels).square().mean()
+    return loss
+
+
+def test_optional_labels_do_not_make_a_cut_a_warm_up():
+    model = Model(lambda model, batch: scored(model, *batch), branch=nn.Linear(4, 1))
+    assert fit(model, batches(12)).located("graph_cut").severity == "warning"
+
+
 def test_plain_cut_is_named_from_live_steps():
     finding = fit(Model(counted(detached), branch=nn.Linear(4, 1)), batches(30)).located("graph_cut")
     assert (finding.batch_idx, finding.certainty, calls()) == (9, "observed", 30)
@@ -123,7 +135,7 @@ def test_cut_under_a_condition_that_has_not_turned_is_a_suspicion(capsys):
     outcome = fit(Model(counted(by_clock), branch=nn.Linear(4, 1)), batches(14))
     (finding,) = outcome.guard.findings
     assert (finding.severity, finding.certainty, calls()) == ("info", "suspected", 14)
-    assert "z.detach()" in line_of(finding.origin) and "may be a warm-up" in capsys.readouterr().err
+    assert "z.detach()" in line_of(finding.origin) and "after a warm-up" in capsys.readouterr().err
 
 
 def test_unrelated_condition_does_not_excuse_a_cut():

@@ -119,7 +119,7 @@ def as_silent(finding: Finding, steps: int) -> Finding:
 
 def as_phase(finding: Finding) -> Finding:
     """Turn a warning into a suspicion, since the cut is under a condition that may still turn."""
-    finding = with_notes(finding, "a condition decides this, so it may be a warm-up that has not ended")
+    finding = with_notes(finding, "a condition in the step may yet end that, as after a warm-up")
     return dataclasses.replace(finding, severity="info", certainty="suspected")
 
 
