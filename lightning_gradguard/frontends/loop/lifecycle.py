@@ -3,27 +3,38 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from torch.optim import Optimizer
 
 from lightning_gradguard.distributed.connect import Late, connect_loop
+from lightning_gradguard.frontends.loop.adapter import LoopAdapter
 from lightning_gradguard.frontends.loop.call import Call
 from lightning_gradguard.frontends.loop.clock import Clock
-from lightning_gradguard.frontends.loop.session import Session
+from lightning_gradguard.frontends.loop.fits import Fits
+from lightning_gradguard.frontends.loop.interception import Interception
+from lightning_gradguard.frontends.loop.session import Session, UpdateWatcher
 from lightning_gradguard.options import Policy
 from lightning_gradguard.report.publisher import Publisher
 
-if TYPE_CHECKING:
-    from lightning_gradguard.frontends.loop.tracker import Tracker
-
 _MOST_HEAP_SEARCHES = 8  # fits
+
+
+class Owner(UpdateWatcher, Protocol):
+    """The tracker of a thread, as far as its sessions' lives depend on it."""
+
+    fits: Fits
+    interception: Interception
+
+    def adapter_for(self, call: Call, *, thorough: bool = False) -> LoopAdapter: ...
+
+    def forget_steps(self) -> None: ...
 
 
 class Lifecycle:
     """A session begins with its model's first step, and ends when nothing can train that model any more."""
 
-    def __init__(self, tracker: Tracker, policy: Policy, publisher: Publisher, *, has_one_session: bool) -> None:
+    def __init__(self, tracker: Owner, policy: Policy, publisher: Publisher, *, has_one_session: bool) -> None:
         self._tracker, self._fits, self._interception = tracker, tracker.fits, tracker.interception
         self._policy, self._publisher, self._has_one_session = policy, publisher, has_one_session
         # Where the sessions that ended with their loop had got to, in case their optimizers train on.
@@ -74,8 +85,7 @@ class Lifecycle:
                 continue
             if not adapter.module_index.unheld(optimizers):  # else another optimizer may be about to have its turn
                 self._clocks.update(dict.fromkeys(optimizers, session.clock))
-                if self._tracker.finder is not None:
-                    self._tracker.finder.reset()
+                self._tracker.forget_steps()
                 self._fits.end(session, is_complete=True)
 
     def _start(self, call: Call, *, announced: bool) -> Session:

@@ -157,6 +157,11 @@ class Tracker:
             if session.call.block is not None and not session.call.block.expects_stop:
                 raise error
 
+    def forget_steps(self) -> None:
+        """Another fit begins, whose loops may be others."""
+        if self.finder is not None:
+            self.finder.reset()
+
     def tape_calls_in(self, namespace: dict[str, Any]) -> None:
         tape.shadow_next(namespace, self.patches)
         tape.set_handler(self._next)
@@ -184,8 +189,7 @@ class Tracker:
         else:
             self.is_stopped = False
             self.lifecycle.end_current()
-        if self.finder is not None:
-            self.finder.reset()
+        self.forget_steps()
 
     @supervised
     def on_unchecked_step(self, optimizer: Optimizer) -> None:
