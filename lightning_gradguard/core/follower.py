@@ -87,13 +87,14 @@ class Follower:
     @torch_private.transparent
     def _backward(self, entry: Callable[..., Any], roots: Sequence[Any], *args: Any, **flags: Any) -> Any:
         listeners = self._on_backward
-        if not flags.get("accumulate_grad"):
+        if not flags.get("accumulate_grad") or self._adapter.may_hold_another_threads:
             return entry(roots, *args, **flags)
         self._on_backward = []  # a reentrant checkpoint's passes are part of this one
         try:
             endings = _quietly([partial(listener, roots) for listener in listeners])
             result = entry(roots, *args, **flags)
-            _quietly([ending for ending in endings if ending is not None])
+            if not self._adapter.may_hold_another_threads:
+                _quietly([ending for ending in endings if ending is not None])
             return result
         finally:
             self._on_backward = listeners

@@ -54,6 +54,10 @@ class Replayable(Protocol):
     replacements: Replacements
 
     @property
+    def may_hold_another_threads(self) -> bool:
+        """Whether some optimizers may be another thread's. Reading a `.grad` that one is writing can crash torch."""
+
+    @property
     def compiled(self) -> bool:
         """Whether the step itself is, and so whatever it calls."""
 

@@ -142,7 +142,9 @@ class StepBuffer:
                 self.recorder.spare = state.copies
 
     def _others_are_waiting(self) -> bool:
-        return len(self.stepped) < len(self._host.optimizers) and any(
+        if len(self.stepped) >= len(self._host.optimizers) or self._host.may_hold_another_threads:
+            return False
+        return any(
             index not in self.stepped and any(parameter.grad is not None for parameter in parameters_of(optimizer))
             for index, optimizer in enumerate(self._host.optimizers)
         )

@@ -1,6 +1,7 @@
 """Several models, threads and ranks in plain loops: each is guarded, none is held, and none waits for nothing."""
 
 import sys
+import threading
 from collections import Counter
 
 import pytest
@@ -234,3 +235,29 @@ dist.barrier()
 """
     result = guarded(source, False, "--fixed", ranks=3)
     assert (result.codes, result.alarms) == ([0] * 3, []), result.output
+
+
+def test_gradients_that_another_thread_has_begun_to_write_are_not_read():
+    """torch does not lock `.grad`, so such a read can corrupt the heap."""
+    readers = []
+
+    class Watched(nn.Parameter):
+        @property
+        def grad(self):
+            readers.append(threading.current_thread())
+            return super().grad
+
+    own, other = nn.Linear(2, 1), nn.Linear(2, 1, bias=False)
+    other.weight = Watched(other.weight.detach())
+    optimizer, idle = (torch.optim.SGD(model.parameters(), lr=0.1) for model in (own, other))
+    with LoopGuard(optimizers=[optimizer, idle]) as guard:
+        for x in torch.randn(1, 4, 2):
+            guard.begin_step(x)
+            own(x).sum().backward()
+            assert threading.main_thread() in readers
+            (thread := threading.Thread(target=lambda x=x: other(x).sum().backward())).start()
+            thread.join()
+            readers.clear()
+            own(x).sum().backward()
+            optimizer.step()
+    assert readers == []

@@ -97,7 +97,7 @@ class StalledUpdateCheck(Check):
         return self._judge(has_ended=True)
 
     def _note_gradients(self) -> None:
-        for index, optimizer in enumerate(self._host.optimizers):
+        for index, optimizer in enumerate(() if self._host.may_hold_another_threads else self._host.optimizers):
             self._fed.update([index] * any(parameter.grad is not None for parameter in parameters_of(optimizer)))
 
     def _compare(self, batches: int) -> None:

@@ -16,6 +16,7 @@ from lightning_gradguard.finding import Finding
 from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.monitor.norms import read_norms
 from lightning_gradguard.options import Policy
+from lightning_gradguard.replay.threads import busy_threads
 from lightning_gradguard.support import words
 from lightning_gradguard.trace.stack import Locator
 
@@ -39,7 +40,10 @@ class UnoptimizedParamCheck(Check):
             self._countdown -= 1
             self.due = bool(self._countdown)
             return None if self._countdown else self.end_fit()
-        fresh = {name: p for name, p in self._outside().items() if p.grad is not None and name not in self._judged}
+        outside = {name: parameter for name, parameter in self._outside().items() if name not in self._judged}
+        if outside and busy_threads(self._index.ownership):
+            outside = {}  # one may be training these, and writing the gradients that would be read
+        fresh = {name: parameter for name, parameter in outside.items() if parameter.grad is not None}
         self._norms = dict(zip(fresh, read_norms(list(fresh.values()))[0], strict=True))
         self._countdown, self.due = LASTING * bool(fresh), bool(fresh)
         return None

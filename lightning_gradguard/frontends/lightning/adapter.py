@@ -43,6 +43,8 @@ def _implements(owner: object, name: str) -> bool:
 class LightningAdapter:
     """The `Adapter` of a Trainer's fit."""
 
+    may_hold_another_threads = False
+
     def __init__(
         self, trainer: Trainer, module: LightningModule, unreplayable: str | None, listeners: Listeners
     ) -> None:

@@ -92,6 +92,11 @@ class LoopAdapter:
         return None
 
     @property
+    def may_hold_another_threads(self) -> bool:
+        """From when a second thread begins to train until the next step, which sorts the optimizers anew."""
+        return self.is_alone and self._interception.has_several_threads
+
+    @property
     def compiled(self) -> bool:
         return self.parts.has_compiled
 
