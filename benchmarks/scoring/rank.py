@@ -83,7 +83,7 @@ def _count_steps(trainer: pl.Trainer, ending: Ending) -> None:
         return context()
 
     plugin.train_step_context = counted
-    trainer.callbacks.append(pl.callbacks.LambdaCallback(teardown=lambda *_: setattr(ending, "calls", calls)))
+    trainer.callbacks.append(pl.callbacks.LambdaCallback(teardown=lambda *_, **__: setattr(ending, "calls", calls)))
 
 
 def _enter(job: Job, rank: int) -> None:

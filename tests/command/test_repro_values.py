@@ -27,7 +27,7 @@ class Pair(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Box:
+class Outline:
     corners: object
 
 
@@ -56,7 +56,7 @@ class Finalized:
 
 
 def decoder(tensors=None):
-    return Decoder(tensors or {}, Ownership(Box), torch.device("cpu"))
+    return Decoder(tensors or {}, Ownership(Outline), torch.device("cpu"))
 
 
 def round_trip(value, edit=lambda text: text):
@@ -70,7 +70,7 @@ def round_trip(value, edit=lambda text: text):
     "value",
     [
         {"a": [1, 2.5, None, "x"], (1, 2): {3}, 4: (math.inf, b"\x00", 2j, Path("a/b"), range(3), slice(None, 2))},
-        Pair(Box([Split.TRAIN]), OrderedDict(z=1, a=2)),
+        Pair(Outline([Split.TRAIN]), OrderedDict(z=1, a=2)),
         SimpleNamespace(size=torch.Size([2, 3]), dtype=torch.bfloat16, recent=deque([1], maxlen=2)),
         Encoding(ids=[1, 2]),
         [np.float32(1.5), np.array(["ab", "c"]), np.array([[1], "x"], object), np.zeros((0, 2)), np.eye(2).T[::-1]],
@@ -121,11 +121,11 @@ def test_what_cannot_be_stored_is_named():
 
 
 def test_a_class_from_the_main_script_is_found_under_its_imported_name():
-    assert round_trip(Box(1), lambda text: text.replace(__name__, "__main__")) == Box(1)
+    assert round_trip(Outline(1), lambda text: text.replace(__name__, "__main__")) == Outline(1)
 
 
 def test_missing_classes_get_stand_ins():
-    pair = round_trip(Pair(Box(1), Encoding(ids=2)), lambda text: text.replace('"class": "', '"class": "Gone'))
+    pair = round_trip(Pair(Outline(1), Encoding(ids=2)), lambda text: text.replace('"class": "', '"class": "Gone'))
     assert (pair.left.corners, pair[1]["ids"], pair.right.ids) == (1, 2, 2)
 
 

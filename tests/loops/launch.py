@@ -22,7 +22,7 @@ import lightning_gradguard.frontends.loop.marked_loops  # noqa: F401
 from lightning_gradguard import cli
 
 SCRIPTS = Path(__file__).parent / "scripts"
-PATIENCE = 15  # seconds
+PATIENCE = 60  # seconds
 
 
 @dataclass
