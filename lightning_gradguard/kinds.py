@@ -13,8 +13,8 @@ class Kind(NamedTuple):
 
     family: Family  # which callback reports it
     severity: Severity  # the gravest that it can have
-    # Whether dropping the update cures it: "in buffers" if only buffers hold it, "on request" with `skip_spikes`.
-    cured_by_skip: Literal["yes", "no", "in buffers", "on request"]
+    # Whether dropping the update cures it: "unless stored" if no weight holds it yet, "on request" with `skip_spikes`.
+    cured_by_skip: Literal["yes", "no", "unless stored", "on request"]
 
 
 INTERNAL = "internal_error"
@@ -23,7 +23,7 @@ KINDS = {
     "nonfinite_input": Kind("nonfinite", "error", "yes"),
     "nonfinite_forward": Kind("nonfinite", "error", "yes"),
     "nonfinite_backward": Kind("nonfinite", "error", "yes"),
-    "nonfinite_state": Kind("nonfinite", "error", "in buffers"),
+    "nonfinite_state": Kind("nonfinite", "error", "unless stored"),
     "gradient_spike": Kind("nonfinite", "warning", "on request"),
     "invalid_input": Kind("nonfinite", "error", "no"),
     "inplace_conflict": Kind("autograd", "error", "no"),
@@ -51,6 +51,8 @@ KINDS = {
 # The kinds that a non-finite loss or gradient can turn out to be.
 VALUE_KINDS = tuple(name for name, kind in KINDS.items() if (kind.family, kind.cured_by_skip) == ("nonfinite", "yes"))
 
+# Those, and what they can poison.
+NONFINITE_KINDS = (*VALUE_KINDS, "nonfinite_state")
 # No single training step shows their warnings, so a repro of one would pass.
 SILENT_KINDS = (
     "divergence",

@@ -11,8 +11,8 @@ import torch
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_gradguard import Finding
-from lightning_gradguard.finding import Span
-from lightning_gradguard.report import files, text
+from lightning_gradguard.finding import Span, text
+from lightning_gradguard.report import files
 from tests.harness import DEVICE, Model, batches, fit, mse, reports
 
 PROGRAM = """\

@@ -57,9 +57,11 @@ def test_infinite_class_weight_in_a_buffer_is_named():
     assert (finding.parameters, finding.batch_idx) == (("weights",), 3)
 
 
-def test_update_that_overflows_adam_is_reported_with_its_step():
-    finding = fit(Model(optimizers=adam), batches(8, spoil=6, value=1e11)).only("nonfinite_state")
-    assert finding.batch_idx == 6 and "exp_avg_sq" in finding.summary and "too large to square" in finding.help
+def test_gradient_that_adam_cannot_square_is_stopped_with_its_record():
+    outcome = fit(Model(optimizers=adam), batches(8, spoil=6, value=1e11))
+    finding = outcome.only("nonfinite_state")
+    assert (finding.batch_idx, finding.samples) == (6, (2,)) and "`Adam` would overflow" in finding.summary
+    assert finding.weights == "weights are intact: stopped before the update"
 
 
 @pytest.mark.parametrize("factor", [math.nan, (-1) ** 0.9])

@@ -71,7 +71,7 @@ def test_no_module_imports_itself_by_any_route():
 def test_engine_names_no_kind():
     names = [
         "engine.py",
-        *(f"core/{name}.py" for name in ("control", "decide", "dispatch", "explanations", "responder")),
+        *(f"core/{name}.py" for name in ("control", "decide", "dispatch", "explanations", "reporter")),
     ]
     words = {name: re.findall(r"\w+", (PACKAGE / name).read_text()) for name in names}
     assert [(name, kind) for name in names for kind in KINDS if kind in words[name]] == []

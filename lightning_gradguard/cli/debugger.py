@@ -8,13 +8,13 @@ import pdb
 import sys
 from typing import TextIO
 
+from lightning_gradguard.checks.context import Context
 from lightning_gradguard.checks.nonfinite.value_findings import op_name
 from lightning_gradguard.finding import Finding, Span
+from lightning_gradguard.finding.text import printable
 from lightning_gradguard.replay import containment
 from lightning_gradguard.replay.deadline import Deadline
-from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.stage import stop
-from lightning_gradguard.report.text import printable
 from lightning_gradguard.support.tensors import Summary, floats_of, is_nonfinite
 from lightning_gradguard.trace.observer import Observer, OpCall
 
@@ -24,17 +24,17 @@ _PATIENCE = 7 * 86400.0  # seconds; the sandbox's clock runs on while the prompt
 class _Search(Observer):
     """Picks among the ops of one line, which may run many times. A derivative stands for its forward op."""
 
-    def __init__(self, replayer: Replayer, span: Span) -> None:
-        self._replayer, self._span = replayer, span
+    def __init__(self, context: Context, span: Span) -> None:
+        self._context, self._span = context, span
         self._merit: tuple[bool, ...] = ()
         self.index: int | None = None
 
     def after_op(self, call: OpCall) -> None:
         source, stack = call.op.source
-        frame, wanted = stack.user_frame(self._replayer.module_index.ownership), self._span
+        frame, wanted = stack.user_frame(self._context.module_index.ownership), self._span
         if frame is None or (frame.code.co_filename, frame.position[0]) != (wanted.file, wanted.line):
             return
-        span = self._replayer.locator.span(stack, "")
+        span = self._context.locator.span(stack, "")
         spoiled = any(map(is_nonfinite, call.outputs))
         merit = (span is not None and span.module == wanted.module, spoiled, op_name(source.name) == wanted.op)
         if merit > self._merit:
@@ -47,8 +47,8 @@ class _Search(Observer):
 class _Breakpoint(Observer):
     """Opens the debugger before one op."""
 
-    def __init__(self, replayer: Replayer, index: int, terminal: TextIO) -> None:
-        self._owns, self._index, self._terminal = replayer.module_index.ownership.owns_file, index, terminal
+    def __init__(self, context: Context, index: int, terminal: TextIO) -> None:
+        self._owns, self._index, self._terminal = context.module_index.ownership.owns_file, index, terminal
         self.reached = False
 
     def before_op(self, call: OpCall) -> None:
@@ -67,20 +67,20 @@ class _Breakpoint(Observer):
         stop()
 
 
-def stop_at(replayer: Replayer, finding: Finding) -> bool:
+def stop_at(context: Context, finding: Finding) -> bool:
     """Open pdb in the user's frame, just before the op to blame. False if the finding leads to no op."""
     spans = [span for span in (finding.origin, *finding.related) if span and span.line and span.role != "library"]
-    steps = [step for step in replayer.kept.steps if step.moment.batch_idx == finding.batch_idx]
+    steps = [step for step in context.step_buffer.steps if step.moment.batch_idx == finding.batch_idx]
     if not spans or not steps:
         return False
-    replayer.sandbox.deadline, search = Deadline(_PATIENCE), _Search(replayer, spans[0])
-    with replayer.ending_run(True), replayer.open(steps[-1]) as stage:
+    context.replayer.sandbox.deadline, search = Deadline(_PATIENCE), _Search(context, spans[0])
+    with context.replayer.ending_run(True), context.replayer.open(steps[-1]) as stage:
         stage.observe(search)
         stage.run(hooks=True)
     if search.index is None:
         return False
-    pause = _Breakpoint(replayer, search.index, sys.stdout)
-    with replayer.ending_run(True), replayer.open(steps[-1]) as stage:
+    pause = _Breakpoint(context, search.index, sys.stdout)
+    with context.replayer.ending_run(True), context.replayer.open(steps[-1]) as stage:
         stage.observe(pause)
         stage.run(hooks=True)
     return pause.reached

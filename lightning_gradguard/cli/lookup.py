@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from lightning_gradguard.finding import Finding
-from lightning_gradguard.report import files, skipped, text
+from lightning_gradguard.finding import Finding, text
+from lightning_gradguard.report import files, skipped
 from lightning_gradguard.repro import files as repro_files
 from lightning_gradguard.serialization.reading import UnreadableFile
 from lightning_gradguard.support import words

@@ -12,12 +12,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from lightning_gradguard.checks.context import Context
 from lightning_gradguard.cli import debugger
 from lightning_gradguard.cli.lookup import BadCall, find_repro, reading, unreadable
-from lightning_gradguard.finding import Finding, GradGuardError
+from lightning_gradguard.finding import Finding, GradGuardError, text
 from lightning_gradguard.frontends.lightning.repro_replay import Request, replay
-from lightning_gradguard.replay.replayer import Replayer
-from lightning_gradguard.report import files, text
+from lightning_gradguard.report import files
 from lightning_gradguard.repro import files as repro_files
 from lightning_gradguard.repro.errors import CannotReplay
 from lightning_gradguard.serialization.reading import UnreadableFile
@@ -43,11 +43,11 @@ def run(arguments: argparse.Namespace) -> int:
     request = Request(module, callbacks, arguments.keep, arguments.precision, arguments.device)
     stopped = False
 
-    def on_alarm(replayer: Replayer, finding: Finding, is_failure: bool) -> None:
+    def on_alarm(context: Context, finding: Finding, is_failure: bool) -> None:
         nonlocal stopped
         print(text.render(finding, colour=text.wants_colour(sys.stdout)), flush=True)
         if arguments.pdb and is_failure and not stopped:
-            stopped = debugger.stop_at(replayer, finding)
+            stopped = debugger.stop_at(context, finding)
 
     try:
         outcome = replay(manifest, tensors, request, on_alarm)

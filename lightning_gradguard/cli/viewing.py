@@ -11,8 +11,9 @@ from collections import defaultdict
 from pathlib import Path
 
 from lightning_gradguard.cli.lookup import BadCall, Reader, Stored
+from lightning_gradguard.finding import text
 from lightning_gradguard.kinds import KINDS
-from lightning_gradguard.report import manual, skipped, text
+from lightning_gradguard.report import manual, skipped
 from lightning_gradguard.serialization import strict, to_json
 from lightning_gradguard.support import words
 

@@ -63,8 +63,8 @@ class Communicator:
         """Rank 0's text, or without a channel this rank's own. All ranks call this, once."""
         return text
 
-    def total(self, values: Sequence[float], occasion: int) -> Sequence[float]:
-        """Sum over all ranks, which must all call this for the same ``occasion``."""
+    def total(self, values: Sequence[float], exchange_id: int) -> Sequence[float]:
+        """Sum over all ranks, which must all call this for the same ``exchange_id``."""
         return values
 
     def begin_round(self) -> None:

@@ -29,7 +29,7 @@ _OPENING = 30.0  # seconds
 _UNANNOUNCED = 5.0  # seconds to wait for ranks that may not have the guard at all
 _GRACE = 2.0  # seconds for peers to fail by themselves, or to collect the finding
 _STALL = 1.0  # seconds without a collective, after which a rank on NCCL asks whether a peer has given up
-_CHOOSING, _POSTING, _SETTLING = -1, -2, -3  # occasions
+_CHOOSING, _POSTING, _SETTLING = -1, -2, -3  # exchange ids
 
 
 class GlooCommunicator(Communicator):
@@ -102,14 +102,14 @@ class GlooCommunicator(Communicator):
             self._backends = distributed_private.backends_of(self._group)
         return sum(map(distributed_private.collectives_begun, self._backends))
 
-    def total(self, values: Sequence[float], occasion: int) -> Sequence[float]:
-        return values if self._links is None else self._reduce(values, occasion, _sum)
+    def total(self, values: Sequence[float], exchange_id: int) -> Sequence[float]:
+        return values if self._links is None else self._reduce(values, exchange_id, _sum)
 
-    def _reduce(self, values: Sequence[float], occasion: int, combine: Combine) -> list[float]:
+    def _reduce(self, values: Sequence[float], exchange_id: int, combine: Combine) -> list[float]:
         assert self._links is not None
         self._exchanges += 1
         try:
-            return self._links.reduce(values, occasion, combine)
+            return self._links.reduce(values, exchange_id, combine)
         except ChannelLost as error:
             self._lose()
             with contextlib.suppress(RuntimeError):

@@ -23,7 +23,7 @@ Combine = Callable[[Sequence[float], Sequence[float]], Sequence[float]]
 
 # gloo aborts the process when two ranks send different sizes, so the first message always has this many numbers.
 _FRAME = 32
-_HEAD = 3  # of them: the occasion, the row's length, and a mismatch that some rank has met
+_HEAD = 3  # of them: the exchange_id, the row's length, and a mismatch that some rank has met
 _MISMATCHES = {
     1: "the ranks' numbers differ in length, as they do when their modules or their guards' options differ",
     2: "the ranks do not step their optimizers at the same points",
@@ -68,15 +68,15 @@ class Links:
             store = dist.PrefixStore(f"{self._board.prefix}/link/{low}-{high}", self._board.store)
             self._groups[peer] = distributed_private.gloo_pair(store, int(self._rank == high), device, seconds)
 
-    def reduce(self, values: Sequence[float], occasion: int, combine: Combine) -> list[float]:
-        """The same numbers on every rank, bit for bit. All raise `ChannelLost` if their occasions or lengths differ."""
+    def reduce(self, values: Sequence[float], exchange_id: int, combine: Combine) -> list[float]:
+        """Give every rank the same numbers, bit for bit. All raise `ChannelLost` if their ids or lengths differ."""
         room = _FRAME - _HEAD
 
         def checked(mine: Sequence[float], theirs: Sequence[float]) -> Sequence[float]:
             mismatch = max(mine[2], theirs[2], mine[1] != theirs[1], 2 * (mine[0] != theirs[0]))
             return [mine[0], mine[1], mismatch, *combine(mine[_HEAD:], theirs[_HEAD:])]
 
-        frame = [occasion, len(values), 0, *values[:room], *[0.0] * (room - len(values))]
+        frame = [exchange_id, len(values), 0, *values[:room], *[0.0] * (room - len(values))]
         _, _, mismatch, *first = self._spread(frame, checked)
         if mismatch:
             raise ChannelLost(_MISMATCHES[int(mismatch)])

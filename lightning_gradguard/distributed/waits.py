@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
+from lightning_gradguard.source.stack import Frame, Stack
 from lightning_gradguard.support.tensors import size_of, tensors_in
 from lightning_gradguard.support.thread_frames import innermost_frames
-from lightning_gradguard.trace.stack import Frame, Stack
 
 BACKWARD, LEFT = "backward", "the end of the fit"
 

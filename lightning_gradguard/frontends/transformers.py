@@ -14,9 +14,9 @@ from lightning_gradguard.frontends.loop.supervision import supervised
 from lightning_gradguard.frontends.loop.tracker import Tracker
 from lightning_gradguard.replay.replayable import Moment
 from lightning_gradguard.report.publisher import say
+from lightning_gradguard.source.stack import boundary
 from lightning_gradguard.support.ownership import is_a
 from lightning_gradguard.support.patches import Patches
-from lightning_gradguard.trace.stack import boundary
 
 
 def is_event(name: str) -> bool:
@@ -67,15 +67,15 @@ class TrainerHooks:
 
     def _after_update(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         control = original(*args, **kwargs)
-        if (session := self.tracker.session) is not None:
-            session.end_batch()
-            control.should_training_stop |= session.adapter.is_stopped
+        if (fit := self.tracker.fit) is not None:
+            fit.end_batch()
+            control.should_training_stop |= fit.adapter.is_stopped
         return control
 
     @supervised
     def _begin(self, function: Callable[[Any], object], model: object, inputs: object) -> bool:
         trainer, call = self._trainer, Call(function=function)
-        if self.tracker.session is None:
+        if self.tracker.fit is None:
             self.tracker.interception.find_older_optimizers()
         epoch = int(trainer.state.epoch or 0)
         self._epoch, self._batch = epoch, self._batch + 1 if epoch == self._epoch else 0

@@ -8,7 +8,6 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from lightning_gradguard.monitor.module_index import ModuleIndex
 from lightning_gradguard.monitor.norms import read_norms
 from lightning_gradguard.support.tensors import floats_of
 
@@ -33,17 +32,3 @@ def digests_of(tensors: Mapping[_K, Tensor]) -> dict[_K, Digest]:
     sums = [(view.sum(dtype=view.dtype).long() % 2**24).float() for view in views]
     norms, bits = read_norms(list(values.values()), sums) if values else ([], [])
     return dict(zip(values, map(Digest, norms, bits), strict=True))
-
-
-class Digests:
-    """Takes them once for each checkup, however many checks ask."""
-
-    def __init__(self, module_index: ModuleIndex) -> None:
-        self._module_index = module_index
-        self._taken: tuple[int, dict[str, Digest]] = -1, {}
-
-    def after(self, batches: int) -> dict[str, Digest]:
-        if self._taken[0] != batches:
-            named = {name: p for name, p in self._module_index.parameters.items() if p.requires_grad}
-            self._taken = batches, digests_of(named)
-        return self._taken[1]

@@ -41,21 +41,28 @@ Launch = Callable[[Sequence[Tensor], Sequence[Tensor]], Callable[[], tuple[list[
 
 def launch_stats(
     optimizer: Optimizer,
-    borrowed: Sequence[Tensor],
+    model_parameters: Sequence[Tensor],
     losses: Sequence[Tensor],
     others: Sequence[Tensor],
     scaler: GradScaler | None,
-    *,
     still_scaled: bool,
+    copies_of: Callable[[Tensor], int] | None,
     launch: Launch = launch_norms,
-    copies_of: Callable[[Tensor], int] | None = None,
 ) -> Callable[[], GradStats]:
     """Queue the measurement on the device, and return the function that reads it.
 
     With ``copies_of``, each norm is cut to this rank's share, so that the ranks' squares add up to the whole.
     """
     parameters, gradients, missing = [], [], []
+    rates: list[float] = []
+    tensor_rates: list[Tensor] = []
     for group in optimizer.param_groups:
+        if isinstance(rate := group.get("lr"), (float, int)):
+            rates.append(rate)
+        elif isinstance(rate, complex):  # Python's answer to a polynomial decay that has run past its end
+            rates.append(math.nan)
+        elif isinstance(rate, Tensor):
+            tensor_rates.append(as_scalar(rate))
         for parameter in group["params"]:
             if (gradient := parameter.grad) is not None:
                 parameters.append(parameter)
@@ -63,14 +70,13 @@ def launch_stats(
             elif parameter.requires_grad:
                 missing.append(parameter)
     is_empty = not parameters
-    for parameter in borrowed:
+    for parameter in model_parameters:
         if parameter.grad is not None:
             parameters.append(parameter)
             gradients.append(parameter.grad)
     copies: list[int] = []
     if copies_of is not None:
         gradients, copies = list(map(reduced, gradients)), list(map(copies_of, gradients))
-    rates, tensor_rates = _learning_rates(optimizer)
     scale = None if scaler is None else torch_private.scale_tensor(scaler)
     record = [] if scaler is None or scale is None else torch_private.inf_record(scaler, optimizer)
     flags = [] if scale is None else [scale, *(record or ())]
@@ -100,19 +106,6 @@ def launch_stats(
         )
 
     return read
-
-
-def _learning_rates(optimizer: Optimizer) -> tuple[list[float], list[Tensor]]:
-    rates: list[float] = []
-    tensors: list[Tensor] = []
-    for group in optimizer.param_groups:
-        if isinstance(rate := group.get("lr"), (float, int)):
-            rates.append(rate)
-        elif isinstance(rate, complex):  # Python's answer to a polynomial decay that has run past its end
-            rates.append(math.nan)
-        elif isinstance(rate, Tensor):
-            tensors.append(as_scalar(rate))
-    return rates, tensors
 
 
 def total_norm(norms: Sequence[float]) -> float:

@@ -68,10 +68,9 @@ class Account(Generic[Site]):
 
     def accept_unscale(self) -> None:
         """The scaler has allowed the last `unscale_`, so an update out of sight has closed any call before it."""
-        if len(self.unscales) > 1 or self.step is not None:
-            *earlier, last = self.unscales
-            self.unscales = [*(call for call in earlier if not call.shares_record(last)), last]
-            self.step = None if self.step is None or self.step.shares_record(last) else self.step
+        *earlier, last = self.unscales
+        self.unscales = [*(call for call in earlier if not call.shares_record(last)), last]
+        self.step = None if self.step is None or self.step.shares_record(last) else self.step
 
     def restamp(self) -> bool:
         """Whether the gradients have changed since the last call."""
@@ -97,7 +96,7 @@ class Ledger(Generic[Site]):
 
     def __init__(self) -> None:
         self.accounts: dict[int, Account[Site]] = {}  # by the id of the optimizer
-        self._scales: dict[int, float] = {}  # as last read, by the id of the scaler
+        self.scales: dict[int, float] = {}  # as last read, by the id of the scaler
         self.last_update: Site | None = None
 
     def open_accounts(self, optimizers: list[Optimizer]) -> None:
@@ -115,16 +114,13 @@ class Ledger(Generic[Site]):
                 if len(account.backwards) < _MOST_BACKWARDS:
                     account.backwards.append(ScaledBackward(site, scaler))
 
-    def note_scale(self, scaler: GradScaler, scale: float) -> None:
-        self._scales[id(scaler)] = scale
-
     def after_step(self, account: Account[Site], site: Site) -> None:
         account.spent_at = site if account.backwards else account.spent_at
         account.backwards.clear()
         account.edited = False
 
     def after_update(self, scaler: GradScaler, site: Site) -> None:
-        scale, self.last_update = self._scales.pop(id(scaler), None), site
+        scale, self.last_update = self.scales.pop(id(scaler), None), site
         for account in self.accounts.values():
             if scaler in map(_SCALER, account.unscales):
                 account.spent_at = site if account.backwards else account.spent_at

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any, cast
 
@@ -37,25 +38,33 @@ def raw_optimizer(optimizer: Optimizer) -> Optimizer:
 
 
 class ModuleIndex:
-    """Names of modules, parameters and buffers. Call `refresh` when the structure may have changed."""
+    """Names of modules, parameters and buffers. Call `refresh` when the structure may have changed.
+
+    A model that cannot be walked gives an empty index, since updates must be checked all the same.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.ownership = Ownership(type(module))
-        self.refresh()
+        self.modules: list[tuple[str, nn.Module]] = []
+        self.parameters: dict[str, Tensor] = {}
+        self.buffer_slots: list[BufferSlot] = []  # slots, not tensors: a step may assign a new tensor to a buffer
+        self._names: dict[int, str] = {}
+        self.is_complete = False  # the last `refresh` has come to its end
+        with contextlib.suppress(Exception):  # the first step refreshes it again, and reports the failure
+            self.refresh()
 
     def refresh(self) -> None:
-        self.modules: list[tuple[str, nn.Module]] = [
-            (unwrapped(name), module) for name, module in self.module.named_modules()
-        ]
-        self.parameters: dict[str, Tensor] = {unwrapped(name): p for name, p in self.module.named_parameters()}
+        self.is_complete = False
+        self.modules = [(unwrapped(name), module) for name, module in self.module.named_modules()]
+        self.parameters = {unwrapped(name): p for name, p in self.module.named_parameters()}
         self._names = {id(part): name for name, part in (*self.modules, *self.parameters.items())}
-        # Slots, not tensors: a step may assign a new tensor to a buffer.
-        self.buffer_slots: list[BufferSlot] = [
+        self.buffer_slots = [
             (f"{prefix}.{key}".lstrip("."), torch_private.own_buffers(module), key)
             for prefix, module in self.modules
             for key in torch_private.own_buffers(module)
         ]
+        self.is_complete = True
 
     def buffers(self) -> dict[str, Tensor]:
         return {name: buffer for name, slots, key in self.buffer_slots if (buffer := slots.get(key)) is not None}
@@ -73,7 +82,7 @@ class ModuleIndex:
             parameter for parameter in self.parameters.values() if parameter.requires_grad and id(parameter) not in held
         ]
 
-    def borrowed_by(self, optimizer: Optimizer, optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    def behind_master_copies(self, optimizer: Optimizer, optimizers: Iterable[Optimizer]) -> list[Tensor]:
         """The parameters of which an optimizer holds master copies, and whose gradients it takes inside its step."""
         copies = [p for p in parameters_of(optimizer) if self.name_of(p) is None and not nn.parameter.is_lazy(p)]
         if (size := sum(copy.numel() for copy in copies)) <= 1:
@@ -81,6 +90,10 @@ class ModuleIndex:
         unheld = [parameter for parameter in self.unheld(optimizers) if not nn.parameter.is_lazy(parameter)]
         flattened, shapes = size == sum(parameter.numel() for parameter in unheld), {copy.shape for copy in copies}
         return [parameter for parameter in unheld if flattened or parameter.shape in shapes]
+
+    def tracks_statistics(self, name: str) -> bool:
+        """Return whether a buffer belongs to a norm layer that keeps running statistics."""
+        return bool(getattr(self.owner_of(name), "track_running_stats", False))
 
     def owner_of(self, name: str) -> nn.Module:
         """The module that holds a parameter or buffer."""

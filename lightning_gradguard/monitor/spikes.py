@@ -55,12 +55,6 @@ class Baseline:
                 self._highest = self._recent[-_LAG - 1]
         return None
 
-    def no_spike_up_to(self, factor: float) -> float:
-        """For many steps to come, since the last settled norm stays in the window that long."""
-        if len(self._recent) < _LEAST_HISTORY:
-            return 0.0
-        return max(self._highest, factor * _PEAK_SHARE * self._recent[-_LAG - 1])
-
     def _drop_early_outlier(self, factor: float) -> None:
         """One burst that came before there was a range to judge it by must not count as part of that range."""
         norms, median = list(self._recent), statistics.median(self._recent)

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
 
-import torch
 from torch import Tensor
-from torchmetrics import MaxMetric, MeanMetric, MetricCollection
 
 from lightning_gradguard.monitor.grad_stats import GradStats
 from lightning_gradguard.monitor.history import module_of_each, square_norms_by_module
@@ -17,18 +15,13 @@ from lightning_gradguard.monitor.module_index import ModuleIndex
 
 
 class Statistics:
-    """The norms that arrive here are the whole job's already, so the metrics never need a collective of their own."""
+    """Gathers gradient norms between two logged steps. They are the whole job's already, and need no collective."""
 
     def __init__(self, module_index: ModuleIndex, depth: int) -> None:
         self._module_index, self._depth = module_index, depth
         self._norms: defaultdict[int, list[float]] = defaultdict(list)
         self._by_module: dict[str, float] = {}
         self._scale: float | None = None
-        aggregates: dict[str, Any] = {
-            "mean": MeanMetric(sync_on_compute=False),
-            "max": MaxMetric(sync_on_compute=False),
-        }
-        self._aggregates = MetricCollection(aggregates, compute_groups=False).set_dtype(torch.float64)
 
     def modules(self, optimized: Iterable[Tensor]) -> list[str]:
         """Those that can train. Ranks may differ in the others, as when only the first loads a network to judge by."""
@@ -53,9 +46,7 @@ class Statistics:
         values = {f"grad_norm/{name}": norm for name, norm in self._by_module.items()}
         for index, norms in self._norms.items():
             key = "grad_norm" if optimizers == 1 else f"grad_norm_optimizer{index}"
-            self._aggregates.update(torch.tensor(norms, dtype=torch.float64, device="cpu"))
-            values |= {key: norms[-1]} | {f"{key}_{name}": float(v) for name, v in self._aggregates.compute().items()}
-            self._aggregates.reset()
+            values |= {key: norms[-1], f"{key}_max": max(norms), f"{key}_mean": statistics.fmean(norms)}
         self._norms.clear()
         self._by_module.clear()
         return values if self._scale is None else values | {"loss_scale": self._scale}

@@ -17,6 +17,7 @@ from torch.utils.data import ConcatDataset, Subset
 from lightning_gradguard.records.identifiers import Field, fields_in
 from lightning_gradguard.support.nested import namespace_of
 from lightning_gradguard.support.ownership import is_a
+from lightning_gradguard.support.parsing import parse
 
 _DEEPEST = 3  # objects that hand an index on
 
@@ -74,9 +75,7 @@ def fields_at(holder: Any, index: int, names: tuple[str, ...] = (), depth: int =
 def _looked_up(cls: type) -> Iterator[tuple[str, bool]]:
     """Each `name` of ``self.name[index]`` in `__getitem__`, and whether that is written ``self.name.iloc[index]``."""
     try:
-        function: Any = ast.parse(textwrap.dedent(inspect.getsource(inspect.getattr_static(cls, "__getitem__")))).body[
-            0
-        ]
+        function: Any = parse(textwrap.dedent(inspect.getsource(inspect.getattr_static(cls, "__getitem__")))).body[0]
         owner, index = (argument.arg for argument in function.args.args[:2])
     except (OSError, TypeError, SyntaxError, ValueError, AttributeError):
         return

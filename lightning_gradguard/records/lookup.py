@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor
 
-from lightning_gradguard.finding import Finding, Record, with_evidence
+from lightning_gradguard.finding import Finding, Record, with_evidence, with_notes
 from lightning_gradguard.monitor.draws import Draw
 from lightning_gradguard.monitor.layout import Axis, BatchLayout
 from lightning_gradguard.records.datasets import address_of, fields_at
 from lightning_gradguard.records.identifiers import Field, fields_in_row, identifiers_among
 from lightning_gradguard.records.positions import position_in
 from lightning_gradguard.replay.reload import Fields, Reloaded, fields_of_row, overlap
-from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.replay.replayer import NotRun, Replayer
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support import words
 from lightning_gradguard.support.nested import tensor_fields
@@ -34,29 +34,38 @@ def with_records(
     has_failed: bool = True,
 ) -> Finding:
     """``is_suspect`` marks the blamed values of the finding's field. Only a run that ``has_failed`` loads anything."""
-    with replayer.experiment():
-        batch, layout, field = step.batch, replayer.layout_of(step, reloading=has_failed), finding.evidence.get("field")
-        names = [field] if field is not None else finding.evidence.get("fields") or layout.axes
-        axes = {axis.draw.path: axis for name in names if (axis := layout.axes.get(name)) is not None}
-        rows, fields = finding.samples[:_MOST_RECORDS], tensor_fields(batch)
-        if not rows or len(axes) != 1:  # with several loaders, the rows could be any one's
-            return _with_candidates(finding, step.draws) if field is not None or rows else finding
-        (axis,) = axes.values()
-        if field is None and len(finding.samples) == axis.size > 2:
-            return finding  # the fault is not in the data
-        reloaded = replayer.reloaded(step, axis.draw) if has_failed else None
-        keys = _keys_of(rows, axis, layout, fields, reloaded)
-        requested, records = replayer.policy.options(finding.kind).record_fields, []
-        for row, key in zip(rows, keys, strict=True):
-            record = _record(row, axis.draw, key, requested, fields_in_row(batch, layout, axis.draw, row, axis.size))
-            if is_suspect is not None:
-                record["position"] = _position(row, fields, layout, field, is_suspect)
-            records.append(record)
-        finding = dataclasses.replace(finding, records=tuple(records))
-        if any(other.unit for other in layout.axes.values() if other.draw is axis.draw):
-            finding = with_evidence(finding, rows_are="graphs")
-        return _with_candidates(finding, [axis.draw]) if any(key is None for key in keys) else finding
-    return finding
+    result = replayer.attempt(_with_records, replayer, step, finding, is_suspect, has_failed)
+    return (
+        with_notes(finding, f"its records could not be looked up: {result.reason}")
+        if isinstance(result, NotRun)
+        else result
+    )
+
+
+def _with_records(
+    replayer: Replayer, step: Step, finding: Finding, is_suspect: Callable[[Tensor], Tensor] | None, has_failed: bool
+) -> Finding:
+    batch, layout, field = step.batch, replayer.layout_of(step, reloading=has_failed), finding.evidence.get("field")
+    names = [field] if field is not None else finding.evidence.get("fields") or layout.axes
+    axes = {axis.draw.path: axis for name in names if (axis := layout.axes.get(name)) is not None}
+    rows, fields = finding.samples[:_MOST_RECORDS], tensor_fields(batch)
+    if not rows or len(axes) != 1:  # with several loaders, the rows could be any one's
+        return _with_candidates(finding, step.draws) if field is not None or rows else finding
+    (axis,) = axes.values()
+    if field is None and len(finding.samples) == axis.size > 2:
+        return finding  # the fault is not in the data
+    reloaded = replayer.reloaded(step, axis.draw) if has_failed else None
+    keys = _keys_of(rows, axis, layout, fields, reloaded)
+    requested, records = replayer.policy.options(finding.kind).record_fields, []
+    for row, key in zip(rows, keys, strict=True):
+        record = _record(row, axis.draw, key, requested, fields_in_row(batch, layout, axis.draw, row, axis.size))
+        if is_suspect is not None:
+            record["position"] = _position(row, fields, layout, field, is_suspect)
+        records.append(record)
+    finding = dataclasses.replace(finding, records=tuple(records))
+    if any(other.unit for other in layout.axes.values() if other.draw is axis.draw):
+        finding = with_evidence(finding, rows_are="graphs")
+    return _with_candidates(finding, [axis.draw]) if any(key is None for key in keys) else finding
 
 
 def all_records(step: Step, requested: Sequence[str]) -> tuple[Record, ...]:

@@ -208,7 +208,9 @@ class ObjectSnapshot:
     """Shallow copies of some holders, as they were when it was made."""
 
     def __init__(self, holders: Iterable[Holder]) -> None:
-        self._saved = [(holder, holder.kind.save(holder.target)) for holder in holders]
+        self._saved: list[tuple[Holder, Any]] = []
+        for holder in holders:
+            self._saved.append((holder, holder.kind.save(holder.target)))
 
     def holders(self) -> list[Holder]:
         return [holder for holder, _ in self._saved]

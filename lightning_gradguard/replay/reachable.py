@@ -31,10 +31,10 @@ from lightning_gradguard.replay.object_snapshot import (
     class_variables,
     holder_of,
 )
+from lightning_gradguard.source.text import codes_in
 from lightning_gradguard.support import nested
 from lightning_gradguard.support.ownership import Ownership, is_a
 from lightning_gradguard.support.torch_private import is_compiled, module_registries
-from lightning_gradguard.trace.source import codes_in
 
 LOCK = type(threading.Lock())
 

@@ -6,22 +6,25 @@ and after; from then on it copies only what it has seen change.
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchmetrics import Metric
 
+from lightning_gradguard.monitor.digests import Digest, digests_of
 from lightning_gradguard.monitor.module_index import BufferSlot
 from lightning_gradguard.replay.object_snapshot import Holder, ObjectSnapshot, global_generators, holders_of
 from lightning_gradguard.replay.reachable import ROUTINE, Reachable, reachable
 from lightning_gradguard.replay.replayable import Replayable
 from lightning_gradguard.replay.step import SMALL_FIELD, ArrayCopier, Context, KeptArguments, State, Step, TensorCopies
 from lightning_gradguard.support import torch_private
-from lightning_gradguard.support.devices import device_rng_state
+from lightning_gradguard.support.devices import device_rng_reader, device_rng_state
+from lightning_gradguard.support.ownership import is_metric
 from lightning_gradguard.support.tensors import size_of, values_of
 
 _SMALL_BUFFER = 2**14  # elements
+_IS_TRAINABLE = attrgetter("requires_grad")
 _NO_COPIES = TensorCopies([])
 
 
@@ -30,7 +33,7 @@ class Recorder:
 
     def __init__(self, host: Replayable, budget: int) -> None:
         self._host, self._room = host, budget // 3
-        self._is_on_cpu = host.device.type == "cpu"
+        self._read_device_rng = device_rng_reader(host.device)
         self._changing: dict[object, Holder] = {}
         self._changing_tensors: set[int] = set()
         self._holders: list[Holder] = []
@@ -43,6 +46,7 @@ class Recorder:
         self._writes_to_batch: bool | None = None  # not known before the first step
         self._global_rng_state = ObjectSnapshot(())
         self._inspection: tuple[ObjectSnapshot, list[tuple[Tensor, int]]] | None = None
+        self._digests: dict[int, Digest] = {}  # of the large buffers, by id, before an inspected step
         self.spare: TensorCopies | None = None  # no step needs these any more, so the next one can use their memory
         self.is_comparing = True  # whether `end` has anything to look at
         self.copied_buffers: list[BufferSlot] = []
@@ -53,7 +57,7 @@ class Recorder:
     def inspect(self, found: Reachable) -> None:
         """Compare everything before and after the next step."""
         # A metric's state is large, changes in every step, and does not feed the loss.
-        metrics = tuple(f"{name}." for name, module in self._host.module_index.modules if isinstance(module, Metric))
+        metrics = tuple(f"{name}." for name, module in self._host.module_index.modules if is_metric(module))
         tensors = [
             tensor
             for path, tensor in found.tensors.values()
@@ -64,22 +68,28 @@ class Recorder:
         self._changing_tensors &= {id(tensor) for tensor in tensors}
         self._global_rng_state = ObjectSnapshot(global_generators())
         self._inspection = ObjectSnapshot(holders), [(tensor, torch_private.version(tensor)) for tensor in tensors]
+        self._digests = self._digests_of_large_buffers()
         self._plan(tensors)
 
     def keep_state(self, step: Step) -> None:
         host, slots, spare, self.spare = self._host, self._slots, self.spare, None
+        parameters = host.module_index.parameters.values()
         step.context = Context(
             torch.default_generator.get_state(),
             self._global_rng_state,
-            None if self._is_on_cpu else device_rng_state(host.device),
-            () if host.automatic else [(p, p.requires_grad) for p in host.module_index.parameters.values()],
+            self._read_device_rng and self._read_device_rng(),
+            () if host.automatic else list(zip(parameters, map(_IS_TRAINABLE, parameters), strict=True)),
             host.automatic or torch.is_grad_enabled(),
         )
         buffers: list[Tensor | None] = []
         tensors = self._tensors
         if slots:
-            buffers = [registry.get(key) for _, registry, key in slots]
-            tensors = [buffer for index in self._copied_slots if (buffer := buffers[index]) is not None] + tensors
+            tensors = tensors[:]
+            for _, registry, key in slots:
+                buffers.append(registry.get(key))
+            for position in self._copied_slots:
+                if (buffer := buffers[position]) is not None:
+                    tensors.append(buffer)
         copies = TensorCopies(tensors, spare) if tensors else _NO_COPIES
         if self._inspection is None:
             # A list that grows with the run is dropped when it gets long, and not at the next inspection.
@@ -121,8 +131,18 @@ class Recorder:
             differences = before.differences()
             self._changing.update((holder.key, holder) for holder, _ in differences)
             self._changing_tensors.update(id(t) for t, version in versions if torch_private.version(t) != version)
+            after = self._digests_of_large_buffers()
+            self._changing_tensors.update(k for k, old in self._digests.items() if after.get(k, old).bits != old.bits)
             self._replaced_size = sum(_replaced_size(holder, saved) for holder, saved in differences)
             self._plan([tensor for tensor, _ in versions])
+
+    def _digests_of_large_buffers(self) -> dict[int, Digest]:
+        """Take the digests of the buffers that are not copied yet, since a write through `.data` moves no version."""
+        buffers = self._host.module_index.buffers().values()
+        large = {
+            id(b): b for b in buffers if values_of(b) is b and b.numel() > _SMALL_BUFFER and size_of(b) <= self._room
+        }
+        return digests_of({key: buffer for key, buffer in large.items() if key not in self._changing_tensors})
 
     def _plan(self, tensors: list[Tensor]) -> None:
         index = self._host.module_index

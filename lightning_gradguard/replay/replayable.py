@@ -48,7 +48,6 @@ class Replayable(Protocol):
     device: torch.device
     automatic: bool
     sharded: bool
-    precision: str
     has_gradient_hooks: bool  # the user's code runs between backward and the update
     ddp: DistributedDataParallel | None
     replacements: Replacements

@@ -5,23 +5,22 @@ from __future__ import annotations
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import ParamSpec, TypeVar
+from dataclasses import dataclass
+from typing import Literal, ParamSpec, TypeVar
 
 from lightning_gradguard.monitor.draws import Draw
 from lightning_gradguard.monitor.layout import BatchLayout
 from lightning_gradguard.options import Policy
+from lightning_gradguard.replay.budget import Budget
 from lightning_gradguard.replay.collectives import Gather
 from lightning_gradguard.replay.deadline import Deadline
-from lightning_gradguard.replay.errors import ReplayRefused
+from lightning_gradguard.replay.errors import ReplayFailed, ReplayRefused
 from lightning_gradguard.replay.reload import Reloaded, reload
 from lightning_gradguard.replay.replayable import Moment, Replayable
 from lightning_gradguard.replay.sandbox import Sandbox
+from lightning_gradguard.replay.stage import Stage
 from lightning_gradguard.replay.step import Step
-from lightning_gradguard.replay.step_buffer import StepBuffer
 from lightning_gradguard.support import signals, words
-from lightning_gradguard.trace.assignments import Assignments
-from lightning_gradguard.trace.program import Program
-from lightning_gradguard.trace.stack import Locator, Stack
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -29,43 +28,61 @@ _R = TypeVar("_R")
 _FREE_FAILURES = 3  # after these, a kind's search is tried at doubling intervals
 
 
+@dataclass(frozen=True)
+class NotRun:
+    """The result of an experiment that could not be run to its end. It is false, and is evidence of nothing."""
+
+    reason: str
+    is_refusal: bool = False  # it was given up for the program's sake, and will be the next time too
+
+    def __bool__(self) -> Literal[False]:
+        return False
+
+    @classmethod
+    def after(cls, error: Exception) -> NotRun:
+        """Make the result for a replay in which the program raised. Its text is left out: it may quote data."""
+        return cls(f"the replay raised {type(error).__name__} instead")
+
+
+def reason_of(result: object, otherwise: str = "it did not recur in a replay") -> str:
+    """Say why a search has found nothing: because it did not run, or ``otherwise``."""
+    return result.reason if isinstance(result, NotRun) else otherwise
+
+
 class Replayer:
-    """Runs the kept steps again for a check. ``on_failure`` hears of each search that could not finish."""
+    """Runs kept steps again, within a time limit. ``on_failure`` is told when the guard itself fails at that."""
 
     def __init__(
         self,
         host: Replayable,
         policy: Policy,
+        budget: Budget,
         gather_for: Callable[[Moment], Gather | None],
         on_failure: Callable[[Exception], None],
     ) -> None:
-        self.host, self.module_index = host, host.module_index
-        self.locator = Locator(host.module_index, host.replacements.removal_of)
-        self.kept = StepBuffer(host)
-        self.sandbox = Sandbox(host, self.kept.budget, gather_for)
+        self._host, self.policy, self._budget, self._on_failure = host, policy, budget, on_failure
+        self.sandbox = Sandbox(host, budget, gather_for)
         self.open = self.sandbox.open
-        self.failure: str | None = None  # why the last search was cut short
-        self.refusal: str | None = None  # that reason, if it was for the program's sake
-        self.policy, self._on_failure = policy, on_failure
-        self._failures: Counter[str] = Counter()
+        self._failures: Counter[str] = Counter()  # in a row, by kind
+        self._refusal: NotRun | None = None  # of the last search
         self._reloaded: tuple[Step | None, dict[str, Reloaded | None]] = None, {}
 
     @property
     def never(self) -> str | None:
         """Why no step of this fit can be run again, if none can."""
-        return self.host.unreplayable if self.policy.replays else "`replay=False` forbids running the step again"
+        return self._host.unreplayable if self.policy.replays else "`replay=False` forbids running the step again"
 
     def why_not(self, step: Step | None, *, together: bool = False) -> str | None:
         """``together`` says that all ranks are about to replay."""
         if self.never is not None:
             return self.never
-        if self.host.sharded and not together:
+        if self._host.sharded and not together:
             return "sharded ranks can only replay all together"
         if step is not None and step.evicted:
-            return f"its batch was given up, to hold less than {self.kept.budget.healthy / 2**20:.0f} MiB"
+            return f"its batch was given up, to hold less than {self._budget.healthy / 2**20:.0f} MiB"
         if step is None or step.arguments is None or step.state is None:
             return "no snapshot of the step was kept"
-        altered = step.arguments.were_altered and not self.host.sharded
+        altered = step.arguments.were_altered and not self._host.sharded
         return "the step overwrote a large batch tensor before it could be copied" if altered else None
 
     def may_audit(self, kind: str, step: Step | None) -> bool:
@@ -102,44 +119,45 @@ class Replayer:
             known[draw.path] = reload(draw, self.sandbox, seconds)
         return known[draw.path]
 
-    def program(self, *stacks: Stack | None) -> Program:
-        """The user's functions: those of the modules and callbacks, and those on these stacks."""
-        owners = [*(module for _, module in self.module_index.modules), *self.host.stateful().values()]
-        codes = [frame.code for stack in stacks if stack is not None for frame in stack.frames]
-        return Program(owners, self.module_index.ownership, codes)
+    def run(self, kind: str, step: Step | None, experiment: Callable[[Stage], _R]) -> _R | NotRun:
+        """Rewind the program to before a step, and return what ``experiment`` makes of it."""
+        if (why := self.why_not(step)) is not None or step is None:
+            return NotRun(why or "")
 
-    def assignments(self) -> Assignments:
-        """What the user's modules and callbacks write to while they train."""
-        owners = [*(module for _, module in self.module_index.modules), *self.host.stateful().values()]
-        return Assignments(owners, self.module_index.ownership)
+        def in_sandbox() -> _R:
+            with self.open(step) as stage:
+                return experiment(stage)
 
-    def search(self, kind: str, search: Callable[_P, _R], *args: _P.args, **kwargs: _P.kwargs) -> _R | None:
-        """Run a search under the time limit of its kind; None if it fails."""
+        return self.search(kind, in_sandbox)
+
+    def search(self, kind: str, search: Callable[_P, _R], *args: _P.args, **kwargs: _P.kwargs) -> _R | NotRun:
+        """Call a function that may open several replays, all under one time limit: that of the ``kind``."""
         if self._failures[kind] >= _FREE_FAILURES and self._failures[kind].bit_count() != 1:
             self._failures[kind] += 1
-            self.failure = self.refusal or "earlier diagnoses did not finish, so this one was not tried"
-            return None
-        self.sandbox.deadline = Deadline(self.policy.options(kind).time_limit)
-        self.failure = self.refusal = None
+            untried = NotRun("earlier diagnoses did not finish, so this one was not tried")
+            return untried if self._refusal is None else self._refusal
+        self.sandbox.deadline, self._refusal = Deadline(self.policy.options(kind).time_limit), None
         try:
             with signals.held():
-                self.module_index.refresh()
+                self._host.module_index.refresh()
                 result = search(*args, **kwargs)
         except ReplayRefused as refusal:
             self._failures[kind] += 1
-            self.failure = self.refusal = str(refusal)
-            return None
+            self._refusal = NotRun(str(refusal), is_refusal=True)
+            return self._refusal
         except Exception as error:
             self._failures[kind] += 1
-            self.failure = f"the diagnosis did not finish: {words.first_line(error)}"
             self._on_failure(error)
-            return None
+            return NotRun(f"the diagnosis did not finish: {words.first_line(error)}")
         finally:
             self._reloaded = None, {}
         del self._failures[kind]
         return result
 
     @staticmethod
-    def experiment() -> contextlib.AbstractContextManager[None]:
-        """Around a replay that can only add to a finding, and whose failure must not lose it."""
-        return contextlib.suppress(Exception)
+    def attempt(experiment: Callable[_P, _R], *args: _P.args, **kwargs: _P.kwargs) -> _R | NotRun:
+        """Run a part of a search that can only add to its finding, so that the part's failure does not lose it."""
+        try:
+            return experiment(*args, **kwargs)
+        except Exception as error:
+            return NotRun(str(error) if isinstance(error, ReplayFailed) else f"it failed with {type(error).__name__}")

@@ -21,6 +21,7 @@ from lightning_gradguard.replay.replayable import Replayable
 from lightning_gradguard.replay.stand_ins import StandIns
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.replay.undo import OldGraphDetacher, UndoLog
+from lightning_gradguard.source.stack import boundary
 from lightning_gradguard.support import quiet, torch_private
 from lightning_gradguard.support.frozen import map_arrays
 from lightning_gradguard.support.patches import Patches
@@ -28,7 +29,6 @@ from lightning_gradguard.support.tensors import floats_of, tensors_in
 from lightning_gradguard.trace.observer import FunctionCall, Observer
 from lightning_gradguard.trace.places import Places
 from lightning_gradguard.trace.rows import Rows
-from lightning_gradguard.trace.stack import boundary
 from lightning_gradguard.trace.tracer import Aborted, GraphTooLarge, Tracer
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
@@ -100,7 +100,7 @@ class TensorCopies:
         if tensors:
             with torch.no_grad():
                 for copies, group in self._groups:
-                    torch_private.foreach_copy(copies, [tensors[index] for index in group])
+                    torch_private.foreach_copy(copies, list(map(tensors.__getitem__, group)))
 
     def pairs(self) -> list[tuple[Tensor, Tensor]]:
         return [(t, copy) for t, copy in zip(self.tensors, self.copies, strict=True) if t.shape == copy.shape]
@@ -116,10 +116,10 @@ class State:
     copies: TensorCopies
     size: int
 
-    def saved_buffer(self, name: str) -> Tensor | None:
-        """A buffer's values before the step, if they were kept."""
-        held = next((b for (slot, _, _), b in zip(self.buffer_slots, self.buffers, strict=True) if slot == name), None)
-        return next((copy for tensor, copy in self.copies.pairs() if tensor is held), None)
+    def saved_buffers(self, names: Collection[str]) -> list[tuple[Tensor, Tensor]]:
+        """Return those of the named buffers whose values before the step were kept, each with its copy."""
+        held = {id(b) for (name, _, _), b in zip(self.buffer_slots, self.buffers, strict=True) if name in names}
+        return [pair for pair in self.copies.pairs() if id(pair[0]) in held]
 
     def restore_buffers(self, only: set[str] | None = None) -> None:
         copies = {id(tensor): copy for tensor, copy in self.copies.pairs()}

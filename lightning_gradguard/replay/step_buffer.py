@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Sequence
+
+from torch.optim import Optimizer
 
 from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.replay.budget import budget_for
 from lightning_gradguard.replay.recorder import Recorder
-from lightning_gradguard.replay.replayable import Replayable
+from lightning_gradguard.replay.replayable import Moment, Replayable
 from lightning_gradguard.replay.step import State, Step
+from lightning_gradguard.support.tensors import is_nonfinite
 
 _MOST_STEPS = 1024
 _MOST_MANUAL_STEPS = 64  # manual optimization need never step
@@ -31,6 +33,7 @@ class StepBuffer:
         self.holds_previous = False  # the latest step's update is unread, so it and the one before must outlast it
         self.stepped: set[int] = set()  # the optimizers that stepped during the latest step
         self._earlier: Step | None = None
+        self._present: tuple[list[Step], Step | None] | None = None
         self._since: dict[int, Step] = {}  # by optimizer: the last step in which it stepped
         self._sizes: dict[Step, int] = {}  # of the steps that still hold a batch, or a state of their own
 
@@ -42,21 +45,22 @@ class StepBuffer:
         position = self.steps.index(step)
         return self.steps[position - 1] if position else self.previous
 
-    def feeding(self, index: int) -> list[Step]:
-        """The steps whose gradients an optimizer is about to apply."""
-        if len(self.steps) == 1:
-            return self.steps[:]
-        since = self._since.get(index)
-        return self.steps[self.steps.index(since) + 1 :] or self.steps[-1:] if since in self.steps else self.steps[:]
+    def take_for(self, index: int) -> list[Step]:
+        """Note that an optimizer is about to step, and return the steps whose gradients it applies."""
+        steps, since = self.steps, self._since.get(index)
+        self.stepped.add(index)
+        if steps and not self._host.automatic:
+            self._since[index] = steps[-1]
+        return steps[steps.index(since) + 1 :] or steps[-1:] if since in steps else steps[:]
 
-    def begin(self) -> Step:
+    def begin(self, moment: Moment) -> Step:
         """Add an empty step, after making room for one as large as the last."""
         expected = 0
         if self.steps:
             expected = self._sizes[self.steps[-1]] = self._size_of(self.steps[-1])
         if self.holds_previous and self.steps:
             self._earlier, self.previous = self.previous, self.steps.pop()
-        elif self.stepped and self._host.automatic and len(self.steps) == 1:
+        elif self.stepped and len(self.steps) == 1 and (self._host.automatic or len(self._host.optimizers) == 1):
             self._drop(self.previous)
             self.previous = self.steps.pop()
         elif self.stepped and (self._host.automatic or not self._others_are_waiting()):
@@ -68,38 +72,57 @@ class StepBuffer:
         if (excess := sum(self._sizes.values()) + expected - self._room) > 0 and not self.holds_previous:
             self._evict(excess)
         self.stepped = set()
-        self.steps.append(Step(self._host.moment()))
+        self.steps.append(Step(moment))
         return self.steps[-1]
 
-    def note_step(self, index: int) -> None:
-        self.stepped.add(index)
-        if self.steps and not self._host.automatic:
-            self._since[index] = self.steps[-1]
-
-    @contextlib.contextmanager
-    def as_of(self, steps: list[Step]) -> Iterator[None]:
-        """As it was when these steps, which it has been holding, were the latest."""
-        now = self.steps, self.previous
+    def turn_back_to(self, steps: Sequence[Step]) -> None:
+        """Make these steps, which have been held, the latest again until `stop_holding`."""
         if self.previous in steps:
-            self.steps, self.previous = steps[:], self._earlier
-        try:
-            yield
-        finally:
-            self.steps, self.previous = now
+            self._present = self.steps, self.previous
+            self.steps, self.previous = list(steps), self._earlier
 
     def stop_holding(self) -> None:
+        """Let go of the step that was kept for an unread update's sake."""
+        if self._present is not None:
+            (self.steps, self.previous), self._present = self._present, None
         earlier, self._earlier, self.holds_previous = self._earlier, None, False
         self._drop(earlier)
 
-    def restore_buffers(self, steps: list[Step] | None = None) -> None:
-        """To what they were before these steps; by default, before all that are waiting for an update."""
-        for step in (self.steps if steps is None else steps)[:1]:
-            if step.state is not None:
-                step.state.restore_buffers()
+    def restore_buffers(self, steps: Sequence[Step] | None = None, optimizer: Optimizer | None = None) -> None:
+        """Put the buffers back to before these steps; by default, to before all that are waiting for an update.
+
+        If they are given up for one ``optimizer``, the layers of the others keep what those have applied or still will.
+        """
+        steps = self.steps if steps is None else steps
+        if not steps or steps[0].state is None:
+            return
+        others = self._buffers_of_others(optimizer) if optimizer and len(self._host.optimizers) > 1 else {}
+        steps[0].state.restore_buffers({name for name, _, _ in steps[0].state.buffer_slots} - others.keys())
+        if others and (last := steps[-1]).state is not None:
+            buffers = self._host.module_index.buffers()
+            # The rest of a skipped batch goes with it, so a model that has not had its update loses that batch.
+            lost = {n for n, index in others.items() if index not in last.updates or is_nonfinite(buffers[n])}
+            last.state.restore_buffers(lost)
 
     def clear(self) -> None:
         self.steps, self.previous, self._since, self._sizes = [], None, {}, {}
         self._earlier, self.holds_previous = None, False
+
+    def _buffers_of_others(self, optimizer: Optimizer) -> dict[str, int]:
+        """Return the buffers of the modules that only other optimizers train, each with the index of one of those."""
+        index, trainers = self._host.module_index, dict[str, set[int]]()  # by the path of a module
+        for number, each in enumerate(self._host.optimizers):
+            for name in index.names_of(parameters_of(each)):
+                while name:
+                    trainers.setdefault(name := name.rpartition(".")[0], set()).add(number)
+        own, others = self._host.optimizers.index(optimizer), {}
+        for name in index.buffers():
+            path = name.rpartition(".")[0]
+            while path and path not in trainers:
+                path = path.rpartition(".")[0]
+            if own not in trainers.get(path, {own}):
+                others[name] = min(trainers[path])
+        return others
 
     def _size_of(self, step: Step) -> int:
         batch, budget = step.arguments, self.budget.healthy

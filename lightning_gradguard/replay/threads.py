@@ -9,10 +9,10 @@ from types import CodeType, FrameType
 
 from torch import nn
 
+from lightning_gradguard.source.text import codes_in
 from lightning_gradguard.support.nested import namespace_of
 from lightning_gradguard.support.ownership import Ownership
 from lightning_gradguard.support.thread_frames import innermost_frames
-from lightning_gradguard.trace.source import codes_in
 
 _PATIENCE = 0.25  # seconds, in which a prefetching thread usually fills its queue
 

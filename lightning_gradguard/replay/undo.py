@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from lightning_gradguard.replay.errors import ReplayFailed
+from lightning_gradguard.source.stack import Stack
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.ownership import in_package
 from lightning_gradguard.support.tensors import IdentityMap, overwrite, storage_of, tensors_in, values_of
 from lightning_gradguard.trace.observer import FunctionCall, Observer, OpCall
-from lightning_gradguard.trace.stack import Stack
 from lightning_gradguard.trace.tracer import Tracer
 
 

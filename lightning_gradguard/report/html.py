@@ -9,8 +9,8 @@ from typing import Any
 
 import jinja2
 
-from lightning_gradguard.finding import Finding, Span
-from lightning_gradguard.report import plots, text
+from lightning_gradguard.finding import Finding, Span, text
+from lightning_gradguard.report import plots
 
 
 def render(findings: Sequence[Finding]) -> str:

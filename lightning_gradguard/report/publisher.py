@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from lightning_gradguard.finding import Finding, GradGuardError, cause_key
+from lightning_gradguard.finding import Finding, GradGuardError, cause_key, text
 from lightning_gradguard.options import Policy
-from lightning_gradguard.report import files, remote, skipped, text
+from lightning_gradguard.report import files, remote, skipped
 
 _MOST_FINDINGS = 100
 _MOST_REPEATS = 3

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TypedDict
 
-from lightning_gradguard.finding import Finding, Record
-from lightning_gradguard.report import text
+from lightning_gradguard.finding import Finding, Record, text
 from lightning_gradguard.serialization.reading import MIB, UnreadableFile, conform, parse, read_lines
 from lightning_gradguard.support import words
 

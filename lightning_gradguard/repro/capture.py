@@ -17,16 +17,17 @@ from torch import Tensor
 from lightning_gradguard.finding import POISONED, Finding
 from lightning_gradguard.options import Options
 from lightning_gradguard.replay.object_snapshot import holder_of
-from lightning_gradguard.replay.replayable import Moment
+from lightning_gradguard.replay.replayable import Moment, Replayable
 from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.step import Step
+from lightning_gradguard.replay.step_buffer import StepBuffer
 from lightning_gradguard.repro import files
 from lightning_gradguard.repro.attributes import owners_of, plain_attributes
 from lightning_gradguard.repro.encode import Parcel
+from lightning_gradguard.source.assignments import Assignments
 from lightning_gradguard.support import words
 from lightning_gradguard.support.nested import arrays_in
 from lightning_gradguard.support.tensors import is_nonfinite
-from lightning_gradguard.trace.assignments import Assignments
 
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 _PACKAGES = ("lightning-gradguard", "torch", "lightning", "numpy")
@@ -40,16 +41,33 @@ class Settings(NamedTuple):
     has_schedulers: bool
 
 
-def save(replayer: Replayer, options: Options, finding: Finding, settings: Settings, folder: Path) -> None:
-    replayer.module_index.refresh()
-    capture = _Capture(replayer, options, finding, settings)
+def save(
+    host: Replayable,
+    step_buffer: StepBuffer,
+    replayer: Replayer,
+    options: Options,
+    finding: Finding,
+    settings: Settings,
+    folder: Path,
+) -> None:
+    host.module_index.refresh()
+    capture = _Capture(host, step_buffer, replayer, options, finding, settings)
     files.write(folder, capture.manifest(), capture.tensors)
 
 
 class _Capture:
     """Fills one manifest, and collects its tensors."""
 
-    def __init__(self, replayer: Replayer, options: Options, finding: Finding, settings: Settings) -> None:
+    def __init__(
+        self,
+        host: Replayable,
+        step_buffer: StepBuffer,
+        replayer: Replayer,
+        options: Options,
+        finding: Finding,
+        settings: Settings,
+    ) -> None:
+        self._host, self._step_buffer = host, step_buffer
         self._replayer, self._options, self._finding, self._settings = replayer, options, finding, settings
         self._room = self._options.repro_megabytes * 1e6
         self._left_out: list[dict[str, Any]] = []
@@ -87,8 +105,8 @@ class _Capture:
         return True
 
     def _failing_steps(self) -> list[Step]:
-        kept, finding = self._replayer.kept, self._finding
-        if (why := self._replayer.host.unreplayable) is not None or not kept.steps:
+        kept, finding = self._step_buffer, self._finding
+        if (why := self._host.unreplayable) is not None or not kept.steps:
             self._leave_out("the batches and the state", why or "no step had been recorded")
             return []
         steps, began = list(kept.steps), Moment(finding.epoch or 0, finding.batch_idx or 0, finding.global_step or 0)
@@ -127,7 +145,7 @@ class _Capture:
         return stored
 
     def _state(self) -> dict[str, Any]:
-        host, module_index = self._replayer.host, self._replayer.module_index
+        host, module_index = self._host, self._host.module_index
         owners = owners_of(host)
         writes = Assignments(owners.values(), module_index.ownership)
         parameters = {name: p for name, p in module_index.parameters.items() if not torch.nn.parameter.is_lazy(p)}
@@ -168,10 +186,8 @@ class _Capture:
         return names
 
     def _attributes(self, owners: dict[str, Any], writes: Assignments) -> list[dict[str, Any]]:
-        ownership, stored, unstorable = self._replayer.module_index.ownership, [], []
-        for index, (owner, name, value) in enumerate(
-            plain_attributes(owners, self._replayer.host.framework_attributes())
-        ):
+        ownership, stored, unstorable = self._host.module_index.ownership, [], []
+        for index, (owner, name, value) in enumerate(plain_attributes(owners, self._host.framework_attributes())):
             path, is_container = f"{owner}.{name}".lstrip("."), isinstance(value, list | dict | set | deque)
             if isinstance(value, torch.amp.GradScaler):
                 role, value = "scaler", value.state_dict()
@@ -189,14 +205,14 @@ class _Capture:
                 unstorable.append(path)
             elif self._pack(parcel, f"`{path}`", [path]):
                 stored.append({"owner": owner, "name": name, "role": role, "value": node})
-        unstorable += self._replayer.kept.recorder.survey().streams
+        unstorable += self._step_buffer.recorder.survey().streams
         if unstorable:
             self._leave_out(words.names(unstorable), "such attributes cannot be stored", unstorable, needed=False)
         return stored
 
     def _optimizer(self, index: int, writes: Assignments) -> dict[str, Any]:
-        replayer, parcel = self._replayer, Parcel(f"optimizer{index}")
-        optimizer, label = replayer.host.optimizers[index], f"optimizer{index}"
+        parcel = Parcel(f"optimizer{index}")
+        optimizer, label = self._host.optimizers[index], f"optimizer{index}"
         rates = [float(group.get("lr", 0.0)) for group in optimizer.param_groups]
         record = {
             "class": type(optimizer).__name__,
@@ -206,8 +222,8 @@ class _Capture:
         }
         # Elsewhere the fault comes before any update, which is all that this state could affect.
         needed = self._finding.kind == "nonfinite_state"
-        if optimizer.state and (needed or not replayer.host.automatic):
-            state = {name: held for p, held in optimizer.state.items() if (name := replayer.module_index.name_of(p))}
+        if optimizer.state and (needed or not self._host.automatic):
+            state = {name: held for p, held in optimizer.state.items() if (name := self._host.module_index.name_of(p))}
             finite = {
                 name: held
                 for name, held in state.items()

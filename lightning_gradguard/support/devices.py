@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
 
+def device_rng_reader(device: torch.device) -> Callable[[], Tensor] | None:
+    """Return the function that reads a device's own random state. A CPU has none."""
+    return None if device.type == "cpu" else partial(torch.get_device_module(device).get_rng_state, device)
+
+
 def device_rng_state(device: torch.device) -> Tensor | None:
-    if device.type == "cpu":
-        return None
-    state: Tensor = torch.get_device_module(device).get_rng_state(device)
-    return state
+    read = device_rng_reader(device)
+    return None if read is None else read()
 
 
 def set_device_rng_state(device: torch.device, state: Tensor | None) -> None:

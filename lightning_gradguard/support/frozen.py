@@ -67,13 +67,16 @@ class Frozen:
 
     def __init__(self, value: object, convert: Convert) -> None:
         self.is_complete = True
+        if type(value) is Tensor:
+            self._root: Any = convert(value)
+            return
         if (
             (type(value) is list or type(value) is tuple)
             and 0 < len(value) <= LONG
             and set(map(type, value)) == _TENSOR
             and len(set(map(id, value))) == len(value)
         ):
-            self._root: Any = _Flat(type(value), list(map(convert, value)))  # the commonest batch needs no walk
+            self._root = _Flat(type(value), list(map(convert, value)))  # the commonest batch needs no walk
             return
         self._convert: Convert | None = convert
         self._memo: dict[int, tuple[Any, bool]] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import cast
@@ -28,10 +29,11 @@ def foreach_largest(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> Seq
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
     """True where that cannot be told."""
-    registries = [*(getattr(optimizer, name, None) for name in _HOOKS), *map(find, _GLOBAL_HOOKS)]
-    return any(registry is None or registry for registry in registries)
+    registries = [*map(vars(optimizer).get, _HOOKS), *map(find, _GLOBAL_HOOKS)]
+    return None in registries or any(registries)
 
 
+@functools.cache
 def can_copy_unless() -> bool:
     return find("torch:_fused_sgd_") is not None
 
@@ -47,6 +49,8 @@ def copy_unless(flag: Tensor, targets: list[Tensor], sources: list[Tensor]) -> N
     )
 
 
-def has_comm_hook(ddp: object) -> bool:
-    """True where that cannot be told."""
-    return bool(getattr(ddp, "_comm_hooks", True))
+def copy_integers_if(flag: Tensor, targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copy integer tensors where a flag of their type and on their device is 1, and leave them where it is 0."""
+    changes = require("torch:_foreach_sub")(targets, sources)
+    require("torch:_foreach_mul_")(changes, flag)
+    require("torch:_foreach_sub_")(targets, changes)

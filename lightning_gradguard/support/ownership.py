@@ -72,3 +72,8 @@ class Ownership:
 def is_a(instance: object, *class_names: str) -> bool:
     """`isinstance` by name, for classes that may not be imported, or that two packages each define."""
     return any(cls.__name__ in class_names for cls in type(instance).__mro__)
+
+
+def is_metric(instance: object) -> bool:
+    """Return whether this is a torchmetrics `Metric`, without importing that package for a program that does not."""
+    return isinstance(instance, getattr(sys.modules.get("torchmetrics.metric"), "Metric", ()))

@@ -29,18 +29,29 @@ class _StandIn:
         self.removed = False
 
 
-class _Wrapper(_StandIn):
-    """Stands in for a method. A copy or pickle of its owner gets the plain method, and needs nothing of ours."""
+class _Wrapper(functools.partial[Any], _StandIn):
+    """Stands in for a method. A copy or pickle of its owner gets the plain method, and needs nothing of ours.
 
-    def __init__(self, patches: Patches, owner: object, name: str, around: Callable[..., Any]) -> None:
-        super().__init__(owner, name)
-        self.patches, self.owner, self.name, self.around = patches, owner, name, around
+    It is a `partial`, so that a call of it costs no Python frame.
+    """
 
-    @transparent
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.removed or not self.patches.active:
-            return self.__wrapped__(*args, **kwargs)
-        return self.around(self.__wrapped__, *args, **kwargs)
+    patches: Patches
+    owner: object
+    name: str
+    target: Callable[..., Any]
+
+    @classmethod
+    def around(cls, around: Callable[..., Any], patches: Patches, owner: object, name: str) -> _Wrapper:
+        wrapper = cls.__new__(cls, do_nothing)  # given the target, it would take a `partial` apart
+        _StandIn.__init__(wrapper, owner, name)
+        wrapper.patches, wrapper.owner, wrapper.name, wrapper.target = patches, owner, name, around
+        wrapper.retarget()
+        return wrapper
+
+    def retarget(self) -> None:
+        """Follow a change of ``__wrapped__`` or ``removed``."""
+        call = (self.__wrapped__, ()) if self.removed else (self.target, (self.__wrapped__,))
+        self.__setstate__((*call, {}, vars(self)))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
@@ -98,7 +109,6 @@ class Patches:
     """A set of patches that come off together, newest first."""
 
     def __init__(self) -> None:
-        self.active = True  # while False, wrappers pass every call straight on
         self._undo: list[Callable[[], object]] = []
 
     def set(self, owner: Any, name: str, value: object) -> None:
@@ -113,10 +123,13 @@ class Patches:
         def undo() -> None:
             if (own := _stand_in_of(value)) is not None:
                 own.removed = True
+            if isinstance(value, _Wrapper):
+                value.retarget()
             if vars(owner).get(name) is not value:  # someone has patched over ours, and theirs must stay
                 for above in _wrappers_of(owner, name):
                     if above.__wrapped__ is value and isinstance(value, _Wrapper):
                         above.__wrapped__, above.shadowed = value.__wrapped__, value.shadowed
+                        above.retarget()
                 return
             original = before if own is None else own.shadowed
             while (below := _stand_in_of(original)) and below.removed:  # it came off while ours lay over it
@@ -136,7 +149,7 @@ class Patches:
 
     def wrap(self, owner: object, name: str, around: Callable[..., Any]) -> None:
         """Route calls of ``owner.name`` to ``around(original, *args, **kwargs)``."""
-        self.set(owner, name, _Wrapper(self, owner, name, around))
+        self.set(owner, name, _Wrapper.around(around, self, owner, name))
 
     def wraps(self, owner: object, name: str) -> bool:
         """Whether one of these wraps ``owner.name``, with nothing over it but other wrappers of the guard's."""
@@ -149,8 +162,13 @@ class Patches:
         self._undo.append(action)
 
     def undo(self) -> None:
+        """Take every patch off, also if one of them raises."""
         while self._undo:
-            self._undo.pop()()
+            try:
+                self._undo.pop()()
+            except BaseException:
+                self.undo()
+                raise
 
     def __enter__(self) -> Self:
         return self

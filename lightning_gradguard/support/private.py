@@ -23,6 +23,7 @@ def find(path: str) -> Any:
         return None
 
 
+@functools.cache
 def require(path: str) -> Any:
     """The object at ``module:attribute``."""
     if (found := find(path)) is None:

@@ -19,19 +19,26 @@ from torch.amp import GradScaler
 from torch.autograd.graph import Node
 from torch.optim import Optimizer
 
-from lightning_gradguard.support.private import MissingName, attribute, find, require
+from lightning_gradguard.support.private import attribute, find, require
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 # The attribute of `torch.autograd` through which `backward` and `grad` both reach the engine.
 ENGINE_ENTRY = "_engine_run_backward"
 WRAPPER_NAMES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
-_VERSION = "_version"
+_VERSION, _SCALE = "_version", "_scale"
 
 
-def frame_evaluation_switch() -> Callable[[object], object] | None:
-    """Sets Dynamo's callback for this thread, and returns the one before. None turns it off."""
-    return cast(Callable[[object], object] | None, find("torch._C._dynamo.eval_frame:set_eval_frame"))
+def skip_with_callees(function: Callable[..., Any]) -> bool:
+    """Tell Dynamo neither to inline a function nor to compile anything below it. Return whether this torch can."""
+    home = "torch._C._dynamo.eval_frame"
+    names = ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction")
+    set_strategy, strategy, action = (find(f"{home}:{name}") for name in names)
+    if set_strategy is None or strategy is None or action is None:
+        return False
+    set_strategy(function.__code__, strategy(action.SKIP, action.SKIP))
+    vars(function)["_torchdynamo_disable"] = True
+    return True
 
 
 def transparent(function: _F) -> _F:
@@ -274,8 +281,8 @@ def count_as_stepped(optimizer: Optimizer) -> None:
 def scale_tensor(scaler: GradScaler) -> Tensor | None:
     """The scale where it lives, to be read with no wait of its own. None until the first backward."""
     try:
-        return cast(Tensor | None, attribute(scaler, "_scale"))
-    except MissingName:
+        return cast(Tensor | None, getattr(scaler, _SCALE))
+    except AttributeError:
         return torch.tensor(scaler.get_scale(), device="cpu")
 
 
@@ -284,8 +291,7 @@ def inf_record(scaler: GradScaler, optimizer: object) -> list[Tensor] | None:
     if (states := getattr(scaler, "_per_optimizer_states", None)) is None:
         return None
     flags = states[id(optimizer)].get("found_inf_per_device") if id(optimizer) in states else {}
-    # ShardedGradScaler's have the shape (1,).
-    return None if flags is None else [flag[0] if flag.ndim else flag for flag in flags.values()]
+    return None if flags is None else list(map(Tensor.squeeze, flags.values()))  # ShardedGradScaler's are vectors
 
 
 def forget_step(scaler: GradScaler) -> None:

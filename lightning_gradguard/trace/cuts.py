@@ -17,13 +17,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_gradguard.source.dataflow import flows
+from lightning_gradguard.source.stack import Frame, Stack
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.ownership import Ownership
 from lightning_gradguard.support.tensors import IdentityMap, storage_of, tensors_in, values_of
-from lightning_gradguard.trace.dataflow import flows
 from lightning_gradguard.trace.graph import leaves_of
 from lightning_gradguard.trace.observer import FunctionCall, Observer
-from lightning_gradguard.trace.stack import Frame, Stack
 from lightning_gradguard.trace.tracer import Tracer
 
 ESCAPES = ("item", "__float__", "__int__", "tolist", "numpy", "__array__")

@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 
 from lightning_gradguard.monitor.grad_stats import Stamp, stamp_of
 from lightning_gradguard.monitor.module_index import parameters_of
+from lightning_gradguard.source.stack import Stack
 from lightning_gradguard.support.tensors import is_nonfinite, storage_of, tensors_in
 from lightning_gradguard.trace.graph import leaves_of, nodes_of
 from lightning_gradguard.trace.observer import FunctionCall, Observer
-from lightning_gradguard.trace.stack import Stack
 
 _SCALED = "lightning_gradguard.scaled"  # in the metadata of the node that multiplies a loss by the scale
 _READS = ("isfinite", "isnan", "isinf", "item", "__float__")
@@ -65,6 +65,11 @@ class Gradients(Observer):
         """Up to the optimizer's first step, unless a later one is more notable."""
         handlings = [*self._at_step, self._current]
         return next((h for h in handlings if h.plain_backward or h.clip_while_scaled), handlings[0])
+
+    @property
+    def has_stepped(self) -> bool:
+        """Whether the step has been seen to reach the optimizer."""
+        return bool(self._at_step)
 
     def on_scale(self, scaled: Tensor) -> None:
         if scaled.grad_fn is not None:

@@ -6,16 +6,18 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_gradguard.source.stack import Stack
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.trace.observer import Observer
-from lightning_gradguard.trace.stack import Stack
 from lightning_gradguard.trace.tracer import MOST_NODES, GraphTooLarge
 
+_FIRST = itemgetter(0)
 FREED_MESSAGE = "through the graph a second time"
 
 
@@ -40,6 +42,19 @@ def nodes_of(roots: Iterable[Any]) -> Iterator[Any]:
 
 def leaves_of(roots: Iterable[Any]) -> list[Tensor]:
     return [node.variable for node in nodes_of(roots) if hasattr(node, "variable")]
+
+
+def reaches_a_parameter(loss: Tensor) -> bool:
+    """Return whether a backward pass from a loss would reach any parameter, or a checkpoint that may hide some."""
+    # Depth first, which finds one of the last layer's within a few nodes.
+    waiting, seen = [loss.grad_fn], set[Any]()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            if isinstance(getattr(node, "variable", None), nn.Parameter) or "checkpoint" in node.name().lower():
+                return True
+            seen.add(node)
+            waiting += map(_FIRST, node.next_functions)
+    return False
 
 
 def hides_leaves(roots: Iterable[Any]) -> bool:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_gradguard.source.stack import Stack
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.tensors import tensors_in
-from lightning_gradguard.trace.stack import Stack
 
 # Batch norm updates its statistics without its schema saying so.
 _STATISTICS = ("running_mean", "running_var")

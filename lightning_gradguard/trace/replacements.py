@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_gradguard.source.stack import Stack
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.support.tensors import IdentityMap, storage_of
-from lightning_gradguard.trace.stack import Stack
 
 
 class _Calls:

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lightning_gradguard.source.functions import forget_known_functions
+from lightning_gradguard.source.stack import SharedFrames, Stack
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.support.tensors import is_plain, tensors_in
 from lightning_gradguard.trace import ctc
-from lightning_gradguard.trace.functions import forget_known_functions
 from lightning_gradguard.trace.observer import FunctionCall, Observer, Op, OpCall, signature_of
-from lightning_gradguard.trace.stack import SharedFrames, Stack
 
 # Torch frees the nodes that Python has touched recursively, which overflows an 8 MB stack at a depth of about 50,000.
 MOST_NODES = 30_000

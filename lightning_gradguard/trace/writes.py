@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_gradguard.monitor.module_index import parameters_of
+from lightning_gradguard.source.stack import Stack
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.tensors import IdentityMap, notation, storage_of, values_of
 from lightning_gradguard.trace.observer import FunctionCall, Observer, Op, OpCall
 from lightning_gradguard.trace.places import Place, Places, byte_extent
-from lightning_gradguard.trace.stack import Stack
 from lightning_gradguard.trace.tracer import Tracer
 
 CONFLICT_MESSAGE = "modified by an inplace operation"

@@ -12,11 +12,11 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_gradguard.source.stack import Stack
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.tensors import values_of
 from lightning_gradguard.trace.graph import nodes_of
 from lightning_gradguard.trace.observer import FunctionCall, Observer
-from lightning_gradguard.trace.stack import Stack
 
 # What a loss is summed up with.
 _REDUCING = re.compile(

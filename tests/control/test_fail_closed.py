@@ -10,9 +10,9 @@ import pytest
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_gradguard import AutogradGuard, GradGuard, GradGuardError, checks
-from lightning_gradguard.core.check import Check
-from lightning_gradguard.core.decide import Situation, decide
+from lightning_gradguard.checks.roles import Check
 from lightning_gradguard.finding import POISONED, Finding
+from lightning_gradguard.gate.decide import Situation, decide
 from lightning_gradguard.kinds import KINDS
 from tests.harness import Model, batches, fit, fp16, mse, normed, reports
 
@@ -25,13 +25,13 @@ PARTS = [
     "core.control:UpdateControl._described",
     "core.dispatch:Checks.judge",
     "core.explanations:Explanations.of",
-    "core.responder:Responder.in_context",
-    "core.responder:Responder.conclude",
+    "core.reporter:Reporter.in_context",
+    "core.reporter:Reporter.conclude",
     "core.skips:Skips.refusal",
     "core.skips:Skips.note_skip",
     "core.update:launch_stats",
-    "core.update:PendingUpdate.read_again",
-    "core.update:PendingUpdate.clear_gradients",
+    "core.update:Update.read_again",
+    "core.update:Update.clear_gradients",
     "core.inspection:Inspector._inspect",
     "engine:as_scalar",
     "monitor.history:History.as_evidence",

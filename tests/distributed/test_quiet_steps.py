@@ -17,7 +17,7 @@ def exchanging_batches(rank, sync):
     guard, model, exchanged = GradGuard(sync=sync), Model(optimizers=adam, net=normed()), set()
 
     def listen(*_):
-        peers = guard._session.engine.peers
+        peers = guard._fit.session.peers
         total = peers.total
         peers.total = lambda *args: exchanged.add(model.index) or total(*args)
 

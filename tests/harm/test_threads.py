@@ -149,7 +149,7 @@ def test_exception_of_a_signal_handler_stays_the_programs(in_replay, monkeypatch
         raise TimeoutError("out of time")
 
     if not in_replay:
-        monkeypatch.setattr("lightning_gradguard.engine.as_scalar", lambda loss: signal.raise_signal(signal.SIGUSR1))
+        monkeypatch.setattr("lightning_gradguard.session.as_scalar", lambda loss: signal.raise_signal(signal.SIGUSR1))
     previous = signal.signal(signal.SIGUSR1, give_up)
     try:
         outcome = fit(during_replays(lambda model: signal.raise_signal(signal.SIGUSR1)), guard=GradGuard("skip"))

@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 import pytest
+from lightning_gradguard.frontends.loop.wording import PHRASES
 
 from lightning_gradguard import checks
-from lightning_gradguard.frontends.loop.wording import PHRASES
 from tests.loops.launch import run
 
 PROGRAM = """

@@ -8,7 +8,7 @@ import pytest
 
 from lightning_gradguard.frontends.loop.call_graph import CallGraph
 from lightning_gradguard.frontends.loop.marking import compile_marked
-from lightning_gradguard.trace.source import codes_in
+from lightning_gradguard.source.text import codes_in
 
 STEP = "def step(batch):\n    model(batch).backward()\n"
 PROGRAMS = {

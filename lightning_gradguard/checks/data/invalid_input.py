@@ -8,19 +8,19 @@ import re
 import torch
 from torch import Tensor
 
+from lightning_gradguard.checks.context import Context
 from lightning_gradguard.checks.nonfinite.raised import may_be_numeric
-from lightning_gradguard.core.check import Check
+from lightning_gradguard.checks.roles import Explainer
 from lightning_gradguard.finding import Finding, with_notes
 from lightning_gradguard.monitor.layout import BatchLayout
 from lightning_gradguard.records.lookup import all_records, with_records
-from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.step import Step
+from lightning_gradguard.source.stack import Stack
 from lightning_gradguard.support import devices, words
 from lightning_gradguard.support.nested import tensor_fields
 from lightning_gradguard.trace import ranges
 from lightning_gradguard.trace.observer import FunctionCall, Observer, OpCall
 from lightning_gradguard.trace.rows import Rows
-from lightning_gradguard.trace.stack import Stack
 
 KIND = "invalid_input"
 
@@ -52,27 +52,52 @@ class _Refusals(Observer):
             self.last = violation, Stack.here(modules=True)
 
 
-class InvalidInputCheck(Check):
+class InvalidInput(Explainer):
     """Replays the step that raised, and follows the refused values back to a field of the batch."""
 
     name = "the search for values out of range"
 
-    def __init__(self, replayer: Replayer) -> None:
-        self._replayer = replayer
+    def __init__(self, context: Context) -> None:
+        self._context = context
 
-    def explain_error(self, error: Exception, in_step: bool) -> Finding | None:
-        replayer, step = self._replayer, self._replayer.kept.latest
-        if step is None or not in_step or replayer.why_not(step) is not None or not may_be_numeric(error):
+    def explain(self, error: Exception, step: Step | None) -> Finding | None:
+        replayer = self._context.replayer
+        if step is None or replayer.why_not(step) is not None or not may_be_numeric(error):
             return None
-        is_about_values = _REFUSAL.search(str(error)) is not None
-        return replayer.search(KIND, self._search, step, error) if is_about_values else None
+        return (replayer.search(KIND, self._search, step, error) or None) if _REFUSAL.search(str(error)) else None
 
-    def explain_device_error(self, error: Exception) -> Finding | None:
-        """Every update waits for the device, so the kernel belongs to a step since the last one."""
-        steps = self._replayer.kept.steps
+    def _search(self, step: Step, error: Exception) -> Finding | None:
+        context, layout, refusals = self._context, self._context.replayer.layout_of(step), _Refusals()
+        with context.replayer.open(step) as stage:
+            rows = stage.rows(layout)
+            stage.observe(refusals)
+            if (again := stage.run()) is None or type(again) is not type(error):
+                return None
+            stack = Stack.of_error(again)
+            violation = ranges.violation_of_support(again)
+            if violation is None and refusals.last is not None and _is_same_call(refusals.last[1], stack, context):
+                violation, stack = refusals.last
+            finding = None if violation is None else _finding_for(violation, rows, step, layout)
+        if finding is None or violation is None:
+            return None
+        values = violation.operand.detach()[violation.mask].cpu()
+        finding = dataclasses.replace(finding, related=context.locator.related(stack, "refused here", "refused"))
+        return step.moment.stamp(with_records(context.replayer, step, finding, lambda field: _holds(field, values)))
+
+
+class FailedKernel(Explainer):
+    """Lists the records of the steps since the last update, which waited for the device and so was sound."""
+
+    name, is_for_failed_device = "the search for values out of range", True
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def explain(self, error: Exception, step: Step | None) -> Finding | None:
+        steps = self._context.step_buffer.steps
         if not steps or not devices.is_kernel_failure(error):
             return None
-        requested = self._replayer.policy.options(KIND).record_fields
+        requested = self._context.policy.options(KIND).record_fields
         finding = Finding(
             KIND,
             "error",
@@ -87,28 +112,10 @@ class InvalidInputCheck(Check):
             finding = with_notes(finding, f"it may lie in any of the last {len(steps)} batches, so all are listed")
         return steps[-1].moment.stamp(finding)
 
-    def _search(self, step: Step, error: Exception) -> Finding | None:
-        replayer, layout, refusals = self._replayer, self._replayer.layout_of(step), _Refusals()
-        with replayer.open(step) as stage:
-            rows = stage.rows(layout)
-            stage.observe(refusals)
-            if (again := stage.run()) is None or type(again) is not type(error):
-                return None
-            stack = Stack.of_error(again)
-            violation = ranges.violation_of_support(again)
-            if violation is None and refusals.last is not None and _is_same_call(refusals.last[1], stack, replayer):
-                violation, stack = refusals.last
-            finding = None if violation is None else _finding_for(violation, rows, step, layout)
-        if finding is None or violation is None:
-            return None
-        values = violation.operand.detach()[violation.mask].cpu()
-        finding = dataclasses.replace(finding, related=replayer.locator.related(stack, "refused here", "refused"))
-        return step.moment.stamp(with_records(replayer, step, finding, lambda field: _holds(field, values)))
 
-
-def _is_same_call(refused: Stack, raised: Stack, replayer: Replayer) -> bool:
+def _is_same_call(refused: Stack, raised: Stack, context: Context) -> bool:
     """The step may have caught that error, and raised another."""
-    return refused.user_frame(replayer.module_index.ownership) in (None, *raised.frames)
+    return refused.user_frame(context.module_index.ownership) in (None, *raised.frames)
 
 
 def _holds(field: Tensor, values: Tensor) -> Tensor:

@@ -10,27 +10,27 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from lightning_gradguard.checks.context import Context
 from lightning_gradguard.finding import Finding, Span
 from lightning_gradguard.records.datasets import innermost_datasets
-from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.step import Step
+from lightning_gradguard.source.stack import source_span
+from lightning_gradguard.source.text import nodes_in, text_of
 from lightning_gradguard.support.nested import arrays_in
 from lightning_gradguard.trace.graph import FREED_MESSAGE, saved_tensor_error
-from lightning_gradguard.trace.source import nodes_in, text_of
-from lightning_gradguard.trace.stack import source_span
 
 _SCOPES = (ast.FunctionDef, ast.Module)
 _DETACHES = ("detach", "numpy", "tolist", "item", "data")
 
 
-def finding_for(replayer: Replayer, step: Step) -> Finding | None:
+def finding_for(context: Context, step: Step) -> Finding | None:
     attached = ((name, a) for name, a in arrays_in(step.batch) if isinstance(a, Tensor) and a.grad_fn is not None)
     field = next((name for name, array in attached if saved_tensor_error(array, FREED_MESSAGE)), None)
     if field is None:
         return None
     draws = [draw for draw in step.draws if field.startswith(draw.path) and hasattr(draw.loader, "dataset")]
     classes = {type(dataset) for draw in draws for dataset in innermost_datasets(draw.loader.dataset)}
-    spans = list(dict.fromkeys(span for cls in classes for span in _makers(replayer, cls)))
+    spans = list(dict.fromkeys(span for cls in classes for span in _makers(context, cls)))
     spans = [dataclasses.replace(span, label="this may build the graph", role="shared") for span in spans]
     origin = dataclasses.replace(spans[0], label="this builds the graph", role="origin") if len(spans) == 1 else None
     return Finding(
@@ -47,9 +47,9 @@ def finding_for(replayer: Replayer, step: Step) -> Finding | None:
     )
 
 
-def _makers(replayer: Replayer, cls: type) -> Iterator[Span]:
+def _makers(context: Context, cls: type) -> Iterator[Span]:
     """The statements that apply a module to what goes into a dataset of this class."""
-    host, ownership = replayer.host, replayer.module_index.ownership
+    host, ownership = context.host, context.module_index.ownership
     homes = [sys.modules.get(kind.__module__) for kind in (cls, *map(type, host.stateful().values()))]
     files = [getattr(home, "__file__", None) for home in (*homes, sys.modules.get("__main__"))]
     files += [entry.filename for entry in inspect.stack(0)]

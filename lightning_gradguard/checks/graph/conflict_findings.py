@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from lightning_gradguard.checks.nonfinite.value_findings import op_name
 from lightning_gradguard.finding import Finding, Span
-from lightning_gradguard.trace import syntax
-from lightning_gradguard.trace.stack import Locator
+from lightning_gradguard.source import syntax
+from lightning_gradguard.source.stack import Locator
 from lightning_gradguard.trace.writes import Complaint, Conflict
 
 _DETACH_STATE = "detach what is carried from batch to batch (`state = state.detach()`), and remove `retain_graph=True`"
@@ -34,7 +34,7 @@ def finding_for(conflict: Conflict, complaint: Complaint | None, locator: Locato
     if earlier_batch:
         notes.append("backward has run into the graph of an earlier batch, through a tensor that was carried over")
     if origin is None:
-        notes.append(f"the write is `{writer}`, which Lightning calls itself")
+        notes.append(f"the write is `{writer}`, which a library calls itself")
     if complaint is None:
         notes.append("torch cannot see this write, so it raises nothing and the gradient is wrong")
     replacement = syntax.out_of_place(origin) if origin and conflict.place is None and not write.through_alias else None

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 
 from lightning_gradguard.checks.wording import with_ignore_note
 from lightning_gradguard.finding import Certainty, Finding, Span, with_notes
+from lightning_gradguard.finding.advice import Advice
+from lightning_gradguard.source import syntax
+from lightning_gradguard.source.stack import Locator, Stack
 from lightning_gradguard.support import words
 from lightning_gradguard.support.ownership import in_package
-from lightning_gradguard.trace import syntax
 from lightning_gradguard.trace.cuts import CONSTRUCTORS, Cut
-from lightning_gradguard.trace.stack import Locator, Stack
 
 _NUMBER = "give the loss the tensor, and take the Python number only for logging; `torch` has what `math` has"
 _STACK = "use the tensor as it is, or join several with `torch.stack`: a constructor copies values, not the graph"
@@ -38,8 +39,14 @@ _CHECKPOINT = (
 )
 _CUSTOM = "pass the parameters to `apply` as arguments: a custom function differentiates only with respect to those"
 _METRIC = "a metric is for the log: train on a differentiable stand-in, such as cross-entropy or a soft Dice score"
-_GATHER = "gather with gradients: `self.all_gather(x, sync_grads=True)`, or `torch.distributed.nn.all_gather`"
-_FROZEN = "run this forward pass while the parameters are trainable: toggle their optimizer first"
+_GATHER = Advice(
+    "gather with gradients: `torch.distributed.nn.all_gather`",
+    "gather with gradients: `self.all_gather(x, sync_grads=True)`, or `torch.distributed.nn.all_gather`",
+)
+_FROZEN = Advice(
+    "run this forward pass while the parameters are trainable: call `requires_grad_(True)` on them first",
+    "run this forward pass while the parameters are trainable: toggle their optimizer first",
+)
 _CHANGES_LOSS = "changing the value that leaves torch here changes the loss"
 _COMES_BACK = "the value leaves torch here, and your code passes it on into the loss"
 _NOT_A_CURE = "`requires_grad_()` on the loss would silence the error and train nothing"

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_gradguard.checks.context import Context
 from lightning_gradguard.checks.graph import cut_findings
 from lightning_gradguard.finding import Certainty, Finding
 from lightning_gradguard.monitor.module_index import ModuleIndex, parameters_of
-from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.step import Step
+from lightning_gradguard.source.stack import Locator
 from lightning_gradguard.support.tensors import floats_of
 from lightning_gradguard.trace.cuts import Cut, Cuts, Escape, Flow, Loss, Nudge
-from lightning_gradguard.trace.stack import Locator
 
 _MOST_EXPERIMENTS = 8
 _TWIN_SIMILARITY = 0.9
@@ -40,32 +40,32 @@ class GraphCut:
 Excuse = Callable[[GraphCut], bool]
 
 
-def follow(replayer: Replayer, step: Step, suspects: Sequence[Tensor], escape: Escape | None = None) -> Cuts:
-    with replayer.open(step) as stage:
-        cuts = Cuts(stage.tracer, suspects, (), replayer.module_index.ownership)
+def follow(context: Context, step: Step, suspects: Sequence[Tensor], escape: Escape | None = None) -> Cuts:
+    with context.replayer.open(step) as stage:
+        cuts = Cuts(stage.tracer, suspects, (), context.module_index.ownership)
         stage.observe(*([] if escape is None else [Nudge(escape)]), cuts)
         stage.run()
         return cuts
 
 
-def losses_for(replayer: Replayer, cuts: Cuts, optimizer: Optimizer | None) -> list[Loss]:
+def losses_for(context: Context, cuts: Cuts, optimizer: Optimizer | None) -> list[Loss]:
     """The losses that might have been meant for an optimizer, likeliest first; for None, the last loss alone."""
     if optimizer is None:
         return cuts.losses[-1:]
-    optimized = {id(parameter) for each in replayer.host.optimizers for parameter in parameters_of(each)}
+    optimized = {id(parameter) for each in context.host.optimizers for parameter in parameters_of(each)}
     turn = max((at for at, stepped in enumerate(cuts.steps) if stepped is optimizer), default=len(cuts.steps))
     before = [loss for loss in reversed(cuts.losses) if loss.steps_before <= turn]
     return sorted(before, key=lambda loss: bool(loss.leaves & optimized))
 
 
 def graph_cuts(
-    replayer: Replayer, cuts: Cuts, flow: Flow, skip: int, excuse: Excuse, exit_name: str | None = None
+    context: Context, cuts: Cuts, flow: Flow, skip: int, excuse: Excuse, exit_name: str | None = None
 ) -> list[GraphCut]:
     """One for each line that strands some of the suspects, the widest first. ``skip`` is a set of suspects' bits."""
     lines: dict[object, tuple[Cut, int]] = {}
     for cut, bits in sorted(flow.severed.items(), key=lambda item: item[0].order):
         stack = cut_findings.blamed_call(cut)[0]
-        frame = None if stack is None else stack.user_frame(replayer.module_index.ownership)
+        frame = None if stack is None else stack.user_frame(context.module_index.ownership)
         key = cut if frame is None else (frame.code, frame.position[0])
         first, so_far = lines.get(key, (cut, 0))
         lines[key] = first, so_far | bits & ~skip
@@ -89,20 +89,20 @@ def attached_anywhere(cuts: Cuts, losses: Sequence[Loss]) -> int:
 
 
 def search(
-    replayer: Replayer, step: Step, suspects: Sequence[Tensor], optimizer: Optimizer | None, excuse: Excuse
+    context: Context, step: Step, suspects: Sequence[Tensor], optimizer: Optimizer | None, excuse: Excuse
 ) -> tuple[list[GraphCut], Cuts]:
-    cuts = follow(replayer, step, suspects)
-    losses = losses_for(replayer, cuts, optimizer)
+    cuts = follow(context, step, suspects)
+    losses = losses_for(context, cuts, optimizer)
     reached = attached_anywhere(cuts, losses)
     escaped = [
         (escape, found)
         for escape in cuts.escapes.values()
-        if (found := graph_cuts(replayer, cuts, escape.flow, reached, excuse, escape.name))
+        if (found := graph_cuts(context, cuts, escape.flow, reached, excuse, escape.name))
     ]
     # The value that leaves last is the likeliest to be the loss's.
-    experiments = _Experiments(replayer, step, cuts, [escape for escape, _ in escaped[-_MOST_EXPERIMENTS:]])
+    experiments = _Experiments(context, step, cuts, [escape for escape, _ in escaped[-_MOST_EXPERIMENTS:]])
     for loss in losses:
-        direct = graph_cuts(replayer, cuts, loss.flow, reached, excuse)
+        direct = graph_cuts(context, cuts, loss.flow, reached, excuse)
         explained = {id(parameter) for graph_cut in direct for parameter in graph_cut.parameters}
         for escape, found in reversed(escaped):
             fresh = [s for s in found if any(id(parameter) not in explained for parameter in s.parameters)]
@@ -117,8 +117,8 @@ def search(
 class _Experiments:
     """Replays that change a value where it leaves torch, to see whether it comes back in the loss."""
 
-    def __init__(self, replayer: Replayer, step: Step, cuts: Cuts, allowed: list[Escape]) -> None:
-        self._replayer, self._step, self._cuts, self._allowed = replayer, step, cuts, allowed
+    def __init__(self, context: Context, step: Step, cuts: Cuts, allowed: list[Escape]) -> None:
+        self._context, self._step, self._cuts, self._allowed = context, step, cuts, allowed
         self._losses: dict[int, list[float]] = {}
 
     def moves(self, escape: Escape, loss: Loss) -> bool:
@@ -133,7 +133,7 @@ class _Experiments:
 
     def _run_with(self, escape: Escape | None) -> list[float]:
         if id(escape) not in self._losses:
-            losses = follow(self._replayer, self._step, (), escape).losses
+            losses = follow(self._context, self._step, (), escape).losses
             self._losses[id(escape)] = [float(loss.value.cpu().double().sum()) for loss in losses]
         return self._losses[id(escape)]
 

@@ -8,9 +8,9 @@ from typing import Any
 from lightning_gradguard.checks.nonfinite.value_findings import op_name
 from lightning_gradguard.finding import Finding, Span
 from lightning_gradguard.monitor.module_index import parameters_of
+from lightning_gradguard.source.stack import Locator
 from lightning_gradguard.trace.graph import Pass, walk
 from lightning_gradguard.trace.observer import Op
-from lightning_gradguard.trace.stack import Locator
 
 _SUMMARY = "backward ran into a graph that an earlier backward had freed"
 _NOT_RETAIN = "`retain_graph=True` would only hide this"

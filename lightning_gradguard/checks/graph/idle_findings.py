@@ -8,9 +8,10 @@ from typing import Literal
 from torch.optim import Optimizer
 
 from lightning_gradguard.finding import Finding, Span
+from lightning_gradguard.finding.advice import Advice
 from lightning_gradguard.monitor.module_index import parameters_of
+from lightning_gradguard.source.stack import Locator, Stack
 from lightning_gradguard.trace.gradients import Handling
-from lightning_gradguard.trace.stack import Locator, Stack
 
 Reason = Literal["stale", "frozen", "toggled", "cleared", "dropped", "no backward", "unreached"]
 
@@ -25,7 +26,10 @@ _REASONS: dict[Reason, tuple[str, str]] = {
     ),
     "toggled": (
         "its parameters were frozen during the forward pass",
-        "toggle this optimizer, not another, before its forward pass, and untoggle each one after its step",
+        Advice(
+            "call `requires_grad_(True)` on this optimizer's parameters before its forward pass",
+            "toggle this optimizer, not another, before its forward pass, and untoggle each one after its step",
+        ),
     ),
     "cleared": (
         "backward gave it gradients, and they were set to None before the step",
@@ -37,7 +41,10 @@ _REASONS: dict[Reason, tuple[str, str]] = {
     ),
     "no backward": (
         "no backward had run before the step",
-        "call `self.manual_backward(loss)` first, and step only on the batches that do",
+        Advice(
+            "call `loss.backward()` first, and step only on the batches that do",
+            "call `self.manual_backward(loss)` first, and step only on the batches that do",
+        ),
     ),
     "unreached": (
         "no loss that was backpropagated depends on its parameters",

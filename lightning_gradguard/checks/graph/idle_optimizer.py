@@ -10,18 +10,18 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_gradguard.checks.context import Context
 from lightning_gradguard.checks.graph import cut_findings, idle_findings
 from lightning_gradguard.checks.graph.missing_grads import LASTING, MissingGradCheck
-from lightning_gradguard.core.check import Check, Findings
-from lightning_gradguard.core.follower import Follower
-from lightning_gradguard.core.update import PendingUpdate
+from lightning_gradguard.checks.roles import Check, Findings
 from lightning_gradguard.finding import Finding, with_notes
+from lightning_gradguard.gate.update import Update
 from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.monitor.norms import read_norms
-from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.replay.replayer import NotRun
 from lightning_gradguard.replay.step import Step
+from lightning_gradguard.source.conditions import variability
 from lightning_gradguard.support import words
-from lightning_gradguard.trace.conditions import variability
 from lightning_gradguard.trace.gradients import Gradients, Handling
 from lightning_gradguard.trace.graph import leaves_of
 from lightning_gradguard.trace.tracer import GraphTooLarge
@@ -33,7 +33,7 @@ KIND = "optimizer_without_gradients"
 class _Idleness:
     """What live steps have shown of an optimizer that steps with no gradients."""
 
-    update: PendingUpdate
+    update: Update
     norms: list[float]  # of the weights, when it began
     steps: int = 0
     reported: bool = False
@@ -47,9 +47,9 @@ class IdleOptimizerCheck(Check):
 
     name = "the check for idle optimizers"
 
-    def __init__(self, replayer: Replayer, follower: Follower, cuts: MissingGradCheck) -> None:
-        self._replayer, self._follower, self._cuts = replayer, follower, cuts
-        self._host, self._index = replayer.host, replayer.module_index
+    def __init__(self, context: Context, cuts: MissingGradCheck) -> None:
+        self._context, self._follower, self._cuts = context, context.follower, cuts
+        self._host, self._index = context.host, context.module_index
         self._idle: dict[int, _Idleness] = {}
         self._have_trained: set[int] = set()
 
@@ -68,7 +68,7 @@ class IdleOptimizerCheck(Check):
                 with contextlib.suppress(GraphTooLarge):
                     idle.has_evidence |= held.isdisjoint(map(id, leaves_of([loss])))
 
-    def review(self, update: PendingUpdate) -> None:
+    def before_update(self, update: Update) -> None:
         stats, host = update.stats, self._host
         if stats is None or not update.steps or host.sharded or (host.automatic and not update.steps[-1].losses):
             return
@@ -79,7 +79,7 @@ class IdleOptimizerCheck(Check):
         elif not _is_placeholder(update.optimizer, len(self._index.parameters)):
             if (idle := self._idle.get(update.index)) is None:
                 idle = self._idle[update.index] = _Idleness(update, self._norms(update.optimizer))
-            idle.update, idle.steps, self.due = update, idle.steps + 1, True
+            idle.update, idle.steps, self.watching = update, idle.steps + 1, True
             own = set(map(id, parameters_of(update.optimizer)))
             idle.has_evidence |= not self._index.names_of(parameters_of(update.optimizer)) or any(
                 id(p) in own and was and not p.requires_grad for p, was in update.steps[-1].trainable
@@ -87,7 +87,7 @@ class IdleOptimizerCheck(Check):
 
     def end_batch(self) -> Findings:
         findings: list[Finding] = []
-        self.due = bool(self._idle)
+        self.watching = bool(self._idle)
         for idle in self._idle.values():
             if idle.observer is not None and self._follower.has_followed:
                 idle.handling = idle.observer.handling
@@ -101,11 +101,14 @@ class IdleOptimizerCheck(Check):
         for index, idle in self._idle.items():
             if index in self._have_trained or self._is_excused(idle):
                 continue
-            replayer, step, replayed = self._replayer, idle.update.steps[-1], None
-            if idle.steps >= LASTING and idle.handling is None and replayer.may_audit(KIND, step):
-                replayed = idle.handling = replayer.search(KIND, handling_of, replayer, step, idle.update.optimizer)
+            context, step, replayed = self._context, idle.update.steps[-1], None
+            if idle.steps >= LASTING and idle.handling is None and context.replayer.may_audit(KIND, step):
+                replayed = context.replayer.search(KIND, handling_of, context, step, idle.update.optimizer)
+                idle.handling = replayed or None
             if idle.steps >= LASTING or (idle.has_evidence and idle.steps > 1):
-                finding = self._finding(idle, idle.handling, replayed=replayed is not None)
+                finding = self._finding(idle, idle.handling, replayed=bool(replayed))
+                if isinstance(replayed, NotRun):
+                    finding = with_notes(finding, f"what became of its gradients could not be tried: {replayed.reason}")
                 if not (self._may_end(idle) if idle.has_evidence else self._may_await_turn(idle)):
                     yield finding
                 elif idle.steps >= LASTING:
@@ -123,12 +126,12 @@ class IdleOptimizerCheck(Check):
         if idle.update.index in self._have_trained:
             return False
         stacks = [idle.update.site, *([idle.handling.cleared, idle.handling.frozen] if idle.handling else [])]
-        changing = self._replayer.assignments().changing
+        changing = self._context.assignments().changing
         return any(variability(stack, self._index.ownership, changing) != "fixed" for stack in stacks if stack)
 
     def _may_await_turn(self, idle: _Idleness) -> bool:
         """For an optimizer whose gradients were never seen lost: whether the program could bring it in later."""
-        program, assignments = self._replayer.program(idle.update.site), self._replayer.assignments()
+        program, assignments = self._context.program(idle.update.site), self._context.assignments()
         if not any(parameter.requires_grad for parameter in parameters_of(idle.update.optimizer)):
             return program.changes_over_time and program.mentions("requires_grad", "requires_grad_", "unfreeze")
         return self._may_end(idle) or program.reads_the_clock or program.tests(assignments.changing)
@@ -136,7 +139,7 @@ class IdleOptimizerCheck(Check):
     def _finding(self, idle: _Idleness, handling: Handling | None, *, replayed: bool) -> Finding:
         update, idle.reported = idle.update, True
         finding = idle_findings.without_cut(
-            self._replayer.locator, update.optimizer, update.index, update.site, handling
+            self._context.locator, update.optimizer, update.index, update.site, handling
         )
         lasted = f"it has been so for {words.counted(idle.steps, 'step')}"
         finding = with_notes(finding, lasted, f'if this is meant: `ignore=["{KIND}"]`')
@@ -159,11 +162,12 @@ def _is_placeholder(optimizer: Optimizer, in_module: int) -> bool:
     )
 
 
-def handling_of(replayer: Replayer, step: Step, optimizer: Optimizer, *, scale: float = 1.0) -> Handling:
+def handling_of(context: Context, step: Step, optimizer: Optimizer, *, scale: float = 1.0) -> Handling | NotRun:
     """Replay a step, and see what became of an optimizer's gradients."""
-    with replayer.open(step) as stage:
+    with context.replayer.open(step) as stage:
         gradients = Gradients(optimizer)
         stage.observe(gradients)
         stage.stand_ins.loss_scale = scale
-        stage.run(hooks=True)
-    return gradients.handling
+        error = stage.run(hooks=True)
+    # What a replay has not reached is no evidence that the step does not do it.
+    return gradients.handling if error is None or gradients.has_stepped else NotRun.after(error)

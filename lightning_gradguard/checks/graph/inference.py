@@ -10,24 +10,28 @@ import traceback
 import torch
 from torch import Tensor
 
+from lightning_gradguard.checks.context import Context
+from lightning_gradguard.checks.roles import Explainer
 from lightning_gradguard.checks.wording import with_statement
-from lightning_gradguard.core.check import Check
 from lightning_gradguard.finding import Finding, with_notes
-from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.finding.advice import Advice
+from lightning_gradguard.replay.replayer import NotRun
+from lightning_gradguard.replay.stage import Stage
 from lightning_gradguard.replay.step import Step
+from lightning_gradguard.source import syntax
+from lightning_gradguard.source.program import last_name, stores_to
+from lightning_gradguard.source.stack import Stack
 from lightning_gradguard.support.tensors import IdentityMap, storage_of, tensors_in
-from lightning_gradguard.trace import syntax
 from lightning_gradguard.trace.observer import FunctionCall, Observer
 from lightning_gradguard.trace.places import Place
-from lightning_gradguard.trace.program import last_name, stores_to
-from lightning_gradguard.trace.stack import Stack
 
 KIND = "inference_tensor"
 
 _MESSAGE = re.compile(r"[Ii]nference tensor")
 _HELP = "make it under `torch.no_grad()` in place of `torch.inference_mode()`, or `.clone()` it outside that block"
-_IN_LIGHTNING = (
-    "`trainer.validate`, `test` and `predict` run in inference mode, unless the Trainer has `inference_mode=False`"
+_IN_A_LIBRARY = Advice(
+    "a library's evaluation or generation may run in inference mode",
+    "`trainer.validate`, `test` and `predict` run in inference mode, unless the Trainer has `inference_mode=False`",
 )
 
 
@@ -49,27 +53,29 @@ class _InferenceTensors(Observer):
                 self.made.set(storage_of(result), Stack.here(modules=True))
 
 
-class InferenceTensorCheck(Check):
+class InferenceTensor(Explainer):
     """Replays the step that raised. A tensor that is older than the step is looked up in the source."""
 
     name = "the search for an inference tensor"
 
-    def __init__(self, replayer: Replayer) -> None:
-        self._replayer = replayer
+    def __init__(self, context: Context) -> None:
+        self._context = context
 
-    def explain_error(self, error: Exception, in_step: bool) -> Finding | None:
-        replayer, step = self._replayer, self._replayer.kept.latest
+    def explain(self, error: Exception, step: Step | None) -> Finding | None:
+        context = self._context
         if not isinstance(error, RuntimeError) or not _MESSAGE.search(str(error)):
             return None
-        can_replay = in_step and step is not None and replayer.why_not(step) is None
-        place, made = (can_replay and step and replayer.search(KIND, self._culprit, step)) or (None, None)
-        used = replayer.locator.related(Stack.of_error(error, modules=True), "training needs it here", "used")
+        result = context.replayer.run(KIND, step, _culprit)
+        place, made = result or (None, None)
+        used = context.locator.related(Stack.of_error(error, modules=True), "training needs it here", "used")
         finding = Finding(
             KIND, "error", f"{place or 'a tensor'} was made in inference mode", _HELP, "observed", related=used
         )
+        if isinstance(result, NotRun):
+            finding = with_notes(finding, f"the step could not be run again to find the tensor: {result.reason}")
         if made is not None:
             return self._made_in_step(finding, made)
-        program = replayer.program()
+        program = context.program()
         blocks = program.blocks("inference_mode")
         is_attribute = place is not None and place.role != "batch field"
         name = re.findall(r"\w+", place.name.partition("[")[0])[-1] if place is not None and is_attribute else ""
@@ -80,7 +86,7 @@ class InferenceTensorCheck(Check):
         elif place is not None or self._came_in_the_batch(error):
             finding = with_statement(finding, blocks, "it is made inside this block, and kept")
         if not blocks:
-            finding = with_notes(finding, _IN_LIGHTNING)
+            finding = with_notes(finding, _IN_A_LIBRARY)
         return dataclasses.replace(finding, certainty="unlocated" if finding.origin is None else "observed")
 
     def _came_in_the_batch(self, error: Exception) -> bool:
@@ -95,17 +101,18 @@ class InferenceTensorCheck(Check):
         """Blames the call inside the block, since every op below it makes such tensors."""
         blocks = [(depth, syntax.no_grad_block(frame)) for depth, frame in enumerate(stack.frames)]
         depth, block = next(((depth, block) for depth, block in reversed(blocks) if block), (0, None))
-        origin = self._replayer.locator.span(stack.outside(depth), "this makes it")
+        origin = self._context.locator.span(stack.outside(depth), "this makes it")
         shown = [] if block is None else [dataclasses.replace(block, label="inference mode", role="block")]
         return dataclasses.replace(finding, origin=origin, related=(*shown, *finding.related), certainty="reproduced")
 
-    def _culprit(self, step: Step) -> tuple[Place | None, Stack | None]:
-        with self._replayer.open(step) as stage:
-            stage.observe(seen := _InferenceTensors())
-            places = stage.places
-            if not _MESSAGE.search(str(stage.run())) or not seen.given:
-                return None, None
-            return places.of(seen.given[0]), seen.made.get(storage_of(seen.given[0]))
+
+def _culprit(stage: Stage) -> tuple[Place | None, Stack | None]:
+    """Replay the step, and return where the refused tensor is kept and where the step made it, if it did."""
+    stage.observe(seen := _InferenceTensors())
+    places = stage.places
+    if not _MESSAGE.search(str(stage.run())) or not seen.given:
+        return None, None
+    return places.of(seen.given[0]), seen.made.get(storage_of(seen.given[0]))
 
 
 def _is_in_place(node: ast.AST) -> bool:

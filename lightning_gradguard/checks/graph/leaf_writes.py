@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from lightning_gradguard.core.check import Check
+from lightning_gradguard.checks.context import Context
+from lightning_gradguard.checks.roles import Explainer
 from lightning_gradguard.finding import Finding
-from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.replay.replayer import NotRun
+from lightning_gradguard.replay.stage import Stage
 from lightning_gradguard.replay.step import Step
+from lightning_gradguard.source import syntax
+from lightning_gradguard.source.stack import Stack
 from lightning_gradguard.support.tensors import IdentityMap, storage_of
-from lightning_gradguard.trace import syntax
 from lightning_gradguard.trace.observer import FunctionCall, Observer
 from lightning_gradguard.trace.places import Place
-from lightning_gradguard.trace.stack import Stack
 
 KIND = "inplace_conflict"
 
@@ -41,21 +43,26 @@ class _Leaves(Observer):
             self.made.set(storage_of(tensor), Stack.here(modules=True))
 
 
-class LeafWriteCheck(Check):
+class LeafWrite(Explainer):
     """The traceback has the write. A replay adds what the tensor is, and where it became a leaf."""
 
     name = "the search for a refused write"
 
-    def __init__(self, replayer: Replayer) -> None:
-        self._replayer = replayer
+    def __init__(self, context: Context) -> None:
+        self._context = context
 
-    def explain_error(self, error: Exception, in_step: bool) -> Finding | None:
-        replayer, step, is_leaf = self._replayer, self._replayer.kept.latest, _LEAF in str(error)
+    def explain(self, error: Exception, step: Step | None) -> Finding | None:
+        context, is_leaf = self._context, _LEAF in str(error)
         if not is_leaf and not any(text in str(error) for text in _VIEW):
             return None
-        origin = replayer.locator.span(Stack.of_error(error, modules=True), "this writes in place")
-        can_replay = in_step and is_leaf and step is not None and replayer.why_not(step) is None
-        place, made = (can_replay and step and replayer.search(KIND, self._target, step)) or (None, None)
+        origin = context.locator.span(Stack.of_error(error, modules=True), "this writes in place")
+        result = context.replayer.run(KIND, step, _target) if is_leaf else None
+        place, made = result or (None, None)
+        untried = (
+            [f"the step could not be run again to find the tensor: {result.reason}"]
+            if isinstance(result, NotRun)
+            else []
+        )
         what = (
             "a view that autograd cannot follow" if not is_leaf else place or "a leaf tensor that requires a gradient"
         )
@@ -68,15 +75,17 @@ class LeafWriteCheck(Check):
             _TO_STATE if is_state else "write the result to a new tensor, or `.clone()` this one before changing it",
             "unlocated" if origin is None else "observed",
             origin=origin,
-            related=replayer.locator.related(made, "this makes it a leaf", "leaf"),
+            related=context.locator.related(made, "this makes it a leaf", "leaf"),
             parameters=(place.name,) if place is not None and place.role == "parameter" else (),
+            notes=tuple(untried),
             replacement=replacement,
         )
 
-    def _target(self, step: Step) -> tuple[Place | None, Stack | None]:
-        with self._replayer.open(step) as stage:
-            stage.observe(leaves := _Leaves())
-            places = stage.places
-            if _LEAF not in str(stage.run(hooks=True)) or leaves.target is None:
-                return None, None
-            return places.of(leaves.target), leaves.made.get(storage_of(leaves.target))
+
+def _target(stage: Stage) -> tuple[Place | None, Stack | None]:
+    """Replay the step, and return where the written tensor is kept and which call made it a leaf."""
+    stage.observe(leaves := _Leaves())
+    places = stage.places
+    if _LEAF not in str(stage.run(hooks=True)) or leaves.target is None:
+        return None, None
+    return places.of(leaves.target), leaves.made.get(storage_of(leaves.target))

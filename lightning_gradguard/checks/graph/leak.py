@@ -11,14 +11,14 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from lightning_gradguard.checks.context import Context
+from lightning_gradguard.checks.roles import Check
 from lightning_gradguard.checks.wording import with_ignore_note, with_statement
-from lightning_gradguard.core.check import Check
 from lightning_gradguard.finding import Finding, Span
 from lightning_gradguard.replay.reachable import Limits, reachable
-from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.source.program import Program, is_call_of, last_name, stores_to
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.trace.graph import nodes_of
-from lightning_gradguard.trace.program import Program, is_call_of, last_name, stores_to
 
 KIND = "graph_leak"
 
@@ -43,10 +43,9 @@ class GraphLeakCheck(Check):
     """Counts the nodes behind each attribute at the checkups. A graph that is cut now and then is no leak."""
 
     name = "the check for leaking graphs"
-    due = False
 
-    def __init__(self, replayer: Replayer) -> None:
-        self._replayer, self._host = replayer, replayer.host
+    def __init__(self, context: Context) -> None:
+        self._context, self._host = context, context.host
         self._growing: dict[str, _Growth] = {}
         self._is_reported = False
 
@@ -55,7 +54,7 @@ class GraphLeakCheck(Check):
             return
         holders: defaultdict[str, list[Tensor]] = defaultdict(list)
         for path, tensor in reachable(
-            self._host.stateful(), self._replayer.module_index.ownership, _LIMITS
+            self._host.stateful(), self._context.module_index.ownership, _LIMITS
         ).tensors.values():
             if tensor.grad_fn is not None:
                 holders[path.partition("[")[0]].append(tensor)
@@ -74,7 +73,7 @@ class GraphLeakCheck(Check):
             for name, g in self._growing.items()
             if batches - g.batches >= _LASTING and g.size > 2 * g.first_size
         }
-        program = self._replayer.program() if leaks else None
+        program = self._context.program() if leaks else None
         names = [
             name
             for name, g in leaks.items()

@@ -11,18 +11,16 @@ from typing import Literal
 
 from torch import Tensor
 
+from lightning_gradguard.checks.context import Context
 from lightning_gradguard.checks.graph import cut_findings, cut_search
 from lightning_gradguard.checks.graph.cut_search import GraphCut
-from lightning_gradguard.core.check import Check, Findings
-from lightning_gradguard.core.follower import Follower
-from lightning_gradguard.core.update import PendingUpdate
+from lightning_gradguard.checks.roles import Check, Findings
 from lightning_gradguard.finding import Finding
+from lightning_gradguard.gate.update import Update
 from lightning_gradguard.monitor.norms import read_norms
-from lightning_gradguard.options import Policy
-from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.step import Step
+from lightning_gradguard.source.conditions import variability
 from lightning_gradguard.support.nested import arrays_in
-from lightning_gradguard.trace.conditions import variability
 from lightning_gradguard.trace.cuts import Cuts
 
 KIND = "graph_cut"
@@ -48,7 +46,7 @@ class _Record:
 
     steps: int = 0
     absent: dict[int, _Absence] = field(default_factory=dict)
-    update: PendingUpdate | None = None
+    update: Update | None = None
     # In the last step that was followed: the cuts that will last, and those that may be a warm-up.
     certain: list[GraphCut] = field(default_factory=list)
     phases: list[GraphCut] = field(default_factory=list)
@@ -63,8 +61,13 @@ class MissingGradCheck(Check):
 
     name = "the check for missing gradients"
 
-    def __init__(self, policy: Policy, replayer: Replayer, follower: Follower) -> None:
-        self._policy, self._replayer, self._follower, self._index = policy, replayer, follower, replayer.module_index
+    def __init__(self, context: Context) -> None:
+        self._policy, self._context, self._follower, self._index = (
+            context.policy,
+            context,
+            context.follower,
+            context.module_index,
+        )
         self._records: dict[int, _Record] = {}
         self._stepped: dict[int, _Record] = {}
         self._suspects: list[Tensor] = []  # to be followed through the next live step
@@ -79,25 +82,25 @@ class MissingGradCheck(Check):
         self._cuts = None
         if self._suspects and (tracer := self._follower.request()) is not None:
             fields = [array for _, array in arrays_in(self._follower.batch) if isinstance(array, Tensor)]
-            state = [tensor for _, tensor in self._replayer.kept.recorder.survey().tensors.values()]
+            state = [tensor for _, tensor in self._context.step_buffer.recorder.survey().tensors.values()]
             self._cuts = Cuts(tracer, self._suspects, [*fields, *state], self._index.ownership)
             tracer.observers.append(self._cuts)
 
-    def review(self, update: PendingUpdate) -> None:
-        host, stats = self._replayer.host, update.stats
+    def before_update(self, update: Update) -> None:
+        host, stats = self._context.host, update.stats
         if stats is None or not update.steps or (host.automatic and not update.steps[-1].losses):
             return  # a step that returned None was skipped on purpose
         record = self._records.get(update.index) or self._records.setdefault(update.index, _Record())
         # FSDP1 has None where a rank owns nothing.
         if (record.absent or stats.missing) and not (host.sharded and host.unreplayable is not None):
             record.absent = {id(p): record.absent.get(id(p)) or _Absence(p, record.steps) for p in stats.missing}
-            record.update, self._stepped[update.index], self.due = update, record, True
+            record.update, self._stepped[update.index], self.watching = update, record, True
         record.steps += 1
 
     def end_batch(self) -> Findings:
         stepped, self._stepped, cuts, self._cuts = self._stepped, {}, self._cuts, None
         if not stepped:
-            self.due = bool(self._suspects)
+            self.watching = bool(self._suspects)
             return None
         findings: list[Finding] = []
         for record in stepped.values():
@@ -127,9 +130,9 @@ class MissingGradCheck(Check):
             left = [absence for absence in left if record.lasted(absence) >= LASTING or absence.seen is not None]
             step = record.update.steps[-1] if record.update is not None else None
             found = None
-            if left and not all(self._moved(left)) and self._replayer.may_audit(KIND, step):
-                found = self._replayer.search(KIND, self._search, record, left)
-            if found is not None:
+            if left and not all(self._moved(left)) and self._context.replayer.may_audit(KIND, step):
+                found = self._context.replayer.search(KIND, self._search, record, left)
+            if isinstance(found, list):
                 self._sort(record, found)
                 yield from self._report(record, record.certain, left)
             else:
@@ -149,9 +152,9 @@ class MissingGradCheck(Check):
     def _observe(self, record: _Record, cuts: Cuts) -> None:
         """Most missing gradients are innocent, and most cuts are plain to see."""
         assert record.update is not None
-        losses = cut_search.losses_for(self._replayer, cuts, record.update.optimizer)
+        losses = cut_search.losses_for(self._context, cuts, record.update.optimizer)
         reached, excuse = cut_search.attached_anywhere(cuts, losses), partial(self._is_excused, record)
-        cuts_in = partial(cut_search.graph_cuts, self._replayer, cuts, skip=reached, excuse=excuse)
+        cuts_in = partial(cut_search.graph_cuts, self._context, cuts, skip=reached, excuse=excuse)
         # The likeliest loss that shows a cut is the one meant for this optimizer.
         shown = [
             [*cuts_in(flow=loss.flow), *(c for e in loss.flow.returned for c in cuts_in(flow=e.flow, exit_name=e.name))]
@@ -180,7 +183,7 @@ class MissingGradCheck(Check):
     def _may_end(self, graph_cut: GraphCut, absences: Sequence[_Absence]) -> bool:
         if graph_cut.cut.stack is None:
             return False
-        changing, of_value = self._replayer.assignments().changing, graph_cut.cut.how == "function"
+        changing, of_value = self._context.assignments().changing, graph_cut.cut.how == "function"
         kind = variability(graph_cut.cut.stack, self._index.ownership, changing, of_value=of_value)
         return kind == "periodic" or (kind == "variable" and all(absence.since == 0 for absence in absences))
 
@@ -199,14 +202,14 @@ class MissingGradCheck(Check):
 
     def _search(self, record: _Record, absences: list[_Absence]) -> list[GraphCut]:
         assert record.update is not None
-        replayer, step, suspects = self._replayer, record.update.steps[-1], [a.parameter for a in absences]
+        context, step, suspects = self._context, record.update.steps[-1], [a.parameter for a in absences]
         excuse = partial(self._is_excused, record)
-        return cut_search.search(replayer, step, suspects, record.update.optimizer, excuse)[0]
+        return cut_search.search(context, step, suspects, record.update.optimizer, excuse)[0]
 
     def _report_unfollowed(self, record: _Record) -> Iterator[Finding]:
         """The parameters that have never had a gradient, if no step has been followed to learn why."""
         never = [a for a in record.absent.values() if a.since == 0 and a.seen is None and not self._is_ignored(a)]
-        if never and record.steps >= LASTING and not (record.has_said_unfollowed or self._replayer.host.sharded):
+        if never and record.steps >= LASTING and not (record.has_said_unfollowed or self._context.host.sharded):
             record.has_said_unfollowed = True
             still = [absence.parameter for absence, moved in zip(never, self._moved(never), strict=True) if not moved]
             if names := self._index.names_of(parameter for parameter in still if parameter.requires_grad):
@@ -223,6 +226,6 @@ class MissingGradCheck(Check):
                 for absence in absences:
                     absence.due = math.inf
                 narrowed = dataclasses.replace(graph_cut, parameters=[absence.parameter for absence in absences])
-                finding = narrowed.finding(self._replayer.locator, replayed=replayed)
+                finding = narrowed.finding(self._context.locator, replayed=replayed)
                 finding = cut_findings.as_silent(finding, min(map(record.lasted, absences)))
                 yield record.update.steps[-1].moment.stamp(dataclasses.replace(finding, optimizer=record.update.index))

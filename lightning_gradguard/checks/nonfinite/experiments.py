@@ -5,29 +5,46 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_gradguard.finding import Finding, with_evidence
+from lightning_gradguard.checks.context import Context
+from lightning_gradguard.finding import Finding, with_evidence, with_notes
 from lightning_gradguard.monitor.layout import BatchLayout
 from lightning_gradguard.monitor.module_index import parameters_of
-from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.replay.replayer import NotRun
 from lightning_gradguard.replay.stage import stop
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support import words
 from lightning_gradguard.support.frozen import map_arrays
 from lightning_gradguard.support.nested import arrays_in, nonfinite_fields
 from lightning_gradguard.support.tensors import floats_of, is_nonfinite, values_of
-from lightning_gradguard.trace.observer import Observer
+from lightning_gradguard.trace.observer import Observer, OpCall
 
 Change = Callable[[Any], Any]
 
 _MOST_ROWS_TRIED = 12
 _OPS_FOR_ROWS = 2000
 _MOST_WIDENED = 2**20  # parameters
+
+
+class Trace(NamedTuple):
+    """What the first replay of a step has shown of it."""
+
+    ops: int  # how many it has, and so what one more try costs
+    is_narrow: bool  # some of them compute in fp16 or bf16
+
+
+class NarrowTypes(Observer):
+    """Notes whether any op computes in half precision, be it by autocast or by the types of the weights."""
+
+    has_seen_any = False
+
+    def after_op(self, call: OpCall) -> None:
+        self.has_seen_any = self.has_seen_any or any(t.dtype in (torch.float16, torch.bfloat16) for t in call.outputs)
 
 
 class _Outcome(Observer):
@@ -50,81 +67,90 @@ class _Outcome(Observer):
 
 
 def fails_with(
-    replayer: Replayer, step: Step, optimizer: Optimizer | None, change: Change, dtype: torch.dtype | None = None
-) -> bool | None:
-    """Whether the step is non-finite with this change to its batch; None if it raises instead."""
-    with replayer.open(step, alone=True) as stage:
+    context: Context, step: Step, optimizer: Optimizer | None, change: Change, dtype: torch.dtype | None = None
+) -> bool | NotRun:
+    """Return whether the step is non-finite with this change to its batch, and in this type if one is given."""
+    return context.replayer.attempt(_fails_with, context, step, optimizer, change, dtype)
+
+
+def _fails_with(
+    context: Context, step: Step, optimizer: Optimizer | None, change: Change, dtype: torch.dtype | None
+) -> bool | NotRun:
+    with context.replayer.open(step, alone=True) as stage:
         outcome = _Outcome(optimizer)
         stage.arguments = (change(stage.arguments[0]), *stage.arguments[1:])
         if dtype is not None:
             outcome.twins = stage.widen(dtype)
         stage.observe(outcome)
-        if stage.run() is not None or (stage.collectives.guessed and outcome.failed):
-            return None
+        if (error := stage.run()) is not None:
+            return NotRun.after(error)
+        if stage.collectives.guessed and outcome.failed:
+            return NotRun("it needs the other ranks' part of a collective")
         if optimizer is not None:
             stage.finish(partial(outcome.on_optimizer_step, optimizer))
         return outcome.failed
 
 
-def triage(replayer: Replayer, step: Step, optimizer: Optimizer | None, finding: Finding, ops: int) -> Finding:
-    """Was it the data or the precision? ``ops`` is the length of the step's trace, and so the cost of one try."""
-    seen: list[str] = []
-    if replayer.why_not(step) is not None:
+def triage(context: Context, step: Step, optimizer: Optimizer | None, finding: Finding, trace: Trace) -> Finding:
+    """Try whether the step passes without some rows, or in a wider type, and add the results to its finding."""
+    if context.replayer.why_not(step) is not None:
         return finding
-    with replayer.experiment():
-        layout, tries = replayer.layout_of(step), max(2, _OPS_FOR_ROWS // max(ops, 1))
+    layout = context.replayer.attempt(context.replayer.layout_of, step) or BatchLayout(None)
 
-        def fails(rows: Sequence[int] | None, dtype: torch.dtype | None = None) -> bool | None:
-            change = (lambda batch: batch) if rows is None else partial(layout.select, rows=rows)
-            return fails_with(replayer, step, optimizer, change, dtype)
+    def fails(rows: Sequence[int] | None, dtype: torch.dtype | None = None) -> bool | NotRun:
+        change = (lambda batch: batch) if rows is None else partial(layout.select, rows=rows)
+        return fails_with(context, step, optimizer, change, dtype)
 
-        rows, observation = _try_rows(fails, layout.size_if_divisible() or 0, finding.samples, tries)
-        seen += filter(None, [observation])
-        if not finding.samples and rows is not None and len(rows) == 1 and observation.startswith("finite"):
-            finding = dataclasses.replace(finding, samples=tuple(rows))
-        if finding.kind != "nonfinite_input" and (dtype := _wider_type(replayer)) is not None:
-            failed, name = fails(rows, dtype), "fp32" if dtype is torch.float32 else "fp64"
-            seen += [] if failed is None else [f"{'fails' if failed else 'finite'} in {name}{' too' * failed}"]
+    tries = max(2, _OPS_FOR_ROWS // max(trace.ops, 1))
+    rows, without, is_cured = _try_rows(fails, layout.size_if_divisible() or 0, finding.samples, tries)
+    seen = [without] if without else []
+    if not finding.samples and rows is not None and len(rows) == 1 and is_cured:
+        finding = dataclasses.replace(finding, samples=tuple(rows))
+    if finding.kind != "nonfinite_input" and (dtype := _wider_type(context, trace)) is not None:
+        failed, name = fails(rows, dtype), "fp32" if dtype is torch.float32 else "fp64"
+        if isinstance(failed, NotRun):
+            seen.append(f"{name} could not be tried ({failed.reason})")
+        else:
+            seen.append(f"fails in {name} too" if failed else f"finite in {name}")
     return with_evidence(finding, triage="; ".join(seen)) if seen else finding
 
 
 def _try_rows(
-    fails: Callable[[Sequence[int]], bool | None], size: int, suspects: Sequence[int], tries: int
-) -> tuple[list[int] | None, str]:
-    """Rows that were seen to fail by themselves, if any were, and what was seen."""
+    fails: Callable[[Sequence[int]], bool | NotRun], size: int, suspects: Sequence[int], tries: int
+) -> tuple[list[int] | None, str, bool]:
+    """Return rows that were seen to fail by themselves, what was seen, and whether the step passes without them."""
     if size < 2:
-        return None, ""
+        return None, "", False
     alone = None
     if not 0 < len(suspects) < size:
-        alone = list(range(size))
+        alone, outcomes = list(range(size)), list[bool | NotRun]()
         while len(alone) > 1 and tries >= 2:
             halves = alone[: len(alone) // 2], alone[len(alone) // 2 :]
             outcomes, tries = [fails(half) for half in halves], tries - 2
             if all(outcomes) and len(alone) == size:
-                return halves[0], "fails on any rows tried: each half of the batch fails alone"
+                return halves[0], "fails on any rows tried: each half of the batch fails alone", False
             if outcomes not in ([True, False], [False, True]):
                 break
             alone = halves[outcomes.index(True)]
         if len(alone) == size:
-            return None, ""
+            untried = next((outcome for outcome in outcomes if isinstance(outcome, NotRun)), None)
+            return None, "" if untried is None else f"fewer rows could not be tried ({untried.reason})", False
         if len(alone) == size - size // 2 or len(alone) == size // 2:  # the other half has been tried just now
-            return alone, f"finite without {words.rows(alone)}"
+            return alone, f"finite without {words.rows(alone)}", True
         suspects = alone
     failed = fails([row for row in range(size) if row not in suspects])
-    return alone, "" if failed is None else f"{'still fails' if failed else 'finite'} without {words.rows(suspects)}"
+    if isinstance(failed, NotRun):
+        return alone, f"leaving out {words.rows(suspects)} could not be tried ({failed.reason})", False
+    return alone, f"{'still fails' if failed else 'finite'} without {words.rows(suspects)}", not failed
 
 
-def _wider_type(replayer: Replayer) -> torch.dtype | None:
-    """Converting the weights takes memory that a large model does not have to spare. Leaving autocast does not."""
-    parameters = [p for p in replayer.module_index.parameters.values() if p.is_floating_point()]
-    small = sum(parameter.numel() for parameter in parameters) <= _MOST_WIDENED
-    if replayer.host.precision.endswith("mixed") or "16" in replayer.host.precision:
-        return torch.float32 if small or all(parameter.dtype is torch.float32 for parameter in parameters) else None
-    return (
-        torch.float64
-        if small and replayer.host.precision.startswith("32") and replayer.host.device.type != "mps"
-        else None
-    )
+def _wider_type(context: Context, trace: Trace) -> torch.dtype | None:
+    """Choose a type to try. Converting the weights takes memory that a large model lacks; leaving autocast does not."""
+    parameters = [p for p in context.module_index.parameters.values() if p.is_floating_point()]
+    is_small, types = sum(map(Tensor.numel, parameters)) <= _MOST_WIDENED, {p.dtype for p in parameters}
+    if trace.is_narrow:
+        return torch.float32 if is_small or types == {torch.float32} else None
+    return torch.float64 if is_small and torch.float64 not in types and context.host.device.type != "mps" else None
 
 
 def nonfinite_rows(batch: object, layout: BatchLayout) -> dict[str, tuple[int, ...]]:
@@ -136,38 +162,50 @@ def nonfinite_rows(batch: object, layout: BatchLayout) -> dict[str, tuple[int, .
     }
 
 
-def harmful_rows(replayer: Replayer, step: Step, optimizer: Optimizer | None, field: str) -> tuple[int, ...]:
-    """The rows whose non-finite values do harm. Others may hold some too, as marks for what is missing."""
-    layout = replayer.layout_of(step)
+def with_harmful_rows(context: Context, step: Step, optimizer: Optimizer | None, finding: Finding) -> Finding:
+    """Add the rows whose non-finite values do harm. Others may hold some too, as marks for what is missing."""
+    rows, untried = context.replayer.attempt(_harmful_rows, context, step, optimizer, finding.evidence["field"]) or (
+        finding.samples,
+        None,
+    )
+    finding = dataclasses.replace(finding, samples=rows)
+    return (
+        finding
+        if untried is None
+        else with_notes(finding, f"which of these rows do harm was not tried: {untried.reason}")
+    )
+
+
+def _harmful_rows(
+    context: Context, step: Step, optimizer: Optimizer | None, field: str
+) -> tuple[tuple[int, ...], NotRun | None]:
+    """Return those rows; or all that are not finite in the field, with the reason why they were not told apart."""
+    layout = context.replayer.layout_of(step)
     if field not in layout.axes:
-        return ()
+        return (), None
     rows = nonfinite_rows(step.batch, layout)
     rows = {name: each for name, each in rows.items() if layout.axes[name].draw is layout.axes[field].draw}
     blamed = rows.get(field, ())
     candidates = sorted(set().union(*rows.values()))
     if len(candidates) > _MOST_ROWS_TRIED:
         candidates = list(blamed)
-    if not 1 < len(candidates) <= _MOST_ROWS_TRIED or replayer.why_not(step) is not None:
-        return blamed
-
-    def fails_alone(kept: Collection[int]) -> bool:
-        return fails_with(replayer, step, optimizer, partial(_mended, layout, kept)) is not False
-
-    deadline, harmful = replayer.sandbox.deadline, []
-    with replayer.experiment():
-        if fails_alone(()):
-            return blamed  # the stand-in values fail too, so the experiment can tell nothing
-        for row in candidates:
-            if deadline.remaining < deadline.seconds / 2:
-                return blamed
-            harmful += [row] if fails_alone((row,)) else []
-        return tuple(harmful) or blamed
-    return blamed
+    if not 1 < len(candidates) <= _MOST_ROWS_TRIED or context.replayer.why_not(step) is not None:
+        return blamed, None
+    deadline, harmful = context.replayer.sandbox.deadline, list[int]()
+    for kept in ([], *([row] for row in candidates)):
+        if deadline.remaining < deadline.seconds / 2:
+            return blamed, NotRun("it would have taken more than half of `time_limit`")
+        if isinstance(failed := fails_with(context, step, optimizer, partial(_mended, layout, kept)), NotRun):
+            return blamed, failed
+        if failed and not kept:
+            return blamed, None  # the stand-in values fail too, so the experiment can tell nothing
+        harmful += kept if failed else []
+    return tuple(harmful) or blamed, None
 
 
-def is_cured_by_mending(replayer: Replayer, step: Step) -> bool:
+def is_cured_by_mending(context: Context, step: Step) -> bool:
     """Whether the step runs through once its batch is finite, and with no collective in which a peer would wait."""
-    with replayer.open(step, alone=True) as stage:
+    with context.replayer.open(step, alone=True) as stage:
         stage.arguments = (_mended(BatchLayout(None), None, stage.arguments[0]), *stage.arguments[1:])
         return stage.run() is None and not stage.collectives.calls
 

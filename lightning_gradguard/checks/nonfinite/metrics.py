@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
-from torchmetrics import Metric
 
-from lightning_gradguard.core.adapter import Adapter
-from lightning_gradguard.core.check import Check
+from lightning_gradguard.checks.context import Context
+from lightning_gradguard.gate.roles import Restorer, Undoing
 from lightning_gradguard.replay.step import Step, TensorCopies
-from lightning_gradguard.replay.step_buffer import StepBuffer
+from lightning_gradguard.support.ownership import is_metric
 from lightning_gradguard.support.tensors import overwrite, size_of, values_of
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric
 
 _SHARE_OF_BUDGET = 16  # one part in so many
 
@@ -22,17 +24,22 @@ class _Saved:
     """Metrics as they were. ``logged`` ones only ever replace their tensors, so those need no copy."""
 
     def __init__(self, metrics: Sequence[Metric], logged: Sequence[Metric], room: int, spare: _Saved | None) -> None:
-        self.attributes = {id(metric): (metric, dict(vars(metric))) for metric in (*metrics, *logged)}
-        states = [state for metric in metrics for state in metric.metric_state.values()]
-        self.lengths = {id(state): len(state) for state in states if isinstance(state, list)}
-        tensors = {id(s): s for s in states if isinstance(s, Tensor) and values_of(s) is s}.values()
-        fitting = [tensor for tensor in sorted(tensors, key=size_of) if (room := room - size_of(tensor)) >= 0]
-        self.copies: TensorCopies = TensorCopies(fitting, None if spare is None else spare.copies)
-        self.counts = {key: metric.update_count for key, (metric, _) in self.attributes.items()}
+        self.attributes: dict[int, tuple[Metric, dict[str, object]]] = {}
+        self.counts: dict[int, int] = {}
+        for metric in (*metrics, *logged):
+            self.attributes[id(metric)], self.counts[id(metric)] = (metric, dict(vars(metric))), metric.update_count
+        self.lengths: dict[int, int] = {}
+        self.copies: TensorCopies | None = None
+        if metrics:
+            states = [state for metric in metrics for state in metric.metric_state.values()]
+            self.lengths = {id(state): len(state) for state in states if isinstance(state, list)}
+            tensors = {id(s): s for s in states if isinstance(s, Tensor) and values_of(s) is s}.values()
+            fitting = [tensor for tensor in sorted(tensors, key=size_of) if (room := room - size_of(tensor)) >= 0]
+            self.copies = TensorCopies(fitting, None if spare is None else spare.copies)
 
     def restore(self, logged: Sequence[Metric]) -> None:
         """Only those that have been updated since, and not reset."""
-        copies = {id(tensor): copy for tensor, copy in self.copies.pairs()}
+        copies = {id(tensor): copy for tensor, copy in (self.copies.pairs() if self.copies else ())}
         for key, (metric, attributes) in self.attributes.items():
             if metric.update_count > self.counts[key]:
                 vars(metric).update(attributes)
@@ -46,36 +53,34 @@ class _Saved:
                 metric.reset()
 
 
-class MetricRollback(Check):
-    """Saves them before each window of batches. It finds no fault."""
+class MetricRestorer(Restorer):
+    """Saves the metrics before each window of batches, and puts them back after a skip."""
 
-    name = "taking a skipped batch out of the metrics"
-    sees_every_batch = True
+    name, saves = "taking a skipped batch out of the metrics", True
 
-    def __init__(self, adapter: Adapter, kept: StepBuffer) -> None:
-        self._adapter, self._kept = adapter, kept
-        self._metrics: list[Metric] = []
+    def __init__(self, context: Context) -> None:
+        self._host, self._step_buffer = context.host, context.step_buffer
+        self._metrics: list[Any] = []
+        self._modules: object = None  # the index's list, in which those were found
         self._saved: _Saved | None = None
 
-    def begin_step(self, step: Step) -> None:
-        adapter = self._adapter
-        if self.inspecting or self._saved is None:
-            self._metrics = [module for _, module in adapter.module_index.modules if isinstance(module, Metric)]
-        if self._saved is None or not adapter.automatic or len(self._kept.steps) == 1:
-            room = self._kept.budget.healthy // _SHARE_OF_BUDGET
-            self._saved = _Saved(self._metrics, adapter.logged_metrics(), room, self._saved)
+    def save(self, step: Step) -> None:
+        host = self._host
+        if self._modules is not host.module_index.modules:
+            self._modules = host.module_index.modules
+            self._metrics = [module for _, module in host.module_index.modules if is_metric(module)]
+        if self._saved is None or not host.automatic or len(self._step_buffer.steps) == 1:
+            room = self._step_buffer.budget.healthy // _SHARE_OF_BUDGET
+            self._saved = _Saved(self._metrics, host.logged_metrics(), room, self._saved)
 
-    def ordinary_up_to(self) -> float:
-        return math.inf
-
-    def after_skip(self, steps: Sequence[Step]) -> None:
-        if self._saved is not None:
+    def restore(self, undoing: Undoing) -> None:
+        if self._saved is not None and undoing.is_skip:
             self._restore(self._saved)
-        if self._saved is not None and not (steps and steps[-1].is_over):
-            self._adapter.before_batch_is_logged(partial(self._restore, self._saved))  # later hooks may log too
+            if not (undoing.steps and undoing.steps[-1].is_over):
+                self._host.before_batch_is_logged(partial(self._restore, self._saved))  # later hooks may log too
 
     def reset(self) -> None:
         self._saved = None
 
     def _restore(self, saved: _Saved) -> None:
-        saved.restore(self._adapter.logged_metrics())
+        saved.restore(self._host.logged_metrics())

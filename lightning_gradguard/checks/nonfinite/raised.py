@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 import torch
 
+from lightning_gradguard.checks.context import Context
 from lightning_gradguard.checks.nonfinite import value_search
 from lightning_gradguard.checks.nonfinite.experiments import is_cured_by_mending
-from lightning_gradguard.checks.nonfinite.state import StateCheck
-from lightning_gradguard.core.check import Check
+from lightning_gradguard.checks.nonfinite.state import StateRule
+from lightning_gradguard.checks.roles import Explainer
 from lightning_gradguard.finding import Finding, with_notes
-from lightning_gradguard.options import Policy
-from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.stage import is_out_of_memory
+from lightning_gradguard.replay.step import Step
 
 KIND = "nonfinite_forward"  # whose options hold until the cause is known
 
@@ -23,33 +21,29 @@ _OTHER_CAUSES = ("gloo", "nccl", "connection", "cuda error")
 _LOST_GRAPH = ("does not require grad and does not have a grad_fn", "No inf checks were recorded")
 
 
-class RaisedByValueCheck(Check):
+class RaisedByValue(Explainer):
     """Replays the step that raised. With ``lost_graph`` it answers for the errors about a missing graph alone."""
 
     name = "the search for a value behind an error"
 
-    def __init__(self, policy: Policy, replayer: Replayer, state: StateCheck, *, lost_graph: bool) -> None:
-        self._policy, self._replayer, self._state, self._lost_graph = policy, replayer, state, lost_graph
+    def __init__(self, context: Context, state: StateRule, *, lost_graph: bool) -> None:
+        self._policy, self._context, self._state, self._lost_graph = context.policy, context, state, lost_graph
 
-    def explain_error(self, error: Exception, in_step: bool) -> Finding | None:
-        replayer, step, lost_graph = self._replayer, self._replayer.kept.latest, self._lost_graph
-        if step is None or not in_step or replayer.why_not(step) is not None or not may_be_numeric(error):
+    def explain(self, error: Exception, step: Step | None) -> Finding | None:
+        context, lost_graph = self._context, self._lost_graph
+        if step is None or context.replayer.why_not(step) is not None or not may_be_numeric(error):
             return None
         if lost_graph != any(text in str(error) for text in _LOST_GRAPH):
             return None
-        finding = replayer.search(KIND, value_search.behind_exception, replayer, step, error, lost_graph=lost_graph)
-        if finding is None:
+        finding = context.replayer.search(
+            KIND, value_search.behind_exception, context, step, error, lost_graph=lost_graph
+        )
+        if not finding:
             return None
         if poisons := self._state.new_poison():
             return self._state.condemn_weights(poisons)
-        if self._policy.protects_from(finding):
-            replayer.kept.restore_buffers()
-        when = "after an update of its own" if step.updates else "before its update"
-        finding = dataclasses.replace(
-            finding, weights=f"weights are {'finite' if step.updates else 'intact'}: the step failed {when}"
-        )
         goes_on = finding.kind == "nonfinite_input" and self._policy.options(finding.kind).action in ("skip", "stop")
-        if goes_on and replayer.search(KIND, is_cured_by_mending, replayer, step):
+        if goes_on and context.replayer.search(KIND, is_cured_by_mending, context, step):
             step.failure = with_notes(finding, f"the step raised {type(error).__name__}")  # its text may quote data
         return finding
 

@@ -5,195 +5,156 @@ from __future__ import annotations
 import dataclasses
 import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Sequence
 from functools import partial
 
-from torch import Tensor
-
+from lightning_gradguard.checks.context import Context
+from lightning_gradguard.checks.data.outliers import with_outlier
 from lightning_gradguard.checks.nonfinite import state_findings, state_search
-from lightning_gradguard.core.check import Alarm, Check, Findings
-from lightning_gradguard.core.symptoms import Symptoms
-from lightning_gradguard.core.update import PendingUpdate
-from lightning_gradguard.finding import POISONED, Finding
+from lightning_gradguard.checks.roles import Check, Findings
+from lightning_gradguard.finding import Finding, with_notes
+from lightning_gradguard.gate.numbers import Numbers
+from lightning_gradguard.gate.roles import Alarm, Restorer, Rule, Undoing
+from lightning_gradguard.gate.update import Update
 from lightning_gradguard.monitor.module_index import is_from_torch
-from lightning_gradguard.monitor.state import Poison, StateScanner, could_overflow, is_fragile, safe_norm
-from lightning_gradguard.options import Policy
-from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.monitor.optimizers import could_overflow, is_fragile
+from lightning_gradguard.monitor.weights import Poison
+from lightning_gradguard.replay.replayer import NotRun
 from lightning_gradguard.replay.step import Step
-from lightning_gradguard.support import torch_private
 
 KIND = "nonfinite_state"
-_NO_BUFFERS: tuple[list[tuple[str, Tensor]], slice] = [], slice(0)
 
 
-class StateCheck(Check):
-    """Small buffers are read with every update. The rest is scanned on inspected steps, and when it may be poisoned."""
+class StateRule(Rule, Restorer, Check):
+    """Reads small buffers with every update. It scans the rest on inspected steps, and when that may be poisoned."""
 
     name = "the scan of the weights"
     width, is_local = 2, True
 
-    def __init__(self, policy: Policy, replayer: Replayer) -> None:
-        self._wanted, self._replayer = policy.wants(KIND), replayer
-        self._host, self._index, self._kept = replayer.host, replayer.module_index, replayer.kept
-        self._scanner = StateScanner(self._index)
-        self._at_start: set[str] = set()
-        self._harmful: set[str] = set()  # reported, and still in the model
-        self._let_through = False  # a harmful update has been applied, and whatever is poisoned since is its doing
+    def __init__(self, context: Context) -> None:
+        self._wanted, self._context, self._weights = context.policy.wants(KIND), context, context.weights
+        self._host, self._index, self._step_buffer = context.host, context.module_index, context.step_buffer
+        self._at_start: set[str] = set()  # what was poisoned before the first update, and has not been reported
         self._clean_step: int | None = None
-        self._is_scanned = False
-        self._last_update: PendingUpdate | None = None
-        self._read = _NO_BUFFERS  # those that are read with the pending update, and their place among its norms
+        self._updates: deque[Update] = deque(maxlen=2)
         self._buffers: list[Poison] = []  # that have turned non-finite in the pending update's steps
         self._uncopied: list[Poison] = []  # running statistics that the last scan found, and no snapshot has
         self._fragile: dict[int, bool] = {}  # by optimizer
-        self._others: tuple[list[Tensor], object] = [], None  # read buffers that are no statistics, and their versions
         self.has_bad_buffers = False  # on any rank
 
     def begin_step(self, step: Step) -> Findings:
-        self._is_scanned = False
-        return self._begin(step) if self._clean_step is None and self._wanted else None
+        """Scan the state that the fit begins with. The verdict waits, since a first forward may initialise a weight."""
+        self.is_measuring |= self.inspecting  # which may find new buffers
+        if self._clean_step is not None:
+            return None
+        self._clean_step, poisons = step.moment.global_step, self._weights.scan().unexplained
+        self._at_start = {poison.label for poison in poisons if poison.stops_training and self._wanted}
+        harmless = [poison for poison in poisons if not poison.stops_training]
+        doubtful = [p for p in harmless if self._weights.is_statistic(p) or (p.role == "parameter" and p.values.nan)]
+        self._weights.accept(harmless)
+        self._weights.accept(doubtful, is_sure=False)
+        return [dataclasses.replace(state_findings.from_the_start(doubtful), severity="warning")] if doubtful else None
 
-    def _begin(self, step: Step) -> Iterator[Finding]:
-        """The verdict waits for the first update, since a first forward may initialise a weight."""
-        self._clean_step = step.moment.global_step
-        poisons = self._scanner.scan(self._host.optimizers)
-        self._at_start = {poison.label for poison in poisons if _stops_training(poison)}
-        harmless = [poison for poison in poisons if poison.label not in self._at_start]
-        self._scanner.accept(harmless)
-        doubtful = [p for p in harmless if self._is_statistic(p) or (p.role == "parameter" and p.values.nan)]
-        self._is_scanned = not (self._at_start or doubtful)
-        if doubtful:
-            yield dataclasses.replace(state_findings.from_the_start(doubtful), severity="warning")
+    def before_update(self, update: Update) -> None:
+        self.is_measuring = bool(update.buffers or self._at_start or self._buffers or self._uncopied)
 
-    def ordinary_up_to(self) -> float:
-        if self._harmful or self._at_start or self._let_through or any(self._fragile.values()):
-            return 0.0
-        return min(map(safe_norm, self._host.optimizers))
-
-    def suits_a_flag(self, update: PendingUpdate) -> bool:
-        """Any buffer but a running statistic may turn non-finite on purpose, if the step writes to it."""
-        others = [buffer for name, buffer in self._read[0] if not self._tracks_statistics(name)]
-        before, self._others = self._others, (others, torch_private.ids_and_versions(others))
-        return not self._scanner.known and (not others or before[1] == self._others[1])
-
-    def before_read(self, update: PendingUpdate) -> None:
-        self._is_scanned, self._read = False, _NO_BUFFERS
-        if copied := self._kept.recorder.copied_buffers:
-            buffers = [
-                (n, b) for n, slots, key in copied if (b := slots.get(key)) is not None and b.is_floating_point()
-            ]
-            self._read = buffers, update.include(self._scanner.to_read(buffers))
-
-    def measure(self, update: PendingUpdate) -> Sequence[float]:
-        (buffers, place), self._buffers, self._uncopied = self._read, [], []
-        if buffers and update.stats is not None:
-            self._buffers = self._scanner.among_buffers(buffers, update.stats.other_norms[place])
-        checksum = 0
+    def measure(self, update: Update) -> Sequence[float]:
+        self._buffers, self._uncopied, checksum = [], [], 0
+        norms = update.stats.other_norms if update.buffers and update.stats is not None else None
+        if norms is not None and (self._weights.known or not math.isfinite(sum(norms))):
+            self._buffers = self._weights.among_buffers(update.buffers, norms)
         for poison in self._buffers:
             checksum += 1 + zlib.crc32(f"{poison.name} {poison.values.word}".encode())
         return checksum, bool(self._at_start and self.new_poison())
 
-    def judge(self, update: PendingUpdate, total: Symptoms, sums: Sequence[float]) -> Alarm | None:
-        buffers, weights = sums
+    def test(self, update: Update, total: Numbers, sums: Sequence[float]) -> Alarm | None:
+        (buffers, weights), stats = sums, update.stats
         self.has_bad_buffers = bool(buffers)
-        # Buffers that turn bad along with the loss have its cause.
-        if not (weights or total.learning_rate or (buffers and not (total.gradients or total.loss))):
-            return None
-        if not self._wanted:
-            self._scanner.accept(self._buffers)
-            return None
-        signature = KIND, total.signature, buffers, bool(weights)
-        return Alarm(total.finding(), partial(self._explain, update, total), total.harmful, signature)
-
-    def _explain(self, update: PendingUpdate, total: Symptoms) -> Finding | None:
-        if poisons := self.new_poison():
-            return self.condemn_weights(poisons)
-        if update.stats is not None and not all(map(math.isfinite, update.stats.learning_rates)):
-            return state_findings.learning_rate(update.index, update.stats.learning_rates)
-        finding = self._explain_buffers(self._buffers) if self._buffers else None
-        if finding is not None and finding.severity == "error" and total.overflow:
-            return dataclasses.replace(finding, severity="warning")  # the scaler skips the step, and they are put back
-        return finding
-
-    def settle(self, update: PendingUpdate, total: Symptoms, finding: Finding | None, undo: bool) -> list[str]:
-        self._let_through |= finding is not None and total.harmful and not undo
-        if not undo:
-            (self._condemn if finding and finding.severity == "error" else self._scanner.accept)(self._buffers)
-            return ["some buffers stay poisoned"] * self.has_bad_buffers
-        mended = [state_search.mend(self._replayer, poison) for poison in (*self._buffers, *self._uncopied)]
-        if not all(mended):
-            return ["some buffers stay poisoned"]
-        return ["poisoned buffers were put back"] * self.has_bad_buffers + [
-            "running statistics with no copy were reset"
-        ] * ("reset" in mended)
-
-    def after_update(self, update: PendingUpdate) -> Findings:
-        self._is_scanned = False
-        if not self._wanted or update.vetoed or update.overflowed or self._let_through:
-            return None
-        # With no statistics it has gone ahead unchecked.
-        self._last_update = update if update.stats is not None else None
+        self._updates.append(update)
         if self.inspecting or update.index not in self._fragile:
             self._fragile[update.index] = is_fragile(update.optimizer)
-        risky = update.stats is None or could_overflow(update.optimizer, update.stats, self._fragile[update.index])
-        if (risky or self.inspecting) and not self._harmful:
-            return self.scan(just_updated=True, by_update=risky)
+        # With no statistics it goes ahead unchecked.
+        if self.watching != (stats is None or could_overflow(update.optimizer, stats, self._fragile[update.index])):
+            self.watching = not self.watching
+        # Buffers that turn bad along with the loss have its cause.
+        has_other_cause = total.gradients or total.loss
+        if not (weights or total.learning_rate or ((buffers or total.too_large) and not has_other_cause)):
+            return None
+        if not self._wanted:
+            self._weights.accept(self._buffers, is_sure=False)
+            return None
+        signature = KIND, total.signature, buffers, bool(weights)
+        explain = partial(self._explain, update, total)
+
+        def itemize(chosen: Finding, is_fresh: bool) -> list[Finding]:
+            return [own] if total.too_large and (own := self._explain_overflow(update)).samples else []
+
+        return Alarm(total.finding(), explain, total.harmful, signature, itemize=itemize)
+
+    def after_decision(self, finding: Finding | None, *, is_undone: bool) -> None:
+        if is_undone:
+            return
+        if finding is not None and finding.severity == "error":
+            self._condemn(self._buffers)
+        else:
+            self._weights.accept(self._buffers, is_sure=finding is None)
+
+    def restore(self, undoing: Undoing) -> list[str]:
+        """Mend the buffers that are still poisoned once all have been put back."""
+        poisons, self._uncopied = [*self._buffers, *self._uncopied], []
+        mended = [state_search.mend(self._context, poison) for poison in poisons]
+        if not all(mended):
+            self._condemn([poison for poison, how in zip(poisons, mended, strict=True) if how is None])
+            return []
+        put_back = ["poisoned buffers were put back"] * self.has_bad_buffers
+        return put_back + ["running statistics with no copy were reset"] * ("reset" in mended)
+
+    def after_update(self, update: Update) -> Findings:
+        is_due = (self.watching or self.inspecting) and self._wanted and not (update.is_cancelled or update.overflowed)
+        if is_due and not (self._weights.is_let_through or self._weights.condemned):
+            return self.scan(just_updated=True, by_update=self.watching)
         return None
 
-    def scan_state(self) -> Findings:
-        return self.scan() if self._wanted or self._let_through else None
+    def before_checkpoint(self) -> Findings:
+        return self.scan() if self._wanted else None
 
     def end_fit(self) -> Findings:
-        return self.scan_state() if self._clean_step is not None else None
-
-    def state_is_sound(self) -> bool | None:
-        return False if self._harmful or self._at_start else self._is_scanned or None
+        return self.before_checkpoint() if self._clean_step is not None else None
 
     def scan(
-        self,
-        *,
-        just_updated: bool = False,
-        by_update: bool = False,
-        outside: Step | None = None,
+        self, *, just_updated: bool = False, by_update: bool = False, outside: Step | None = None
     ) -> list[Finding]:
         """Scan everything, and return what is new. ``outside`` is a step that has moved weights out of reach."""
-        self._is_scanned = False
-        poisons = self._scanner.scan(self._host.optimizers)
+        was_let_through, poisons = self._weights.is_let_through, self._weights.scan().unexplained
         weights = [poison for poison in poisons if poison.role != "buffer"]
-        read = {name for name, _, _ in self._kept.recorder.copied_buffers} if just_updated else set()
+        read = {name for name, _, _ in self._step_buffer.recorder.copied_buffers} if just_updated else set()
         buffers = [poison for poison in poisons if poison.role == "buffer" and poison.name not in read]
-        self._harmful &= self._scanner.known
         self._at_start &= {poison.label for poison in weights}
-        self._is_scanned = True
-        if self._let_through:
-            self._condemn([*weights, *filter(self._is_statistic, buffers)])
-            self._let_through = bool(self._harmful)
+        if was_let_through:
             return []
         if not poisons:
             self._clean_step = self._host.moment().global_step
         if weights and outside is not None and not self._at_start:
-            was_ruined = bool(self._harmful)
+            was_ruined = bool(self._weights.condemned)
             self._condemn(weights)
             return [] if was_ruined else [state_findings.outside_step(weights, outside)]
         if weights:
             return [self.condemn_weights(weights, just_updated=just_updated, by_update=by_update)]
         found = self._explain_buffers(buffers) if buffers else None
-        (self._condemn if found is not None and found.severity != "info" else self._scanner.accept)(buffers)
-        return (
-            []
-            if found is None
-            else [dataclasses.replace(found, weights="the weights are finite, and these buffers not")]
-        )
+        if found is not None and found.severity != "info":
+            self._condemn(buffers)
+        else:
+            self._weights.accept(buffers, is_sure=found is None)
+        return [] if found is None else [found]
 
     def new_poison(self) -> list[Poison]:
-        """Weights and optimizer state that have turned non-finite. Buffers have a path of their own."""
+        """Return the weights and optimizer state that have turned non-finite. Buffers have a path of their own."""
         self._index.refresh()
-        found, read = self._scanner.scan(self._host.optimizers), {poison.name for poison in self._buffers}
+        found, read = self._weights.scan().unexplained, {poison.name for poison in self._buffers}
         poisons = [poison for poison in found if poison.role != "buffer"]
-        self._uncopied = [poison for poison in found if self._is_statistic(poison) and poison.name not in read]
+        self._uncopied = [poison for poison in found if self._weights.is_statistic(poison) and poison.name not in read]
         self._at_start &= {poison.label for poison in poisons}
-        self._harmful &= self._scanner.known
-        self._is_scanned = not poisons
         return poisons
 
     def condemn_weights(
@@ -202,71 +163,79 @@ class StateCheck(Check):
         *,
         just_updated: bool = False,
         by_update: bool = False,
-        during: PendingUpdate | None = None,
+        during: Update | None = None,
     ) -> Finding:
-        """The finding on poisoned weights, which are not reported again."""
-        initial, finding = [poison for poison in poisons if poison.label in self._at_start], None
+        """Return the finding on poisoned weights, and see to it that they are not reported again."""
+        initial, steps = [poison for poison in poisons if poison.label in self._at_start], self._step_buffer.steps
         self._condemn(poisons)
         if initial:
             finding = state_findings.from_the_start(initial)
-            finding = self._kept.steps[0].moment.stamp(finding) if self._kept.steps else finding
-        elif (
-            during is not None
-            and during.steps
-            and during.stats
-            and (during.is_partly_applied or not during.stats.parameters)
-        ):
-            finding = state_findings.outside_step(poisons, during.steps[-1])
-        elif not by_update:
-            replayer = self._replayer
+            return steps[0].moment.stamp(finding) if steps else finding
+        if during and during.steps and during.stats and (during.is_partly_applied or not during.stats.parameters):
+            return state_findings.outside_step(poisons, during.steps[-1])
+        replayer, written = self._context.replayer, None
+        if not by_update:
             with replayer.ending_run(replayer.errors_end_run):
-                search = partial(state_search.writer_of, replayer, poisons, just_updated, self._clean_step)
-                finding = replayer.search(KIND, search)
-        finding = finding or self._blame_last_update(poisons, just_updated)
-        return dataclasses.replace(finding or state_findings.since(poisons, self._clean_step), weights=POISONED)
+                search = partial(state_search.writer_of, self._context, poisons, just_updated, self._clean_step)
+                written = replayer.search(KIND, search)
+        found = (
+            written or self._blame_last_update(poisons, just_updated) or state_findings.since(poisons, self._clean_step)
+        )
+        return _with_reason(found, written)
+
+    def _explain(self, update: Update, total: Numbers) -> Finding | None:
+        if poisons := self.new_poison():
+            return self.condemn_weights(poisons)
+        if update.stats is not None and not all(map(math.isfinite, update.stats.learning_rates)):
+            return state_findings.learning_rate(update.index, update.stats.learning_rates)
+        if total.too_large:
+            return self._explain_overflow(update)
+        finding = self._explain_buffers(self._buffers) if self._buffers else None
+        if finding is not None and finding.severity == "error" and total.overflow:
+            return dataclasses.replace(finding, severity="warning")  # the scaler skips the step, and they are put back
+        return finding
+
+    def _explain_overflow(self, update: Update) -> Finding:
+        origin = self._context.locator.span(update.site, "this step would write it", op="step")
+        finding = state_findings.foreseen(self._index.names_of(update.too_large), update, origin)
+        return with_outlier(self._context, finding, update.steps)
 
     def _blame_last_update(self, poisons: list[Poison], certain: bool) -> Finding | None:
-        update = self._last_update
+        update = next((update for update in reversed(self._updates) if update.was_applied), None)
         if update is None or update.stats is None or not (update.steps and update.stats.parameters):
             return None
         # torch's own optimizers are scanned whenever they could overflow, so their unscanned steps are sound.
         if not certain and is_from_torch(update.optimizer):
             return None
-        origin = self._replayer.locator.span(update.site, "this step wrote it", op="step") if certain else None
+        origin = self._context.locator.span(update.site, "this step wrote it", op="step") if certain else None
         made = state_findings.after_update(poisons, update.optimizer, update.index, update.stats.norm, origin, certain)
         return update.steps[-1].moment.stamp(made)
 
     def _condemn(self, poisons: Sequence[Poison]) -> None:
-        self._scanner.accept(poisons)
-        self._harmful.update(poison.label for poison in poisons)
+        self._weights.condemn(poisons)
         self._at_start = set()
 
     def _explain_buffers(self, poisons: list[Poison]) -> Finding | None:
         """None if the values were put there on purpose, as a mask or a starting bound is."""
-        replayer, statistics = self._replayer, any(map(self._is_statistic, poisons))
-        if not statistics and state_search.look_deliberate(replayer, poisons):
+        context, statistics = self._context, any(map(self._weights.is_statistic, poisons))
+        if not statistics and state_search.look_deliberate(context, poisons):
             return None
-        step = state_search.last_clean_step(replayer, poisons[0]) or self._kept.latest
-        if step is not None and replayer.why_not(step) is None:
-            verdict = replayer.search(KIND, state_search.buffers_writer, replayer, step, poisons)
-            if verdict is not None:
+        step = state_search.last_clean_step(context, poisons[0]) or self._step_buffer.latest
+        verdict = None
+        if step is not None and context.replayer.why_not(step) is None:
+            verdict = context.replayer.search(KIND, state_search.buffers_writer, context, step, poisons)
+            if verdict:
                 return verdict if isinstance(verdict, Finding) else None
-        finding = state_findings.since(poisons, self._clean_step)
+        finding = _with_reason(state_findings.since(poisons, self._clean_step), verdict)
         finding = finding if step is None else step.moment.stamp(finding)
         if statistics:
             return finding
         # Hooks reset bounds to infinity and fill tables with NaN for "not measured yet".
         return dataclasses.replace(finding, severity="info") if any(p.values.nan for p in poisons) else None
 
-    def _is_statistic(self, poison: Poison) -> bool:
-        return poison.role == "buffer" and self._tracks_statistics(poison.name)
 
-    def _tracks_statistics(self, name: str) -> bool:
-        return bool(getattr(self._index.owner_of(name), "track_running_stats", False))
-
-
-def _stops_training(poison: Poison) -> bool:
-    """A parameter may hold -inf as a mask, and a frozen one may never be read."""
-    if poison.role == "parameter":
-        return poison.tensor.requires_grad and poison.values.nonfinite > poison.values.negative_inf
-    return poison.role == "optimizer state"
+def _with_reason(finding: Finding, search: object) -> Finding:
+    """Say so in a finding, if the search for the write could not be run."""
+    return (
+        with_notes(finding, f"the write was not looked for: {search.reason}") if isinstance(search, NotRun) else finding
+    )

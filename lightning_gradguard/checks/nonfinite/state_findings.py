@@ -11,17 +11,21 @@ from torch.optim import Optimizer
 
 from lightning_gradguard.checks.nonfinite.advice import advice_for
 from lightning_gradguard.checks.nonfinite.value_findings import evidence_for, label_for, op_name
-from lightning_gradguard.finding import POISONED, Certainty, Finding, Span, with_notes
-from lightning_gradguard.monitor.state import Poison
+from lightning_gradguard.finding import Certainty, Finding, Span, with_notes
+from lightning_gradguard.finding.advice import Advice
+from lightning_gradguard.gate.update import Update
+from lightning_gradguard.monitor.weights import Poison
 from lightning_gradguard.replay.step import Step
+from lightning_gradguard.source.stack import Locator, Stack
+from lightning_gradguard.source.text import nodes_in, text_of
 from lightning_gradguard.support import words
 from lightning_gradguard.support.nested import nonfinite_fields
 from lightning_gradguard.support.tensors import is_nonfinite
 from lightning_gradguard.trace.provenance import Cause
-from lightning_gradguard.trace.source import nodes_in, text_of
-from lightning_gradguard.trace.stack import Locator, Stack
 
 _RESUME = "resume from an earlier checkpoint"
+_OUTLIER = "look for an outlier in this batch, such as a fill value, and clip gradients"
+_TOO_LARGE = Advice(f"{_OUTLIER} (`clip_grad_norm_`)", f"{_OUTLIER} (`gradient_clip_val`)")
 
 
 def _finding(poisons: Sequence[Poison], when: str, help: str, certainty: Certainty = "observed") -> Finding:
@@ -48,6 +52,22 @@ def from_the_start(poisons: Sequence[Poison]) -> Finding:
     )
 
 
+def foreseen(names: Sequence[str], update: Update, origin: Span | None) -> Finding:
+    """Make the finding for finite gradients that are sure to overflow in the optimizer."""
+    norm = "" if update.stats is None else f", at a norm of {update.stats.norm:.3g}"
+    return Finding(
+        "nonfinite_state",
+        "error",
+        f"the gradient is so large that `{type(update.optimizer).__name__}` would overflow{norm}",
+        _TOO_LARGE,
+        "observed",
+        origin=origin,
+        optimizer=update.index,
+        parameters=tuple(names),
+        notes=("the loss and all gradients of that step were finite",),
+    )
+
+
 def after_update(
     poisons: Sequence[Poison], optimizer: Optimizer, index: int, norm: float, origin: Span | None, certain: bool
 ) -> Finding:
@@ -56,12 +76,10 @@ def after_update(
     if any(epsilon < (3e-8 if half else 1e-37) for epsilon in epsilons) and any(p.values.nan for p in poisons):
         help = f"`eps={min(epsilons):g}` is zero{' in fp16' if half else ''}, so an entry with no gradient gets 0/0: "
         help += "use `eps=1e-4` or more" if half else "use `eps=1e-8`"
-        help += ", or train in `16-mixed` or bf16" if min(epsilons) >= 1e-37 else ""
+        help += ", or train in mixed precision or bf16" if min(epsilons) >= 1e-37 else ""
     elif norm * norm > torch.finfo(torch.float16 if half else torch.float32).max:
-        help = (
-            f"the gradient norm was {norm:.3g}, too large to square: clip gradients (`gradient_clip_val`), "
-            f"look for an outlier in this batch, and {_RESUME}"
-        )
+        size = f"the gradient norm was {norm:.3g}, too large to square"
+        help = Advice(f"{size}: {_TOO_LARGE}; {_RESUME}", f"{size}: {_TOO_LARGE.lightning}; {_RESUME}")
     else:
         help = f"check the learning rate, weight decay and any division in the optimizer's update, and {_RESUME}"
     when = f"after `{type(optimizer).__name__}` stepped"
@@ -85,11 +103,11 @@ def with_last_clean(finding: Finding, clean_step: int | None) -> Finding:
 
 def outside_step(poisons: Sequence[Poison], step: Step) -> Finding:
     help = (
-        f"{_RESUME}; the guard can stop an update only inside the `step` of one of the Trainer's optimizers, so test "
+        f"{_RESUME}; the guard can stop an update only inside the `step` of an optimizer that it knows, so test "
         "the gradients with `isfinite` before any other"
     )
     finding = _finding(poisons, "after an update that the guard could not intercept", help)
-    return dataclasses.replace(finding, notes=troubles_of(step), weights=POISONED)
+    return dataclasses.replace(finding, notes=troubles_of(step))
 
 
 def troubles_of(step: Step) -> tuple[str, ...]:

@@ -8,11 +8,11 @@ from typing import Literal
 
 from torch import Tensor
 
+from lightning_gradguard.checks.context import Context
 from lightning_gradguard.checks.nonfinite import state_findings
 from lightning_gradguard.finding import Finding, with_notes
-from lightning_gradguard.monitor.state import Poison
+from lightning_gradguard.monitor.weights import Poison
 from lightning_gradguard.replay.replayable import Moment
-from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.stage import Stage
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support.tensors import IdentityMap, Summary, is_nonfinite, storage_of, tensors_in
@@ -67,23 +67,23 @@ class _Stores(Observer):
         return self._spoiled.get(storage_of(tensor))
 
 
-def writer_of(replayer: Replayer, poisons: list[Poison], in_this_step: bool, clean_step: int | None) -> Finding | None:
+def writer_of(context: Context, poisons: list[Poison], in_this_step: bool, clean_step: int | None) -> Finding | None:
     """The weights are past replaying. But a write may get a bad value again, or be the only one but the optimizer's."""
-    step, tensor = replayer.kept.latest, poisons[0].tensor
-    if step is None or replayer.why_not(step) is not None:
+    step, tensor = context.step_buffer.latest, poisons[0].tensor
+    if step is None or context.replayer.why_not(step) is not None:
         return None
-    before = None if in_this_step else replayer.kept.before(step)
-    earlier = before if before is not None and replayer.why_not(before) is None else step
+    before = None if in_this_step else context.step_buffer.before(step)
+    earlier = before if before is not None and context.replayer.why_not(before) is None else step
     between = {each: not in_this_step and (each is not step or bool(step.updates)) for each in (earlier, step)}
     lines: dict[tuple[CodeType, int | None], tuple[Write, Moment]] = {}
     is_read, memory = in_this_step, tensor.detach()  # the step may rebind its `.data`
     for replayed, goes_on in between.items():
-        with replayer.open(replayed) as stage:
+        with context.replayer.open(replayed) as stage:
             writes = Writes(stage.tracer, stage.places)
             stage.observe(writes)
             _run(stage, goes_on)
             for write in writes.writes_to(tensor):
-                frame = write.stack.user_frame(replayer.module_index.ownership)
+                frame = write.stack.user_frame(context.module_index.ownership)
                 is_read |= any(writes.is_read_after(t, dataclasses.replace(write, time=0)) for t in (tensor, memory))
                 # Had the last step read it after this write, the poison would have shown in that step.
                 early = writes.is_read_after(tensor, write) or write.stack.depth_of(_is_batch_start)
@@ -93,19 +93,24 @@ def writer_of(replayer: Replayer, poisons: list[Poison], in_this_step: bool, cle
                     lines[line] = write, moment or (step.moment if early else earlier.moment)
     rebound = next((write for write, _ in lines.values() if write.name == ".data ="), None)
     for replayed, goes_on in between.items() if lines else ():
-        with replayer.experiment(), replayer.open(replayed) as stage:
-            stores = _Stores(stage)
-            _run(stage, goes_on)
-            if (stored := stores.into(tensor)) is not None:
-                writer = rebound or stored[0]
-                made = state_findings.written_by(poisons, writer.stack, writer.name, replayer.locator, stored[1])
-                return (step if writer.stack.depth_of(_is_batch_start) else replayed).moment.stamp(made)
+        if stored := context.replayer.attempt(_store_into, context, replayed, goes_on, tensor):
+            writer = rebound or stored[0]
+            made = state_findings.written_by(poisons, writer.stack, writer.name, context.locator, stored[1])
+            return (step if writer.stack.depth_of(_is_batch_start) else replayed).moment.stamp(made)
     if len(lines) != 1:
         return None
     write, moment = next(iter(lines.values()))
-    finding = state_findings.written_by(poisons, write.stack, write.name, replayer.locator, None)
+    finding = state_findings.written_by(poisons, write.stack, write.name, context.locator, None)
     # What no step reads may have been poisoned at any time since the last scan.
     return moment.stamp(finding) if is_read else state_findings.with_last_clean(finding, clean_step)
+
+
+def _store_into(context: Context, step: Step, goes_on: bool, tensor: Tensor) -> tuple[Op, Cause] | None:
+    """Replay a step, and return the op that stores a non-finite value in the tensor, with that value's cause."""
+    with context.replayer.open(step) as stage:
+        stores = _Stores(stage)
+        _run(stage, goes_on)
+        return stores.into(tensor)
 
 
 def _run(stage: Stage, goes_on: bool) -> None:
@@ -115,43 +120,41 @@ def _run(stage: Stage, goes_on: bool) -> None:
         stage.run_hooks_between_batches()
 
 
-def with_earlier_writer(replayer: Replayer, finding: Finding, step: Step) -> Finding:
+def with_earlier_writer(context: Context, finding: Finding, step: Step) -> Finding:
     """For a buffer or attribute that was bad when ``step`` began: the write, if the batch before makes it again."""
-    before, name = replayer.kept.before(step), finding.parameters[0]
-    if before is None or replayer.why_not(before) is not None:
+    before, name = context.step_buffer.before(step), finding.parameters[0]
+    if before is None or context.replayer.why_not(before) is not None:
         return finding
-    with replayer.open(before) as stage:
+    with context.replayer.open(before) as stage:
         stores = _Stores(stage)
         _run(stage, True)
-        named = dict(replayer.kept.recorder.survey().tensors.values()) | replayer.module_index.buffers()
+        named = dict(context.step_buffer.recorder.survey().tensors.values()) | context.module_index.buffers()
         stored = stores.into(named[name]) if name in named else None
     if stored is None:
         return finding
     op, cause = stored
-    finding = state_findings.with_writer(finding, cause.values.word, op.stack, op.name, replayer.locator, cause)
+    finding = state_findings.with_writer(finding, cause.values.word, op.stack, op.name, context.locator, cause)
     if op.stack.depth_of(_is_batch_start):
         return finding
     return with_notes(finding, f"it was written in batch {before.moment.batch_idx}")
 
 
-def look_deliberate(replayer: Replayer, poisons: list[Poison]) -> bool:
+def look_deliberate(context: Context, poisons: list[Poison]) -> bool:
     """With no replay: each is an additive mask, or a function that names it also spells out its NaN or infinity."""
-    beside = replayer.assignments().beside
+    beside = context.assignments().beside
 
     def is_deliberate(poison: Poison) -> bool:
-        values = poison.values
-        is_mask = values.nonfinite == values.negative_inf and values.lowest == values.highest == 0
-        return is_mask or poison.name.rpartition(".")[2] in beside["nan" if values.nan else "inf"]
+        return poison.is_mask or poison.name.rpartition(".")[2] in beside["nan" if poison.values.nan else "inf"]
 
     return all(map(is_deliberate, poisons))
 
 
-def buffers_writer(replayer: Replayer, step: Step, poisons: list[Poison]) -> Finding | Literal["deliberate"] | None:
-    with replayer.open(step) as stage:
+def buffers_writer(context: Context, step: Step, poisons: list[Poison]) -> Finding | Literal["deliberate"] | None:
+    with context.replayer.open(step) as stage:
         provenance = Provenance(stage.places, stage.rows())
         stage.observe(provenance)
-        _run(stage, step is not replayer.kept.latest or bool(step.updates))
-        buffers = replayer.module_index.buffers()
+        _run(stage, step is not context.step_buffer.latest or bool(step.updates))
+        buffers = context.module_index.buffers()
         made = [
             (writer, cause, poison)
             for poison in poisons
@@ -164,21 +167,21 @@ def buffers_writer(replayer: Replayer, step: Step, poisons: list[Poison]) -> Fin
         return "deliberate" if made else None
     writer, cause, first = min(harmful, key=lambda entry: entry[0].index)
     ordered = [first, *(poison for _, _, poison in harmful if poison is not first)]
-    return step.moment.stamp(state_findings.written_by(ordered, writer.stack, writer.name, replayer.locator, cause))
+    return step.moment.stamp(state_findings.written_by(ordered, writer.stack, writer.name, context.locator, cause))
 
 
-def last_clean_step(replayer: Replayer, poison: Poison) -> Step | None:
-    kept = replayer.kept
+def last_clean_step(context: Context, poison: Poison) -> Step | None:
+    kept = context.step_buffer
     for step in reversed([*filter(None, [kept.previous]), *kept.steps]):
-        saved = None if step.state is None else step.state.saved_buffer(poison.name)
-        if saved is not None and not (Summary.of(saved).nan if poison.values.nan else is_nonfinite(saved)):
-            return step
+        for _, saved in step.state.saved_buffers([poison.name]) if step.state is not None else ():
+            if not (Summary.of(saved).nan if poison.values.nan else is_nonfinite(saved)):
+                return step
     return None
 
 
-def mend(replayer: Replayer, poison: Poison) -> Literal["put back", "reset"] | None:
+def mend(context: Context, poison: Poison) -> Literal["put back", "reset"] | None:
     """Poison may predate the dropped steps, or lie in a new or lazy module that had no statistics to copy yet."""
-    index = replayer.module_index
+    index = context.module_index
 
     def is_mended() -> bool:
         buffer = index.buffers().get(poison.name)
@@ -186,7 +189,7 @@ def mend(replayer: Replayer, poison: Poison) -> Literal["put back", "reset"] | N
 
     if is_mended():
         return "put back"
-    if (step := last_clean_step(replayer, poison)) is not None and step.state is not None:
+    if (step := last_clean_step(context, poison)) is not None and step.state is not None:
         step.state.restore_buffers({poison.name})
         return "put back"
     getattr(index.owner_of(poison.name), "reset_running_stats", lambda: None)()

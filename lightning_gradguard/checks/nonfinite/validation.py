@@ -9,21 +9,20 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from lightning_gradguard.checks.context import Context
+from lightning_gradguard.checks.evaluation import Evaluation
 from lightning_gradguard.checks.nonfinite import value_search
+from lightning_gradguard.checks.roles import Check
 from lightning_gradguard.checks.wording import with_ignore_note
-from lightning_gradguard.core.check import Check
-from lightning_gradguard.core.evaluation import Evaluation
-from lightning_gradguard.distributed.communicator import Communicator
 from lightning_gradguard.finding import Finding, with_evidence, with_notes
 from lightning_gradguard.monitor.norms import as_scalar, read_norms
-from lightning_gradguard.options import Policy
-from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.replay.replayer import NotRun, reason_of
 from lightning_gradguard.replay.stage import stop
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support import words
+from lightning_gradguard.trace.nonfinite import Harm, NonFiniteDetector
 from lightning_gradguard.trace.observer import Observer, OpCall
 from lightning_gradguard.trace.provenance import Cause, Provenance
-from lightning_gradguard.trace.spoilage import Harm, Spoilage
 
 KIND = "nonfinite_validation"
 
@@ -52,11 +51,11 @@ class ValidationCheck(Check):
 
     name = "the check of validation"
 
-    def __init__(self, policy: Policy, peers: Communicator, replayer: Replayer) -> None:
-        self._policy, self._peers, self._replayer = policy, peers, replayer
+    def __init__(self, context: Context) -> None:
+        self._policy, self._peers, self._context = context.policy, context.peers, context
         self._reported: set[str] = set()
 
-    def after_validation(self, evaluation: Evaluation) -> Iterator[Finding]:
+    def on_evaluation(self, evaluation: Evaluation) -> Iterator[Finding]:
         logged = evaluation.values()
         values = dict(zip(logged, read_norms([], list(map(as_scalar, logged.values())))[1], strict=True))
         bad = [name for name, value in values.items() if not math.isfinite(value)]
@@ -65,10 +64,11 @@ class ValidationCheck(Check):
         if not names or self._reported.issuperset(names):
             return
         self._reported.update(names)
-        name, replayer = names[0], self._replayer
+        name, context = names[0], self._context
         batch = evaluation.first_bad_batch(name)
-        why = replayer.never or ("sharded ranks can only replay all together" if replayer.host.sharded else None)
-        cause = None if why else replayer.search(KIND, self._locate, evaluation, name, batch)
+        why = context.replayer.never or ("sharded ranks can only replay all together" if context.host.sharded else None)
+        result = NotRun(why) if why else context.replayer.search(KIND, self._locate, evaluation, name, batch)
+        cause = result or None
         if (
             cause is None
             and batch is None
@@ -78,9 +78,8 @@ class ValidationCheck(Check):
             return  # it came from another rank
         summary = f"{words.names(names)} {'is' if len(names) == 1 else 'are'} {values[name]} in validation"
         if cause is None:
-            why = why or replayer.failure or "it did not recur in a replay"
-            cause = Finding(KIND, "warning", summary, _HELP, "unlocated", notes=(why,))
-            cause = replayer.host.moment().stamp(cause)
+            cause = Finding(KIND, "warning", summary, _HELP, "unlocated", notes=(reason_of(result),))
+            cause = context.host.moment().stamp(cause)
             cause = dataclasses.replace(cause, batch_idx=batch)
         else:
             made = re.sub(r",? (which|and) reached the loss", "", cause.summary)
@@ -114,8 +113,8 @@ class ValidationCheck(Check):
     def _behind_a_number(self, evaluation: Evaluation, name: str, at_close: Finding) -> Finding:
         """The closing hook has logged a Python number, which may have left a tensor in some batch."""
         for step in evaluation.batches(name, None, list):
-            with self._replayer.open(step, alone=True) as stage:
-                provenance = Provenance(stage.places, stage.rows(self._replayer.layout_of(step)))
+            with self._context.replayer.open(step, alone=True) as stage:
+                provenance = Provenance(stage.places, stage.rows(self._context.replayer.layout_of(step)))
                 stage.observe(provenance, numbers := _Numbers(provenance))
                 stage.run()
             if len(numbers.causes) == 1:
@@ -130,19 +129,19 @@ class ValidationCheck(Check):
     def _tensors_like(self, names: list[str]) -> list[Tensor]:
         """The attributes that have these names, but for their place in a list."""
         wanted = {re.sub(r"\[\d+\]", "[]", name, count=1) for name in names}
-        tensors = self._replayer.kept.recorder.survey().tensors.values() if wanted else ()
+        tensors = self._context.step_buffer.recorder.survey().tensors.values() if wanted else ()
         return [tensor for path, tensor in tensors if re.sub(r"\[\d+\]", "[]", path, count=1) in wanted]
 
     def _harm_in(self, step: Step) -> Harm | None:
-        replayer = self._replayer
-        with replayer.open(step, alone=True) as stage:
-            provenance = Provenance(stage.places, stage.rows(replayer.layout_of(step)))
-            stage.observe(provenance, spoilage := Spoilage(stage.tracer, provenance, [], stop, at_loss=True))
+        context = self._context
+        with context.replayer.open(step, alone=True) as stage:
+            provenance = Provenance(stage.places, stage.rows(context.replayer.layout_of(step)))
+            stage.observe(provenance, detector := NonFiniteDetector(stage.tracer, provenance, [], stop, at_loss=True))
             stage.run()
-        return spoilage.harm
+        return detector.harm
 
     def _explain(self, harm: Harm, step: Step) -> Finding:
-        return value_search.explain(self._replayer, harm, step, None, replayed=True)
+        return value_search.explain(self._context, harm, step, None, replayed=True)
 
 
 def _is_the_loss(name: str, values: dict[str, float]) -> bool:

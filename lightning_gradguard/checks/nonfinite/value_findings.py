@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from lightning_gradguard.checks.nonfinite.advice import advice_for, overflowed_half
-from lightning_gradguard.core import symptoms
 from lightning_gradguard.finding import Certainty, Finding, Span
+from lightning_gradguard.gate import numbers
+from lightning_gradguard.source.stack import Locator
 from lightning_gradguard.support import words
+from lightning_gradguard.trace.nonfinite import Reached
 from lightning_gradguard.trace.provenance import Cause
-from lightning_gradguard.trace.spoilage import Reached
-from lightning_gradguard.trace.stack import Locator
 
 _STEEP = ("log", "log1p", "sqrt", "pow", "division", "acos", "acosh", "logit")
 _MOST_PATH = 12
@@ -151,4 +151,4 @@ def unlocated(loss_is_finite: bool, why: str, bad_fields: Sequence[str] = ()) ->
         notes.append(
             f"the batch holds non-finite values in {words.names(bad_fields)}, which may or may not be the cause"
         )
-    return symptoms.unlocated(loss_is_finite, *notes)
+    return numbers.unlocated(loss_is_finite, *notes)

@@ -8,18 +8,25 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_gradguard.checks.context import Context
 from lightning_gradguard.checks.nonfinite import value_findings
-from lightning_gradguard.checks.nonfinite.experiments import harmful_rows, nonfinite_rows, triage
-from lightning_gradguard.core.update import PendingUpdate
+from lightning_gradguard.checks.nonfinite.experiments import (
+    NarrowTypes,
+    Trace,
+    nonfinite_rows,
+    triage,
+    with_harmful_rows,
+)
 from lightning_gradguard.finding import Certainty, Finding, with_evidence, with_notes
+from lightning_gradguard.gate.update import Update
 from lightning_gradguard.records.lookup import with_records
-from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.replay.replayer import NotRun
 from lightning_gradguard.replay.stage import stop
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support.nested import nonfinite_fields
-from lightning_gradguard.trace.doubts import Doubts
+from lightning_gradguard.trace.error_causes import ErrorCauseTracker
+from lightning_gradguard.trace.nonfinite import Harm, NonFiniteDetector
 from lightning_gradguard.trace.provenance import Provenance
-from lightning_gradguard.trace.spoilage import Harm, Spoilage
 
 DID_NOT_RECUR = (
     "it did not recur with the same inputs, which points at a race, at the hardware, or at state outside the module"
@@ -35,47 +42,48 @@ def suspects(steps: Sequence[Step]) -> Sequence[Step]:
     return [step for step in steps if step.has_bad_loss][:1] or steps
 
 
-def locate(replayer: Replayer, update: PendingUpdate, *, scale: float, together: bool) -> Finding | None:
-    """The cause of a non-finite loss or gradient in an update's steps; None if no replay of them fails."""
-    if replayer.host.sharded:  # all ranks must run the same replays, whatever each of them finds
-        findings = [found for step in update.steps if (found := cause_in(replayer, step, update, scale, hooks=False))]
-        return min(findings, key=lambda finding: finding.certainty == "unlocated", default=None)
-    steps = [step for step in suspects(update.steps) if replayer.why_not(step, together=together) is None]
-    # The user's hooks may repair a gradient or spoil one, so they run only if the step alone is sound.
-    for hooks in (False, True) if replayer.host.has_gradient_hooks else (False,):
-        for step in steps:
-            if (finding := cause_in(replayer, step, update, scale, hooks=hooks)) is not None:
-                return finding
-    return None
+def locate(context: Context, update: Update, *, scale: float, together: bool) -> Finding | NotRun | None:
+    """Find the cause of a non-finite loss or gradient in an update's steps. Return None if no replay of them fails."""
+    results: list[Finding | NotRun | None] = []
+    if context.host.sharded:  # all ranks must run the same replays, whatever each of them finds
+        results = [cause_in(context, step, update, scale, hooks=False) for step in update.steps]
+        if findings := [result for result in results if isinstance(result, Finding)]:
+            return min(findings, key=lambda finding: finding.certainty == "unlocated")
+    else:
+        steps = [step for step in suspects(update.steps) if context.replayer.why_not(step, together=together) is None]
+        # The user's hooks may repair a gradient or spoil one, so they run only if the step alone is sound.
+        for hooks in (False, True) if context.host.has_gradient_hooks else (False,):
+            for step in steps:
+                results.append(cause_in(context, step, update, scale, hooks=hooks))
+                if results[-1]:
+                    return results[-1]
+    return next((result for result in results if result is not None), None)
 
 
 def cause_in(
-    replayer: Replayer, step: Step, update: PendingUpdate, scale: float, *, hooks: bool, triages: bool = True
-) -> Finding | None:
-    """Replay one step; None if it does not fail."""
+    context: Context, step: Step, update: Update, scale: float, *, hooks: bool, triages: bool = True
+) -> Finding | NotRun | None:
+    """Replay one step, and trace its first harmful value. Return None if it does not fail."""
     optimizer = update.optimizer
-    with replayer.open(step) as stage:
-        provenance = Provenance(stage.places, stage.rows(replayer.layout_of(step)))
-        found = (lambda: None) if replayer.host.sharded else stop
-        spoilage = Spoilage(
-            stage.tracer, provenance, [optimizer], found, at_loss=step.has_bad_loss, borrowed=update.borrowed
+    with context.replayer.open(step) as stage:
+        provenance = Provenance(stage.places, stage.rows(context.replayer.layout_of(step)))
+        found = (lambda: None) if context.host.sharded else stop
+        detector = NonFiniteDetector(
+            stage.tracer, provenance, [optimizer], found, at_loss=step.has_bad_loss, borrowed=update.model_parameters
         )
-        stage.observe(provenance, spoilage)
+        stage.observe(provenance, detector, types := NarrowTypes())
         stage.stand_ins.loss_scale = scale
-        if (error := stage.run(hooks=hooks)) is not None:
-            replayer.failure = f"the replay raised {type(error).__name__} instead"  # its text may quote data
-        elif spoilage.harm is None:
-            stage.finish(spoilage.inspect_gradients)
+        if (error := stage.run(hooks=hooks)) is None and detector.harm is None:
+            stage.finish(detector.inspect_gradients)
         # A loss that fails only in the replay shows that the replay is not the step that failed.
-        unfaithful = bool(step.losses) and not step.has_bad_loss and not spoilage.reported_loss_was_finite
+        unfaithful = bool(step.losses) and not step.has_bad_loss and not detector.reported_loss_was_finite
         guessed, ops = stage.collectives.guessed, len(stage.tracer.ops)
-    if guessed and replayer.host.sharded and not (spoilage.harm and _is_in_batch(spoilage.harm)):
-        replayer.failure = _TOO_LARGE  # so the weights were not the model's
-        return None
-    if spoilage.harm is None or unfaithful:
-        return None
-    tries_rows = triages and not (hooks or update.borrowed or guessed)
-    finding = explain(replayer, spoilage.harm, step, optimizer, replayed=True, ops=ops if tries_rows else None)
+    if guessed and context.host.sharded and not (detector.harm and _is_in_batch(detector.harm)):
+        return NotRun(_TOO_LARGE)  # so the weights were not the model's
+    if detector.harm is None or unfaithful:
+        return None if error is None else NotRun.after(error)
+    trace = Trace(ops, types.has_seen_any) if triages and not (hooks or update.model_parameters or guessed) else None
+    finding = explain(context, detector.harm, step, optimizer, replayed=True, trace=trace)
     if guessed and finding.kind != "nonfinite_input":
         return with_evidence(with_notes(finding, _GUESSED), guessed=True)
     return finding
@@ -86,67 +94,65 @@ def _is_in_batch(harm: Harm) -> bool:
 
 
 def explain(
-    replayer: Replayer, harm: Harm, step: Step, optimizer: Optimizer | None, *, replayed: bool, ops: int | None = None
+    context: Context, harm: Harm, step: Step, optimizer: Optimizer | None, *, replayed: bool, trace: Trace | None = None
 ) -> Finding:
-    """With its rows and records. Given the number of ``ops`` in the step, it is triaged too."""
+    """Make the finding for a harmful value, with its rows and records. Given the step's ``trace``, triage it too."""
     certainty: Certainty = "reproduced" if replayed else "observed"
-    finding = value_findings.finding_for(harm.cause, harm.reached, replayer.locator, certainty)
+    finding = value_findings.finding_for(harm.cause, harm.reached, context.locator, certainty)
     if "field" in finding.evidence:
-        with replayer.experiment():
-            rows = harmful_rows(replayer, step, optimizer, finding.evidence["field"])
-            finding = dataclasses.replace(finding, samples=rows)
-    if ops is not None and finding.certainty != "unlocated":
-        finding = triage(replayer, step, optimizer, finding, ops)
-    return step.moment.stamp(with_records(replayer, step, finding, is_spoiled))
+        finding = with_harmful_rows(context, step, optimizer, finding)
+    if trace is not None and finding.certainty != "unlocated":
+        finding = triage(context, step, optimizer, finding, trace)
+    return step.moment.stamp(with_records(context.replayer, step, finding, is_spoiled))
 
 
 def is_spoiled(field: Tensor) -> Tensor:
     return ~field.isfinite()
 
 
-def unlocated(replayer: Replayer, steps: Sequence[Step], why: str | None) -> Finding:
+def unlocated(context: Context, steps: Sequence[Step], why: str | None) -> Finding:
     step = next((step for step in steps if step.has_bad_loss), steps[-1] if steps else None)
     if why is None:
-        why = _COMPILED if replayer.host.compiled else DID_NOT_RECUR
+        why = _COMPILED if context.host.compiled else DID_NOT_RECUR
     fields = [] if step is None else list(nonfinite_fields(step.batch))
     finding = value_findings.unlocated(step is None or not step.has_bad_loss, why, fields)
     return finding if step is None else step.moment.stamp(finding)
 
 
-def behind_exception(replayer: Replayer, step: Step, error: Exception, *, lost_graph: bool) -> Finding | None:
+def behind_exception(context: Context, step: Step, error: Exception, *, lost_graph: bool) -> Finding | None:
     """The non-finite value that made the step raise, if one did; with ``lost_graph``, that made it drop its loss."""
-    with replayer.open(step) as stage:
-        provenance = Provenance(stage.places, stage.rows(replayer.layout_of(step)))
-        doubts = Doubts(provenance)
-        stage.observe(provenance, doubts)
+    with context.replayer.open(step) as stage:
+        provenance = Provenance(stage.places, stage.rows(context.replayer.layout_of(step)))
+        causes = ErrorCauseTracker(provenance)
+        stage.observe(provenance, causes)
         again = stage.run()
-        cause = doubts.cause_of(again) if again is not None and type(again) is type(error) else None
-    if lost_graph and doubts.tested is not None:
-        finding = explain(replayer, Harm(doubts.tested, "a test that gave up the loss"), step, None, replayed=True)
+        cause = causes.cause_of(again) if again is not None and type(again) is type(error) else None
+    if lost_graph and causes.tested is not None:
+        finding = explain(context, Harm(causes.tested, "a test that gave up the loss"), step, None, replayed=True)
         return with_notes(finding, _SWAPPED)
     if lost_graph or cause is None:
         return None
-    return explain(replayer, Harm(cause, "a check that raised"), step, None, replayed=True)
+    return explain(context, Harm(cause, "a check that raised"), step, None, replayed=True)
 
 
 def bad_batches(
-    replayer: Replayer, update: PendingUpdate, cause: Finding, known: Step | None, *, any_bad_loss: bool
+    context: Context, update: Update, cause: Finding, known: Step | None, *, any_bad_loss: bool
 ) -> Iterator[Finding]:
     """A finding for each of an update's steps that fails in the way of ``cause``, which is about the ``known`` one."""
     for step in update.steps:
         if step is known or step.failure is not None:
             yield step.failure or cause
         elif (step.has_bad_loss or not any_bad_loss) and (cause.samples or "field" in cause.evidence):
-            finding = replayer.search(cause.kind, _bad_batch, replayer, step, update, cause)
-            yield from [finding] if finding is not None and finding.certainty != "unlocated" else []
+            finding = context.replayer.search(cause.kind, _bad_batch, context, step, update, cause)
+            yield from [finding] if isinstance(finding, Finding) and finding.certainty != "unlocated" else []
 
 
-def _bad_batch(replayer: Replayer, step: Step, update: PendingUpdate, cause: Finding) -> Finding | None:
+def _bad_batch(context: Context, step: Step, update: Update, cause: Finding) -> Finding | NotRun | None:
     """With no replay, if the batch leaves no doubt."""
     fields = list(nonfinite_fields(step.batch))
     if step.has_bad_loss and fields == [cause.evidence.get("field")]:
-        rows = nonfinite_rows(step.batch, replayer.layout_of(step)).get(fields[0], ())
-        if len(rows) <= 1 or replayer.why_not(step) is not None:
+        rows = nonfinite_rows(step.batch, context.replayer.layout_of(step)).get(fields[0], ())
+        if len(rows) <= 1 or context.replayer.why_not(step) is not None:
             finding = dataclasses.replace(cause, samples=rows, records=())
-            return step.moment.stamp(with_records(replayer, step, finding, is_spoiled))
-    return None if replayer.why_not(step) else cause_in(replayer, step, update, 1.0, hooks=False, triages=False)
+            return step.moment.stamp(with_records(context.replayer, step, finding, is_spoiled))
+    return None if context.replayer.why_not(step) else cause_in(context, step, update, 1.0, hooks=False, triages=False)

@@ -3,30 +3,28 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import NoReturn
 
 from torch import Tensor
 
+from lightning_gradguard.checks.context import Context
 from lightning_gradguard.checks.nonfinite import state_search, value_search
-from lightning_gradguard.checks.nonfinite.state import StateCheck
-from lightning_gradguard.core.check import Alarm, Check
-from lightning_gradguard.core.follower import Follower
-from lightning_gradguard.core.symptoms import Symptoms
-from lightning_gradguard.core.update import PendingUpdate
-from lightning_gradguard.distributed.communicator import Communicator
-from lightning_gradguard.finding import POISONED, Finding, with_notes
+from lightning_gradguard.checks.nonfinite.state import StateRule
+from lightning_gradguard.checks.roles import Check
+from lightning_gradguard.finding import Finding, with_notes
+from lightning_gradguard.gate.numbers import Numbers
+from lightning_gradguard.gate.roles import Alarm, Rule
+from lightning_gradguard.gate.update import Update
 from lightning_gradguard.kinds import VALUE_KINDS
 from lightning_gradguard.monitor.layout import BatchLayout
-from lightning_gradguard.options import Policy
-from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.replay.replayer import NotRun
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support.nested import nonfinite_fields
+from lightning_gradguard.trace.nonfinite import Harm, NonFiniteDetector
 from lightning_gradguard.trace.places import Places
 from lightning_gradguard.trace.provenance import Provenance
 from lightning_gradguard.trace.rows import Rows
-from lightning_gradguard.trace.spoilage import Harm, Spoilage
 
 KIND = "nonfinite_forward"  # whose options hold until the cause is known
 _TRACED_STEPS = 50
@@ -34,51 +32,44 @@ _APPLIED = 'the update had spoiled the weights when its numbers were read; `sync
 _REPAIRED = "a hook repaired the gradients before the step"
 
 
-class ValueCheck(Check):
+class ValueRule(Rule, Check):
     """Replays the failing steps. If that gives no line, it follows the next ones op by op in case the fault returns."""
 
-    name = "the check for non-finite values"
+    name, tests_sound_updates = "the check for non-finite values", False
 
-    def __init__(
-        self,
-        policy: Policy,
-        peers: Communicator,
-        replayer: Replayer,
-        follower: Follower,
-        state: StateCheck,
-        stop: Callable[[Finding], NoReturn],
-    ) -> None:
-        self._policy, self._peers, self._replayer, self._follower = policy, peers, replayer, follower
-        self._state, self._stop, self._host = state, stop, replayer.host
+    def __init__(self, context: Context, state: StateRule) -> None:
+        self._context, self._state, self._host = context, state, context.host
+        self._peers, self._follower = context.peers, context.follower
+        self._is_refused = False  # the last search was given up for the program's sake
         self._unlocated = 0
         self._steps_to_trace = 0
-        self._spoilage: Spoilage | None = None
+        self._detector: NonFiniteDetector | None = None
         self._harms: dict[Step, Harm] = {}  # seen in live steps
 
     def begin_step(self, step: Step) -> None:
-        self._spoilage, self.due = None, bool(self._steps_to_trace or self._harms)
+        self._detector, self.watching = None, bool(self._steps_to_trace or self._harms)
         if self._harms:
-            self._harms = {kept: self._harms[kept] for kept in self._replayer.kept.steps if kept in self._harms}
+            self._harms = {kept: self._harms[kept] for kept in self._context.step_buffer.steps if kept in self._harms}
         if self._steps_to_trace:
             self._steps_to_trace -= 1
             if (tracer := self._follower.request(ops=True)) is not None:
                 rows = Rows(self._follower.batch, BatchLayout(self._follower.batch, step.draws))
                 provenance = Provenance(Places(self._host.module_index, self._follower.batch), rows)
                 found = partial(self._found, step)
-                self._spoilage = Spoilage(tracer, provenance, self._host.optimizers, found, at_loss=True)
-                tracer.observers += [rows, provenance, self._spoilage]
+                self._detector = NonFiniteDetector(tracer, provenance, self._host.optimizers, found, at_loss=True)
+                tracer.observers += [rows, provenance, self._detector]
 
     def after_backward(self, loss: Tensor) -> None:
-        if self._spoilage is not None and self._follower.has_followed:
-            self._spoilage.inspect_gradients()
+        if self._detector is not None and self._follower.has_followed:
+            self._detector.inspect_gradients()
 
     def _found(self, step: Step) -> None:
-        if self._spoilage is not None and (harm := self._spoilage.harm) is not None:
+        if self._detector is not None and (harm := self._detector.harm) is not None:
             self._harms.setdefault(step, harm)
             if self._host.scaler is None or harm.reached == "the loss":
                 self._steps_to_trace = 0
 
-    def judge(self, update: PendingUpdate, total: Symptoms, sums: Sequence[float]) -> Alarm | None:
+    def test(self, update: Update, total: Numbers, sums: Sequence[float]) -> Alarm | None:
         if not (total.gradients or total.masked or total.loss):
             return None
         if update.edited_late and not (total.gradients or total.loss or total.overflow or self._state.has_bad_buffers):
@@ -96,20 +87,20 @@ class ValueCheck(Check):
             itemize=partial(self._itemize, update, total),
         )
 
-    def settle(self, update: PendingUpdate, total: Symptoms, finding: Finding | None, undo: bool) -> None:
+    def after_decision(self, finding: Finding | None, *, is_undone: bool) -> None:
         if finding and finding.certainty == "unlocated" and finding.kind in VALUE_KINDS and finding.severity != "info":
             self._unlocated += 1
             if (
-                self._unlocated == (1 if self._replayer.never or self._replayer.refusal else 2)
+                self._unlocated == (1 if self._context.replayer.never or self._is_refused else 2)
                 and not self._host.sharded
             ):
-                self._steps_to_trace, self.due = _TRACED_STEPS, True
+                self._steps_to_trace, self.watching = _TRACED_STEPS, True
 
-    def _explain(self, update: PendingUpdate, total: Symptoms) -> Finding | None:
+    def _explain(self, update: Update, total: Numbers) -> Finding | None:
         """An error only if going on would harm the run."""
         finding = self.cause_of(update, scale=1.0, certain=True)
         harms = total.gradients or (self._state.has_bad_buffers and not total.overflow)
-        if finding is None or finding.weights == POISONED or harms:
+        if finding is None or self.is_about_weights(finding) or harms:
             return finding
         if any(step.failure for step in update.steps):
             return finding
@@ -121,62 +112,68 @@ class ValueCheck(Check):
             note = _REPAIRED if update.edited_late else "clipping by value turned the gradients finite again"
         return dataclasses.replace(with_notes(finding, note), severity="warning")
 
-    def _itemize(self, update: PendingUpdate, total: Symptoms, finding: Finding, is_fresh: bool) -> list[Finding]:
+    def is_about_weights(self, finding: Finding) -> bool:
+        """Return whether a finding from `cause_of` says that the weights themselves are poisoned."""
+        condemned = self._context.weights.condemned
+        return finding.kind == "nonfinite_state" and any(role != "buffer" for role in condemned.values())
+
+    def _itemize(self, update: Update, total: Numbers, finding: Finding, is_fresh: bool) -> list[Finding]:
         is_own, began = is_fresh and finding.rank == self._peers.rank, (finding.epoch, finding.batch_idx)
         known = next((step for step in update.steps if is_own and step.moment[:2] == began), None)
-        return list(value_search.bad_batches(self._replayer, update, finding, known, any_bad_loss=bool(total.loss)))
+        return list(value_search.bad_batches(self._context, update, finding, known, any_bad_loss=bool(total.loss)))
 
-    def cause_of(self, update: PendingUpdate, *, scale: float, certain: bool) -> Finding | None:
+    def cause_of(self, update: Update, *, scale: float, certain: bool) -> Finding | None:
         """Why an update's values are not finite under a loss scale. If they ``certain``ly are, there is a finding."""
         if update.was_applied and update.stats is not None and update.stats.spoiled:
-            return self._naming_gradients(value_search.unlocated(self._replayer, update.steps, _APPLIED), update)
-        replayer, poisons, finding = self._replayer, self._state.new_poison(), None
-        together = self._peers.in_agreement
+            return self._naming_gradients(value_search.unlocated(self._context, update.steps, _APPLIED), update)
+        context, poisons, together = self._context, self._state.new_poison(), self._peers.in_agreement
         suspects: Sequence[Step | None] = [*value_search.suspects(update.steps)] or [None]
-        reasons = [replayer.why_not(step, together=together) for step in suspects]
-        replayer.failure = None
+        reasons = [context.replayer.why_not(step, together=together) for step in suspects]
+        result: Finding | NotRun | None = None
         # Sharded ranks replay together, even if one of them has its answer already.
         if self._host.sharded or not poisons:
-            finding = self._seen_live(update) or (None if all(reasons) else self._locate(update, scale, together))
+            result = self._seen_live(update) or (None if all(reasons) else self._locate(update, scale, together))
+        finding, self._is_refused = result or None, isinstance(result, NotRun) and result.is_refusal
         if poisons:
             return self._state.condemn_weights(poisons, during=update)
         if finding is not None and finding.kind == "nonfinite_state" and (step := suspects[0]) is not None:
             finding = (
-                replayer.search(finding.kind, state_search.with_earlier_writer, replayer, finding, step) or finding
+                context.replayer.search(finding.kind, state_search.with_earlier_writer, context, finding, step)
+                or finding
             )
         if finding is None and certain:
-            finding = value_search.unlocated(
-                replayer, update.steps, replayer.failure or next(filter(None, reasons), None)
-            )
+            why = result.reason if isinstance(result, NotRun) else next(filter(None, reasons), None)
+            finding = value_search.unlocated(context, update.steps, why)
         return (
             finding if finding is None or finding.kind not in VALUE_KINDS else self._naming_gradients(finding, update)
         )
 
-    def _naming_gradients(self, finding: Finding, update: PendingUpdate) -> Finding:
+    def _naming_gradients(self, finding: Finding, update: Update) -> Finding:
         spoiled = next((stats.spoiled for stats in (update.stats, update.final) if stats and stats.spoiled), [])
         return dataclasses.replace(
             finding, parameters=self._host.module_index.names_of(spoiled), optimizer=update.index
         )
 
-    def _seen_live(self, update: PendingUpdate) -> Finding | None:
+    def _seen_live(self, update: Update) -> Finding | NotRun | None:
         if (failure := next((step.failure for step in update.steps if step.failure), None)) is not None:
             return failure
         for step, harm in self._harms.items():
             # Live gradients are scaled, so under a scaler they also overflow for no fault of the step's.
             if step in update.steps and (harm.reached == "the loss" or update.scaler is None):
-                replayer = self._replayer
-                return replayer.search(
-                    KIND, value_search.explain, replayer, harm, step, update.optimizer, replayed=False
+                context = self._context
+                return context.replayer.search(
+                    KIND, value_search.explain, context, harm, step, update.optimizer, replayed=False
                 )
         return None
 
-    def _locate(self, update: PendingUpdate, scale: float, together: bool) -> Finding | None:
-        replayer = self._replayer
-        finding = replayer.search(KIND, value_search.locate, replayer, update, scale=scale, together=together)
-        if self._host.sharded and self._peers.world_size > 1 and replayer.sandbox.was_interrupted:
+    def _locate(self, update: Update, scale: float, together: bool) -> Finding | NotRun | None:
+        context = self._context
+        finding = context.replayer.search(KIND, value_search.locate, context, update, scale=scale, together=together)
+        if self._host.sharded and self._peers.world_size > 1 and context.replayer.sandbox.was_interrupted:
             # FSDP is left in the middle of a step, from which it cannot train on.
-            self._stop(value_search.unlocated(replayer, update.steps, replayer.failure))
+            why = finding.reason if isinstance(finding, NotRun) else None
+            context.reporter.stop(value_search.unlocated(context, update.steps, why))
         return finding
 
     def reset(self) -> None:
-        self._spoilage, self._steps_to_trace = None, 0
+        self._detector, self._steps_to_trace = None, 0

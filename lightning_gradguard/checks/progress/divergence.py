@@ -8,15 +8,14 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from lightning_gradguard.checks.context import Context
+from lightning_gradguard.checks.roles import Check
 from lightning_gradguard.checks.wording import with_ignore_note
-from lightning_gradguard.core.check import Check
-from lightning_gradguard.finding import FIRST_SIGN, POISONED, Finding, Severity, with_evidence, with_notes
+from lightning_gradguard.finding import FIRST_SIGN, Finding, Severity, with_evidence, with_notes
 from lightning_gradguard.kinds import VALUE_KINDS
-from lightning_gradguard.monitor.history import Entry, History
+from lightning_gradguard.monitor.history import Entry
 from lightning_gradguard.monitor.norms import read_norms
 from lightning_gradguard.monitor.trend import BLOCK, Level, Trend
-from lightning_gradguard.options import Policy
-from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.step import Step
 
 KIND = "divergence"
@@ -40,10 +39,9 @@ class DivergenceCheck(Check):
     """Reads only the history. A loss may rise on purpose, so what the program could be doing sets the bar."""
 
     name = "the check for divergence"
-    due = False
 
-    def __init__(self, policy: Policy, replayer: Replayer, history: History) -> None:
-        self._policy, self._replayer, self._history = policy, replayer, history
+    def __init__(self, context: Context) -> None:
+        self._policy, self._context, self._history = context.policy, context, context.history
         self._trends: defaultdict[int, Trend] = defaultdict(Trend)
         self._reported: set[tuple[int, Severity]] = set()
         self._signs: dict[int, object] = {}  # the first sign of each divergence that was warned of
@@ -76,7 +74,7 @@ class DivergenceCheck(Check):
     def has_reported(self, index: int) -> bool:
         return (index, "warning") in self._reported
 
-    def review_history(self, entries: Sequence[Entry]) -> Iterator[Finding]:
+    def review(self, entries: Sequence[Entry]) -> Iterator[Finding]:
         self._take(entries)
         due, self._unjudged = self._unjudged, set()
         for index in sorted(due):
@@ -87,7 +85,7 @@ class DivergenceCheck(Check):
         for index, trend in list(self._trends.items()):
             yield from self._once(index, self._judge(index, has_ended=True) if trend.blocks else None)
 
-    def in_view_of_history(self, finding: Finding) -> Finding | None:
+    def with_history(self, finding: Finding) -> Finding | None:
         if finding.kind in _AFTERMATH and (sign := self._signs.get(finding.optimizer or 0)) is not None:
             return with_evidence(finding, **{FIRST_SIGN: sign})
         if finding.kind == KIND or (finding.severity != "error" and finding.kind not in VALUE_KINDS):
@@ -97,6 +95,8 @@ class DivergenceCheck(Check):
         trend, growth = self._trends[index], self._sudden_growth()
         if not trend.recent:
             return None
+        if finding.kind in VALUE_KINDS and (jumped := self._after_jump(finding, trend)) is not None:
+            return jumped
         peak = max(list(trend.recent)[-3:], key=lambda point: abs(point.loss))
         has_run_off = abs(peak.loss) > _BEFORE_A_NAN * trend.size
         if not (has_run_off or growth or self.has_reported(index)):
@@ -106,10 +106,24 @@ class DivergenceCheck(Check):
         finding = with_evidence(
             finding, **{FIRST_SIGN: {"text": f"step {onset.global_step}: {story}", "global_step": onset.global_step}}
         )
-        is_made = finding.kind in VALUE_KINDS and "field" not in finding.evidence and finding.weights != POISONED
+        is_made = finding.kind in VALUE_KINDS and "field" not in finding.evidence
         if is_made and (has_run_off or growth) and self._may_replace(finding):
             return _in_place_of(finding, onset, peak.rate)
         return finding
+
+    def _after_jump(self, finding: Finding, trend: Trend) -> Finding | None:
+        """Blame the update that has thrown the weights far off, if one has and the loss has not shown it yet."""
+        state = self._context.reporter.scan()
+        if state.suspect_since is None or state.growth < _BEFORE_A_NAN:
+            return None
+        onset = next((level for level in trend.recent if level.global_step == state.suspect_since), None)
+        if onset is None or any(abs(level.loss) > _BEFORE_A_NAN * trend.size for level in trend.recent):
+            return None
+        story = f"the weights grew {state.growth:.3g}-fold, at a learning rate of {onset.rate:.3g}"
+        sign = {"text": f"step {onset.global_step}: {story}", "global_step": onset.global_step}
+        finding = with_evidence(finding, **{FIRST_SIGN: sign})
+        is_made = "field" not in finding.evidence
+        return _in_place_of(finding, onset, onset.rate) if is_made and self._may_replace(finding) else finding
 
     def _may_replace(self, finding: Finding) -> bool:
         """The other kind's options protect the run, and must go on doing so."""
@@ -171,7 +185,7 @@ class DivergenceCheck(Check):
             return None
         before, now = trend.last(half, half), trend.last(half)
         is_recovering = now.loss < before.loss - 0.2 * (before.loss - best.loss)
-        if min(before.loss, now.loss) <= start.loss or is_recovering or len(self._replayer.host.optimizers) > 1:
+        if min(before.loss, now.loss) <= start.loss or is_recovering or len(self._context.host.optimizers) > 1:
             return None
         if min(before.loss, now.loss) - best.loss < _ABOVE_NOISE * trend.noise:
             return None  # the best of a noisy loss is only its luckiest
@@ -201,9 +215,9 @@ class DivergenceCheck(Check):
     def _has_fixed_objective(self) -> bool:
         """Whether nothing in the program reweights its loss over time, or makes its own data."""
         if self._is_fixed is None:
-            program, replayer = self._replayer.program(), self._replayer
-            keeps_time = program.changes_over_time or bool(replayer.assignments().counters)
-            self._is_fixed = len(replayer.host.optimizers) == 1 and replayer.host.automatic
+            program, context = self._context.program(), self._context
+            keeps_time = program.changes_over_time or bool(context.assignments().counters)
+            self._is_fixed = len(context.host.optimizers) == 1 and context.host.automatic
             self._is_fixed &= not (keeps_time or program.samples)
         return self._is_fixed
 
@@ -226,7 +240,7 @@ class DivergenceCheck(Check):
         )
 
     def _weights(self) -> float:
-        parameters = [p for p in self._replayer.module_index.parameters.values() if p.requires_grad]
+        parameters = [p for p in self._context.module_index.parameters.values() if p.requires_grad]
         return math.hypot(*read_norms(parameters)[0])
 
     def _sudden_growth(self, within: int = _SUDDEN) -> float:

@@ -11,19 +11,17 @@ from typing import Any
 
 from torch import nn
 
+from lightning_gradguard.checks.context import Context
+from lightning_gradguard.checks.roles import Check, Findings
 from lightning_gradguard.checks.wording import with_ignore_note, with_statement
-from lightning_gradguard.core.adapter import Adapter
-from lightning_gradguard.core.check import Check, Findings
-from lightning_gradguard.core.follower import Follower
 from lightning_gradguard.finding import Finding
 from lightning_gradguard.monitor.history import Entry
-from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.step import Step
+from lightning_gradguard.source.modes import Switch, depends_on_mode, switches_in
+from lightning_gradguard.source.program import calls_after, last_name
 from lightning_gradguard.support import words
 from lightning_gradguard.support.ownership import is_a
 from lightning_gradguard.support.patches import Patches
-from lightning_gradguard.trace.modes import Switch, depends_on_mode, switches_in
-from lightning_gradguard.trace.program import calls_after, last_name
 
 KIND = "eval_mode_training"
 
@@ -42,12 +40,11 @@ class EvalModeCheck(Check):
     """
 
     name = "the check of the layers' modes"
-    due = False
 
-    def __init__(self, adapter: Adapter, replayer: Replayer, follower: Follower) -> None:
-        self._replayer, self._follower, self._index = replayer, follower, adapter.module_index
+    def __init__(self, context: Context) -> None:
+        self._context, self._follower, self._index = context, context.follower, context.host.module_index
         self._layers: list[nn.Module] = []
-        self._were_on = set(adapter.training_at_setup)  # by id
+        self._were_on = set(context.host.training_at_setup)  # by id
         self._ages: Counter[int] = Counter()  # in updates, by id
         self._judged: set[int] = set()
         self._trained: set[int] = set()
@@ -79,7 +76,7 @@ class EvalModeCheck(Check):
         self.reset()
         return findings
 
-    def review_history(self, entries: Sequence[Entry]) -> Findings:
+    def review(self, entries: Sequence[Entry]) -> Findings:
         if not entries:
             return None
         self._were_on.update(id(layer) for layer in self._layers if layer.training)
@@ -93,7 +90,7 @@ class EvalModeCheck(Check):
         self._trained = {id(parameter) for entry in entries[-4:] for parameter in entry.parameters}
         verdicts = list(self._judge(lasting))
         self._pending += [verdict for verdict in verdicts if verdict[0].severity == "warning"]
-        self.due = bool(self._pending)
+        self.watching = bool(self._pending)
         return [finding for finding, _ in verdicts if finding.severity == "info"]
 
     def end_fit(self) -> Findings:
@@ -104,14 +101,14 @@ class EvalModeCheck(Check):
 
     def reset(self) -> None:
         self._patches.undo()
-        self._pending, self._is_watching, self.due = [], False, False
+        self._pending, self._is_watching, self.watching = [], False, False
 
     def _drop_switched_on(self) -> None:
         self._pending = [pair for pair in self._pending if not any(layer.training for layer in pair[1])]
 
     def _judge(self, layers: list[nn.Module]) -> Iterator[tuple[Finding, list[nn.Module]]]:
         if shared := [layer for layer in layers if self._is_shared(layer)]:
-            spans = [switch.span for switch in switches_in(self._replayer.program(), builders=True)]
+            spans = [switch.span for switch in switches_in(self._context.program(), builders=True)]
             yield with_statement(self._finding(shared, _SHARED, is_sure=True), spans, "this switches them"), shared
         groups: defaultdict[str, list[nn.Module]] = defaultdict(list)
         modules = dict(self._index.modules)
@@ -120,13 +117,13 @@ class EvalModeCheck(Check):
                 groups[_outermost_off(name, modules)].append(layer)
         for name, group in groups.items():
             if modules[name] not in group and self._trains(modules[name]):  # else it is aimed at them, or frozen
-                switches = [s for s in switches_in(self._replayer.program()) if _may_reach(s, name, modules)]
+                switches = [s for s in switches_in(self._context.program()) if _may_reach(s, name, modules)]
                 finding = self._finding(group, _LEFT, is_sure=bool(switches) and all(map(_evaluates, switches)))
                 label = "this switches them, and nothing switches them back"
                 yield with_statement(finding, [switch.span for switch in switches], label), group
 
     def _trains(self, module: nn.Module | None) -> bool:
-        groups = [group for optimizer in self._replayer.host.optimizers for group in optimizer.param_groups]
+        groups = [group for optimizer in self._context.host.optimizers for group in optimizer.param_groups]
         moving = {id(p) for group in groups if group.get("lr") != 0 for p in group["params"]} & self._trained
         return module is not None and any(id(parameter) in moving for parameter in module.parameters())
 

@@ -9,59 +9,49 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-
+from lightning_gradguard.checks.context import Context
+from lightning_gradguard.checks.data.outliers import with_outlier
 from lightning_gradguard.checks.progress.divergence import KIND as DIVERGENCE
 from lightning_gradguard.checks.progress.divergence import DivergenceCheck
+from lightning_gradguard.checks.roles import Check, Findings
 from lightning_gradguard.checks.wording import with_ignore_note
-from lightning_gradguard.core.check import Alarm, Check, Findings
-from lightning_gradguard.core.symptoms import Symptoms
-from lightning_gradguard.core.update import PendingUpdate
-from lightning_gradguard.finding import Finding, with_evidence, with_notes
+from lightning_gradguard.finding import Finding, with_notes
+from lightning_gradguard.gate.numbers import FAULTS, Numbers
+from lightning_gradguard.gate.roles import Alarm, Rule
+from lightning_gradguard.gate.update import Update
 from lightning_gradguard.monitor.history import Entry
-from lightning_gradguard.monitor.layout import BatchLayout
 from lightning_gradguard.monitor.spikes import Baseline, Spike
-from lightning_gradguard.options import Policy
-from lightning_gradguard.records.lookup import with_records
-from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.support import words
-from lightning_gradguard.support.nested import arrays_in
-from lightning_gradguard.support.tensors import Summary, floats_of
 
 KIND = "gradient_spike"
 _ALWAYS_EXPLAINED = 32  # spikes; after them, those of one size at growing intervals
 _MOST_REPORTED = 5  # but for those that are far worse than all before
 _WORSE = 10  # times
 _SETTLING, _LONGEST_WAIT = 20, 100  # steps
-_OUTLIER = 50  # times the median row's largest magnitude
 _NEW_STAGE = "the loss kept to its new level, as when a term is turned on or a new stage begins"
 
 
-class SpikeCheck(Check):
+class SpikeRule(Rule, Check):
     """Keeps the recent range of each optimizer's gradient norm, over the whole job."""
 
     name = "the check for spikes"
 
-    def __init__(self, policy: Policy, replayer: Replayer, divergence: DivergenceCheck) -> None:
-        self._factor, self._replayer = policy.options(KIND).spike_factor, replayer
+    def __init__(self, context: Context, divergence: DivergenceCheck) -> None:
+        self._factor, self._context = context.policy.options(KIND).spike_factor, context
         self._baselines: defaultdict[int, Baseline] = defaultdict(Baseline)
-        self._divergence, self._waits = divergence, policy.wants(DIVERGENCE) and not policy.options(KIND).save_repro
+        self._divergence, self._waits = (
+            divergence,
+            context.policy.wants(DIVERGENCE) and not context.policy.options(KIND).save_repro,
+        )
         self._count = 0
         self._told: list[Finding] = []  # or kept back
         self._kept_back: list[Finding] = []
 
-    def ordinary_up_to(self) -> float:
-        return min((baseline.no_spike_up_to(self._factor) for baseline in self._baselines.values()), default=0.0)
-
-    def after_ordinary(self, entries: Sequence[Entry], members: int) -> None:
-        for entry in entries:
-            self._baselines[entry.optimizer].observe(entry.norm, members, self._factor)
-
-    def judge(self, update: PendingUpdate, total: Symptoms, sums: Sequence[float]) -> Alarm | None:
+    def test(self, update: Update, total: Numbers, sums: Sequence[float]) -> Alarm | None:
         # A line search tries wild points on purpose.
-        if not total.members or not total.is_finite or update.rollback is not None:
+        if not total.params_with_grad or any(total[:FAULTS]) or update.rollback is not None:
             return None
-        spike = self._baselines[update.index].observe(total.norm, round(total.members), self._factor)
+        spike = self._baselines[update.index].observe(total.norm, round(total.params_with_grad), self._factor)
         if spike is None:
             return None
         finding = _finding_for(spike, update.index)
@@ -93,10 +83,10 @@ class SpikeCheck(Check):
         known = [_subject(told) for told in self._told]
         return is_worse or (len(known) < _MOST_REPORTED and _subject(finding) not in known)
 
-    def review_history(self, entries: Sequence[Entry]) -> Findings:
+    def review(self, entries: Sequence[Entry]) -> Findings:
         return self._release(entries[-1].global_step) if self._kept_back and entries else None
 
-    def in_view_of_history(self, finding: Finding) -> None:
+    def with_history(self, finding: Finding) -> None:
         if finding.severity == "error":  # its story begins with them
             self._kept_back = [f for f in self._kept_back if not self._divergence.is_running_away(f.optimizer or 0)]
 
@@ -112,28 +102,19 @@ class SpikeCheck(Check):
                     finding = dataclasses.replace(with_notes(finding, _NEW_STAGE), severity="info")
                 yield from [finding] * (not self._divergence.has_reported(index))
 
-    def _explain(self, finding: Finding, update: PendingUpdate, total: Symptoms) -> Finding:
+    def _explain(self, finding: Finding, update: Update, total: Numbers) -> Finding:
         if update.stats is None or not update.steps:
             return finding
         ranked = sorted(zip(update.stats.norms, update.stats.parameters, strict=True), key=lambda pair: -pair[0])
-        largest = self._replayer.module_index.names_of(
+        largest = self._context.module_index.names_of(
             parameter for norm, parameter in ranked if norm >= ranked[0][0] / 3
         )
-        # The gradients of a window are mixed, so its largest loss is the best guide to the batch.
-        step = max(update.steps, key=lambda step: abs(sum(step.losses)))
-        finding = with_evidence(finding, loss=sum(step.losses) if step.losses else None)
-        layout = self._replayer.layout_of(step, reloading=False)
-        name, values, rows, limit = outlier_in(step.batch, layout)
-        if values is not None:
-            finding = with_evidence(finding, field=name, **{name: Summary.of(values).as_json()})
-            finding = with_notes(finding, f"`{name}` is far larger in {words.rows(rows)} than in the others")
-            finding = dataclasses.replace(finding, samples=rows)
-            finding = with_records(self._replayer, step, finding, lambda field: field.abs() > limit, has_failed=False)
+        finding = with_outlier(self._context, finding, update.steps)
         if sharers := ["batches"] * (len(update.steps) > 1) + ["ranks"] * (total.ranks > 1):
             finding = with_notes(
                 finding, f"of the {words.listing(sharers)} behind this gradient, this had the largest loss"
             )
-        return step.moment.stamp(dataclasses.replace(finding, parameters=largest))
+        return dataclasses.replace(finding, parameters=largest)
 
     def state_dict(self) -> dict[str, Any]:
         return {"baselines": {str(index): baseline.state_dict() for index, baseline in self._baselines.items()}}
@@ -165,15 +146,3 @@ def _finding_for(spike: Spike, index: int) -> Finding:
         evidence=evidence,
     )
     return with_ignore_note(finding)
-
-
-def outlier_in(batch: Any, layout: BatchLayout) -> tuple[str, Tensor | None, tuple[int, ...], float]:
-    """The first field in which a few rows dwarf the rest, those rows, and the size that they pass."""
-    for name, field in arrays_in(batch):
-        axis = layout.axes.get(name)
-        if axis is not None and axis.dim is not None and isinstance(field, Tensor) and floats_of(field) is field:
-            sizes = field.detach().abs().nan_to_num(0, 0, 0)
-            limit = _OUTLIER * float(sizes.movedim(axis.dim, 0).reshape(len(axis.rows), -1).amax(1).float().median())
-            if limit > 0 and (rows := axis.rows_where(sizes > limit)):
-                return name, field, rows, limit
-    return "", None, (), 0

@@ -16,22 +16,21 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_gradguard.checks.context import Context
+from lightning_gradguard.checks.roles import Check, Findings
 from lightning_gradguard.checks.wording import with_ignore_note, with_statement
-from lightning_gradguard.core.check import Check, Findings
-from lightning_gradguard.core.follower import Follower
-from lightning_gradguard.core.update import PendingUpdate
 from lightning_gradguard.finding import Finding, Span
+from lightning_gradguard.gate.update import Update
 from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.monitor.norms import read_norms
-from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.step import Step
+from lightning_gradguard.source.conditions import variability
+from lightning_gradguard.source.program import Program, is_call_of
+from lightning_gradguard.source.stack import Stack
 from lightning_gradguard.support import torch_private, words
 from lightning_gradguard.support.ownership import in_package
 from lightning_gradguard.support.patches import Patches
-from lightning_gradguard.trace.conditions import variability
 from lightning_gradguard.trace.graph import leaves_of
-from lightning_gradguard.trace.program import Program, is_call_of
-from lightning_gradguard.trace.stack import Stack
 
 KIND = "stale_gradient"
 
@@ -75,24 +74,24 @@ class StaleGradientCheck(Check):
     """Watches the backward passes of a few updates, from each inspected step on, and for longer on a suspicion."""
 
     name = "the check for stale gradients"
-    due, reads_gradients = False, True
+    reads_gradients = True
 
-    def __init__(self, replayer: Replayer, follower: Follower) -> None:
-        self._replayer, self._follower, self._host = replayer, follower, replayer.host
+    def __init__(self, context: Context) -> None:
+        self._context, self._follower, self._host = context, context.follower, context.host
         self._accounts: dict[int, _Account] = {}
         self._reported: set[int] = set()
         self._batches = 0
         self._patches = Patches()
 
     def begin_step(self, step: Step) -> None:
-        if not self.due:
+        if not self.watching:
             self._accounts = {index: _Account() for index in range(len(self._host.optimizers))}
-            self._batches, self.due = 0, True
+            self._batches, self.watching = 0, True
         self._batches += 1
         self._follower.watch_backward(self._before_backward)
 
-    def review(self, update: PendingUpdate) -> Findings:
-        account = self._accounts.get(update.index) if self.due and update.evaluations == 1 else None
+    def before_update(self, update: Update) -> Findings:
+        account = self._accounts.get(update.index) if self.watching and update.evaluations == 1 else None
         if account is None:
             return None
         for each in account.passes:
@@ -114,7 +113,7 @@ class StaleGradientCheck(Check):
             self._listen_to_clearing(update.optimizer, account)
         return self._findings(update, account, stale, wasted) if _IN_A_ROW in account.streaks.values() else None
 
-    def after_update(self, update: PendingUpdate) -> None:
+    def after_update(self, update: Update) -> None:
         for index, other in self._accounts.items():
             for each in other.passes if index != update.index else ():
                 each.serves_others = True  # it was meant for this optimizer, even if it did not reach it
@@ -134,7 +133,7 @@ class StaleGradientCheck(Check):
         self.reset()
 
     def reset(self) -> None:
-        self._accounts, self.due = {}, False
+        self._accounts, self.watching = {}, False
         self._patches.undo()
 
     def _before_backward(self, roots: Sequence[Any]) -> Callable[[], None]:
@@ -177,7 +176,7 @@ class StaleGradientCheck(Check):
         """Whether the user's own code called backward. A library that does may also read the gradients."""
         files = (frame.code.co_filename for frame in stack.frames)
         caller = next((file for file in files if not in_package(file, *_FRAMEWORKS)), None)
-        return caller is None or self._replayer.module_index.ownership.owns_file(caller)
+        return caller is None or self._context.module_index.ownership.owns_file(caller)
 
     def _listen_to_clearing(self, optimizer: Optimizer, account: _Account) -> None:
         def are_waiting() -> bool:
@@ -198,9 +197,9 @@ class StaleGradientCheck(Check):
             self._patches.set_for_thread(cls, "zero_grad", partial(note, cls.zero_grad))
 
     def _findings(
-        self, update: PendingUpdate, account: _Account, stale: list[Tensor], wasted: list[_Pass]
+        self, update: Update, account: _Account, stale: list[Tensor], wasted: list[_Pass]
     ) -> Iterator[Finding]:
-        replayer, index, stats = self._replayer, update.index, update.stats
+        context, index, stats = self._context, update.index, update.stats
         assert stats is not None
         self._reported.add(index)
         if account.streaks.get("stale") == _IN_A_ROW:
@@ -208,13 +207,13 @@ class StaleGradientCheck(Check):
             help = "call `zero_grad()` on their optimizer before each backward, or after each step"
             note = f"in each of {_IN_A_ROW} updates in a row, backward added to gradients that had been applied already"
             finding = Finding(
-                KIND, "warning", summary, help, "observed", parameters=replayer.module_index.names_of(stale)
+                KIND, "warning", summary, help, "observed", parameters=context.module_index.names_of(stale)
             )
         else:
             stacks = [account.cleared_at, *(each.stack for each in account.passes)]
             clearing: list[Span] = []
             if wasted:  # gradient surgery reads them first
-                program = replayer.program(*stacks, *(each.stack for each in wasted))
+                program = context.program(*stacks, *(each.stack for each in wasted))
                 is_sure = not _may_read_gradients(program) and all(self._is_direct(each.stack) for each in wasted)
                 # A pass of its own may be there to measure one term's gradient.
                 is_repeated = any(old.stack.frames == new.stack.frames for old in wasted for new in account.passes)
@@ -224,8 +223,8 @@ class StaleGradientCheck(Check):
                     f"{len(wasted)} of the {len(wasted) + len(account.passes)} backward passes of each update are lost"
                 )
             else:
-                changing = replayer.assignments().changing
-                site, ownership = account.cleared_at, replayer.module_index.ownership
+                changing = context.assignments().changing
+                site, ownership = account.cleared_at, context.module_index.ownership
                 is_sure = site is not None and variability(site, ownership, changing) == "fixed"
                 note = f"in each of {_IN_A_ROW} updates in a row, the optimizer got nothing but zeros"
             finding = Finding(
@@ -234,17 +233,17 @@ class StaleGradientCheck(Check):
                 "gradients are cleared before any step has used them",
                 "call `zero_grad()` once for each step: right after it, or before the first backward that feeds it",
                 "observed",
-                origin=replayer.locator.span(account.cleared_at, _CLEARS),
-                parameters=replayer.module_index.names_of(stats.parameters),
+                origin=context.locator.span(account.cleared_at, _CLEARS),
+                parameters=context.module_index.names_of(stats.parameters),
             )
             finding = with_statement(finding, clearing, _CLEARS)
         yield with_ignore_note(dataclasses.replace(finding, optimizer=index, notes=(note,)))
 
 
-def clears_gradients(replayer: Replayer) -> bool:
+def clears_gradients(context: Context) -> bool:
     """Whether the program calls `zero_grad`, though the framework may do so too."""
     with contextlib.suppress(Exception):
-        return replayer.program().mentions("zero_grad")
+        return context.program().mentions("zero_grad")
     return False
 
 

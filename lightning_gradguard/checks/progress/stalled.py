@@ -14,15 +14,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_gradguard.checks.context import Context
+from lightning_gradguard.checks.roles import Check
 from lightning_gradguard.checks.wording import with_ignore_note
-from lightning_gradguard.core.check import Check
-from lightning_gradguard.core.follower import Follower
 from lightning_gradguard.finding import Finding
-from lightning_gradguard.monitor.digests import Digest, Digests
+from lightning_gradguard.finding.advice import Advice
+from lightning_gradguard.monitor.digests import Digest
 from lightning_gradguard.monitor.history import Entry
 from lightning_gradguard.monitor.module_index import parameters_of
-from lightning_gradguard.options import Policy
-from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support import words
 from lightning_gradguard.support.tensors import dtype_name
@@ -55,11 +54,15 @@ class StalledUpdateCheck(Check):
     """Compares the weights' digests between checkups, and asks the history why they stand still."""
 
     name = "the check for weights that stand still"
-    due = False
 
-    def __init__(self, policy: Policy, replayer: Replayer, follower: Follower, digests: Digests) -> None:
-        self._policy, self._replayer, self._follower, self._digests = policy, replayer, follower, digests
-        self._host, self._index = replayer.host, replayer.module_index
+    def __init__(self, context: Context) -> None:
+        self._policy, self._context, self._follower, self._digests = (
+            context.policy,
+            context,
+            context.follower,
+            context.weights.digests,
+        )
+        self._host, self._index = context.host, context.module_index
         self._courses: defaultdict[int, _Course] = defaultdict(_Course)
         self._still: dict[str, tuple[Digest, dict[int, int]]] = {}  # with each optimizer's updates when it last moved
         self._moved: set[str] = set()
@@ -75,7 +78,7 @@ class StalledUpdateCheck(Check):
         if not self._host.automatic and len(self._courses) < len(self._host.optimizers):
             self._follower.watch_backward(lambda roots: self._note_gradients)
 
-    def review_history(self, entries: Sequence[Entry]) -> None:
+    def review(self, entries: Sequence[Entry]) -> None:
         for entry in entries:
             course, rate = self._courses[entry.optimizer], max(entry.rates, default=1.0)
             if entry.event is None:
@@ -103,7 +106,7 @@ class StalledUpdateCheck(Check):
     def _compare(self, batches: int) -> None:
         self._batches, updates = batches, {index: course.updates for index, course in self._courses.items()}
         before, self._still = self._still, {}
-        for name, digest in self._digests.after(batches).items():
+        for name, digest in self._digests(batches).items():
             has_moved = name in before and before[name][0] != digest
             self._still[name] = (digest, updates) if has_moved or name not in before else before[name]
             self._moved.update([name] * has_moved)
@@ -136,7 +139,7 @@ class StalledUpdateCheck(Check):
         ):
             return None
         # It may wait for its turn, unless nothing trains at all.
-        program, assignments = self._replayer.program(), self._replayer.assignments()
+        program, assignments = self._context.program(), self._context.assignments()
         is_sure = not self._moved or not (
             program.reads_the_clock or assignments.counters or program.tests(assignments.assigned)
         )
@@ -191,7 +194,10 @@ class StalledUpdateCheck(Check):
             return None
         narrowest = min(still.values(), key=Tensor.element_size)
         help = (
-            'keep the weights in fp32, with `precision="bf16-mixed"`, or use an optimizer with Kahan summation'
+            Advice(
+                "keep the weights in fp32, with `torch.autocast`, or use an optimizer with Kahan summation",
+                'keep the weights in fp32, with `precision="bf16-mixed"`, or use an optimizer with Kahan summation',
+            )
             if narrowest.element_size() <= 2
             else "raise the learning rate, and check that its schedule is not stepped too often"
         )

@@ -7,20 +7,21 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor, nn
 
+from lightning_gradguard.checks.context import Context
 from lightning_gradguard.checks.graph.missing_grads import LASTING
+from lightning_gradguard.checks.roles import Check, Findings
 from lightning_gradguard.checks.wording import with_ignore_note
-from lightning_gradguard.core.adapter import Adapter
-from lightning_gradguard.core.check import Check, Findings
-from lightning_gradguard.core.update import PendingUpdate
 from lightning_gradguard.finding import Finding
+from lightning_gradguard.finding.advice import Advice
+from lightning_gradguard.gate.update import Update
 from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.monitor.norms import read_norms
-from lightning_gradguard.options import Policy
 from lightning_gradguard.replay.threads import busy_threads
 from lightning_gradguard.support import words
-from lightning_gradguard.trace.stack import Locator
 
 KIND = "unoptimized_parameters"
+
+_FREEZE = "if they should stay fixed, `requires_grad_(False)` saves their gradients' time and memory"
 
 
 class UnoptimizedParamCheck(Check):
@@ -28,24 +29,26 @@ class UnoptimizedParamCheck(Check):
 
     name = "the check for unoptimized parameters"
 
-    def __init__(self, adapter: Adapter, policy: Policy, locator: Locator) -> None:
-        self._adapter, self._policy, self._index = adapter, policy, adapter.module_index
-        self._locator = locator
+    def __init__(self, context: Context) -> None:
+        self._host, self._policy, self._index = context.host, context.policy, context.host.module_index
+        self._locator = context.locator
         self._norms: dict[str, float] = {}
         self._judged: set[str] = set()
         self._countdown = 0
 
-    def after_update(self, update: PendingUpdate) -> Findings:
+    def after_update(self, update: Update) -> Findings:
         if self._countdown:
             self._countdown -= 1
-            self.due = bool(self._countdown)
+            self.watching = bool(self._countdown)
             return None if self._countdown else self.end_fit()
+        if not self.inspecting:
+            return None
         outside = {name: parameter for name, parameter in self._outside().items() if name not in self._judged}
         if outside and busy_threads(self._index.ownership):
             outside = {}  # one may be training these, and writing the gradients that would be read
         fresh = {name: parameter for name, parameter in outside.items() if parameter.grad is not None}
         self._norms = dict(zip(fresh, read_norms(list(fresh.values()))[0], strict=True))
-        self._countdown, self.due = LASTING * bool(fresh), bool(fresh)
+        self._countdown, self.watching = LASTING * bool(fresh), bool(fresh)
         return None
 
     def end_fit(self) -> Iterator[Finding]:
@@ -62,16 +65,19 @@ class UnoptimizedParamCheck(Check):
 
     def _with_replacement(self, finding: Finding, parameters: list[Tensor]) -> Finding:
         """With the line that put them in the place of others, which an optimizer still holds."""
-        held = [parameter for optimizer in self._adapter.optimizers for parameter in parameters_of(optimizer)]
-        stack = self._adapter.replacements.arrival_of(parameters)
-        if stack is None or not any(self._adapter.replacements.removal_of([old]) is stack for old in held):
+        held = [parameter for optimizer in self._host.optimizers for parameter in parameters_of(optimizer)]
+        stack = self._host.replacements.arrival_of(parameters)
+        if stack is None or not any(self._host.replacements.removal_of([old]) is stack for old in held):
             return finding
         origin = self._locator.span(stack, "this replaces parameters that the optimizer still holds")
-        help = "replace them before `configure_optimizers`, in `__init__` or `setup`, or copy the values into them"
+        help = Advice(
+            "replace them before the optimizer is built, or copy the values into them",
+            "replace them before `configure_optimizers`, in `__init__` or `setup`, or copy the values into them",
+        )
         return dataclasses.replace(finding, origin=origin, help=help)
 
     def _outside(self) -> dict[str, Tensor]:
-        optimizers = self._adapter.optimizers
+        optimizers = self._host.optimizers
         optimized = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
         # With none of the module's parameters, the optimizer is a placeholder, stale, or holds master copies.
         if not any(isinstance(p, nn.Parameter) for p in optimized) or not self._index.names_of(optimized):
@@ -85,8 +91,7 @@ def _finding_for(names: Sequence[str], *, in_eval_mode: bool) -> Finding:
         KIND,
         "info" if in_eval_mode else "warning",
         f"gradients reach {words.counted(len(names), 'parameter')} that no optimizer holds",
-        "add them in `configure_optimizers`; if they should stay fixed, `requires_grad_(False)` saves their gradients' "
-        "time and memory",
+        Advice(f"give them to an optimizer; {_FREEZE}", f"add them in `configure_optimizers`; {_FREEZE}"),
         "observed",
         parameters=tuple(names),
         notes=("their values have not changed",),

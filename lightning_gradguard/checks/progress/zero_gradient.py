@@ -8,14 +8,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from lightning_gradguard.checks.context import Context
+from lightning_gradguard.checks.roles import Check, Findings
 from lightning_gradguard.checks.wording import with_ignore_note
-from lightning_gradguard.core.check import Check, Findings
-from lightning_gradguard.core.follower import Follower
 from lightning_gradguard.finding import Finding
 from lightning_gradguard.monitor.history import Entry
 from lightning_gradguard.monitor.norms import read_norms
-from lightning_gradguard.options import Policy
-from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support import words
 from lightning_gradguard.trace.zeros import Zeroing, Zeros
@@ -66,10 +64,14 @@ class ZeroGradientCheck(Check):
     """Counts in the history, and follows one live backward pass to see which op is responsible."""
 
     name = "the check for gradients of zero"
-    due = False
 
-    def __init__(self, policy: Policy, replayer: Replayer, follower: Follower) -> None:
-        self._policy, self._replayer, self._follower, self._index = policy, replayer, follower, replayer.module_index
+    def __init__(self, context: Context) -> None:
+        self._policy, self._context, self._follower, self._index = (
+            context.policy,
+            context,
+            context.follower,
+            context.module_index,
+        )
         self._runs: dict[int, _Run] = {}
         self._updates: dict[int, int] = {}
         self._losses: dict[int, tuple[float | None, float | None]] = {}  # the first and the last, by optimizer
@@ -78,7 +80,7 @@ class ZeroGradientCheck(Check):
         self._followed = 0
         self._is_resumed: bool | None = None
 
-    def review_history(self, entries: Sequence[Entry]) -> Findings:
+    def review(self, entries: Sequence[Entry]) -> Findings:
         for entry in entries:
             index = entry.optimizer
             if self._is_resumed is None:
@@ -92,7 +94,7 @@ class ZeroGradientCheck(Check):
         if not self._runs:
             return None
         unexplained = [run for run in self._runs.values() if run.causes is None and run.length >= run.due / 4]
-        self._suspects, self._followed, self.due = unexplained, 0, bool(unexplained)
+        self._suspects, self._followed, self.watching = unexplained, 0, bool(unexplained)
         return self._report([run for run in self._runs.values() if run.causes is not None and run.length >= run.due])
 
     def begin_step(self, step: Step) -> None:
@@ -107,14 +109,14 @@ class ZeroGradientCheck(Check):
         if zeros is not None and (zeros.passes or self._followed >= _MOST_FOLLOWED):
             for run in self._suspects:
                 run.causes = [cause for cause in zeros.found if id(run.parameter) in cause.parameters]
-            self._suspects, self.due = [], False
+            self._suspects, self.watching = [], False
 
     def end_fit(self) -> Findings:
         runs = [run for run in self._runs.values() if run.causes is not None and run.due == _LASTING]
         return self._report([run for run in runs if run.is_early and run.length >= 1.5 * _SUSPICIOUS])
 
     def reset(self) -> None:
-        self._suspects, self._zeros, self.due = [], None, False
+        self._suspects, self._zeros, self.watching = [], None, False
 
     def _count(self, entry: Entry) -> None:
         for parameter, norm in zip(entry.parameters, entry.norms, strict=True):
@@ -141,13 +143,13 @@ class ZeroGradientCheck(Check):
             yield from filter(None, [finding])
 
     def _is_wanted(self, run: _Run) -> bool:
-        groups = self._replayer.host.optimizers[run.optimizer].param_groups
+        groups = self._context.host.optimizers[run.optimizer].param_groups
         is_held = any(group.get("lr") == 0 and any(p is run.parameter for p in group["params"]) for group in groups)
         name = self._index.name_of(run.parameter)
         return name is not None and not is_held and not self._policy.ignores_name(KIND, name)
 
     def _share(self, runs: Sequence[_Run]) -> float:
-        groups = self._replayer.host.optimizers[runs[0].optimizer].param_groups
+        groups = self._context.host.optimizers[runs[0].optimizer].param_groups
         total = sum(p.numel() for group in groups for p in group["params"] if p.requires_grad)
         return sum(run.parameter.numel() for run in runs) / max(total, 1)
 
@@ -171,8 +173,8 @@ class ZeroGradientCheck(Check):
                 assert pattern is not None
                 return self._finding(behind, cause, _HELP[pattern], is_sure=True)
         # A factor of zero may be a mask, or a weight that a later stage turns on.
-        program = self._replayer.program()
-        may_turn = program.reads_the_clock or program.samples or not self._replayer.host.automatic
+        program = self._context.program()
+        may_turn = program.reads_the_clock or program.samples or not self._context.host.automatic
         by_factor = all(cause.is_floor or _MASKS.match(cause.name) for cause in causes)
         norms = read_norms([run.parameter for run in runs])[0]
         blank = [run for run, norm in zip(runs, norms, strict=True) if not norm and run.parameter.ndim > 1]
@@ -185,7 +187,7 @@ class ZeroGradientCheck(Check):
     def _finding(self, runs: list[_Run], cause: Zeroing | None, help: str, *, is_sure: bool) -> Finding:
         op = None if cause is None else re.sub(r"(?<=[a-z])(?=[A-Z])", "_", cause.name).lower()
         label = f"a gradient comes in, and `{op}` passes on zeros"
-        origin = None if cause is None else self._replayer.locator.span(cause.stack, label, op=op)
+        origin = None if cause is None else self._context.locator.span(cause.stack, label, op=op)
         lasted, loss = words.counted(min(run.length for run in runs), "update"), self._losses[runs[0].optimizer][1]
         evidence = {"extent": f"{self._share(runs):.0%} of the values that optimizer {runs[0].optimizer} trains"}
         finding = Finding(

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from lightning_gradguard.core.adapter import Adapter
-from lightning_gradguard.core.check import Check
-from lightning_gradguard.core.symptoms import Symptoms
-from lightning_gradguard.core.update import PendingUpdate
-from lightning_gradguard.finding import Finding
+from lightning_gradguard.checks.context import Context
+from lightning_gradguard.gate.roles import Restorer, Undoing
 from lightning_gradguard.support import distributed_private
 from lightning_gradguard.support.nested import nonfinite_fields
 from lightning_gradguard.support.ownership import is_a
@@ -16,20 +13,20 @@ from lightning_gradguard.support.ownership import is_a
 _POWER_SGD = ("error_dict", "p_memory_dict", "q_memory_dict")  # it fills these afresh when they are empty
 
 
-class CommHookCheck(Check):
+class CommHookState(Restorer):
     """Resets PowerSGD's error feedback after a dropped step, and names any other hook whose state is poisoned."""
 
     name = "the check of DDP's communication hook"
 
-    def __init__(self, adapter: Adapter) -> None:
-        self._adapter = adapter
+    def __init__(self, context: Context) -> None:
+        self._host = context.host
 
-    def settle(self, update: PendingUpdate, total: Symptoms, finding: Finding | None, undo: bool) -> list[str]:
-        return list(self._reset()) if undo and (total.gradients or total.overflow or total.masked) else []
+    def restore(self, undoing: Undoing) -> list[str]:
+        return list(self._reset()) if undoing.spoiled_gradients else []
 
     def _reset(self) -> Iterator[str]:
-        assert self._adapter.ddp is not None
-        for state in distributed_private.comm_hook_states(self._adapter.ddp):
+        assert self._host.ddp is not None
+        for state in distributed_private.comm_hook_states(self._host.ddp):
             if is_a(state, "PowerSGDState"):
                 for name in _POWER_SGD:
                     getattr(state, name).clear()

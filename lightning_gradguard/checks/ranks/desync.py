@@ -11,37 +11,42 @@ from functools import partial
 
 from torch import Tensor
 
-from lightning_gradguard.checks.ranks import parting
+from lightning_gradguard.checks.context import Context
+from lightning_gradguard.checks.ranks import skipped_backward
 from lightning_gradguard.checks.ranks.desync_findings import KIND, Account, finding_for
 from lightning_gradguard.checks.ranks.stalls import Stalls
-from lightning_gradguard.core.check import Check, Findings
-from lightning_gradguard.core.responder import Responder
+from lightning_gradguard.checks.roles import Check, Explainer, Findings
 from lightning_gradguard.distributed import waits
-from lightning_gradguard.distributed.communicator import Communicator
 from lightning_gradguard.distributed.deadlock import DeadlockVote
 from lightning_gradguard.distributed.waits import BACKWARD, LEFT, Wait
 from lightning_gradguard.distributed.watchdog import Watchdog
 from lightning_gradguard.finding import Finding
-from lightning_gradguard.options import Policy
-from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.step import Step
+from lightning_gradguard.source.stack import Frame, Stack
 from lightning_gradguard.support import torch_private
-from lightning_gradguard.trace.stack import Frame, Stack
 
 _STALL = 1.0  # seconds
 _SLACK = 5.0  # seconds to wait for a peer's account, beyond the time limit of its replay
 _BROKEN = re.compile(r"gloo.*Connection (closed|reset) by peer")
 
 
-class RankDesyncCheck(Check):
+class RankDesyncCheck(Check, Explainer):
     """A watchdog votes while this rank waits. On a deadlock it aborts the group; the fit's thread explains."""
 
-    name = "the watch for ranks that wait for each other"
+    name, always_watches = "the watch for ranks that wait for each other", True
 
-    def __init__(self, policy: Policy, peers: Communicator, replayer: Replayer, responder: Responder) -> None:
-        assert peers.board is not None
-        self._policy, self._peers, self._replayer, self._responder = policy, peers, replayer, responder
-        self._accounts, self._vote = peers.board.under("accounts"), DeadlockVote(peers.board, peers.world_size)
+    def __init__(self, context: Context) -> None:
+        assert context.peers.board is not None
+        self._policy, self._peers, self._context, self._reporter = (
+            context.policy,
+            context.peers,
+            context,
+            context.reporter,
+        )
+        self._accounts, self._vote = (
+            context.peers.board.under("accounts"),
+            DeadlockVote(context.peers.board, context.peers.world_size),
+        )
         self._watchdog: Watchdog | None = None
         self._thread = 0
         self._callers: tuple[Frame, ...] = ()  # of the fit, which are no part of where a rank waits
@@ -49,7 +54,7 @@ class RankDesyncCheck(Check):
         self._begun = self._ended = self._idle = 0  # batches
         self._last_idle: Step | None = None
         self._is_reducing = False  # the running backward pass has computed all its gradients
-        self._stalls = Stalls(peers, self._vote, replayer.locator, policy.options(KIND).time_limit)
+        self._stalls = Stalls(context.peers, self._vote, context.locator, context.policy.options(KIND).time_limit)
         self._waiting: tuple[Wait, Stack, bool] | None = None  # as last seen, and whether that was inside a batch
         self._deadlock: tuple[Wait, Wait] | None = None
 
@@ -90,11 +95,11 @@ class RankDesyncCheck(Check):
                 self._accounts.post(str(wait.rank), self._account(wait, Stack(), False, may_replay=False).to_json())
         return None
 
-    def explain_error(self, error: Exception, in_step: bool) -> Finding | None:
+    def explain(self, error: Exception, step: Step | None) -> Finding | None:
         if (finding := self._explain()) is not None:
             # The error is only what the abort did to a collective, so it makes way for the guard's own.
             self._peers.cancel_failure()
-            self._responder.stop(finding)
+            self._reporter.stop(finding)
         return self._explain_departure(error) if _BROKEN.search(str(error)) else None
 
     def close(self) -> None:
@@ -124,7 +129,7 @@ class RankDesyncCheck(Check):
         if (pair := self._vote.cast(wait)) is None:
             return False
         if self._policy.options(KIND).action == "warn":
-            self._responder.report(self._finding(pair, may_replay=False))
+            self._reporter.report(self._finding(pair, may_replay=False))
         else:
             self._deadlock = pair
             self._peers.abort()
@@ -173,11 +178,13 @@ class RankDesyncCheck(Check):
         return finding_for(one, other, self._peers.world_size)
 
     def _account(self, wait: Wait, stack: Stack, in_batch: bool, *, may_replay: bool) -> Account:
-        replayer, step, idle = self._replayer, self._step, self._last_idle
-        conditions = list(parting.conditions_on(stack, replayer.module_index.ownership)) if wait.is_collective else []
+        context, step, idle = self._context, self._step, self._last_idle
+        conditions = (
+            list(skipped_backward.conditions_on(stack, context.module_index.ownership)) if wait.is_collective else []
+        )
         detour = None
-        if may_replay and idle is not None and replayer.why_not(idle) is None:
-            detour = replayer.search(KIND, parting.way_round_backward, replayer, idle)
+        if may_replay and idle is not None and context.replayer.why_not(idle) is None:
+            detour = context.replayer.search(KIND, skipped_backward.way_round_backward, context, idle) or None
         return Account(
             wait,
             socket.gethostname(),
@@ -185,9 +192,9 @@ class RankDesyncCheck(Check):
             self._begun,
             None if step is None or wait.what == LEFT else _length_of(step),  # that run may be a healthy one
             in_batch,
-            replayer.locator.span(stack, ""),
+            context.locator.span(stack, ""),
             # Inside a batch a condition may turn on the data, which differ by rank.
-            bool(conditions) if in_batch else any(map(parting.names_a_rank, conditions)),
+            bool(conditions) if in_batch else any(map(skipped_backward.names_a_rank, conditions)),
             self._idle,
             None if idle is None else idle.moment,
             detour,

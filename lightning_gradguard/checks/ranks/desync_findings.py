@@ -9,22 +9,28 @@ from typing import Any
 
 from lightning_gradguard.distributed.waits import BACKWARD, LEFT, Wait
 from lightning_gradguard.finding import Finding, Span
+from lightning_gradguard.finding.advice import Advice
 from lightning_gradguard.replay.replayable import Moment
 from lightning_gradguard.support import words
 
 KIND = "rank_desync"
 
-_SKIP_HELP = (
+_SKIP_HELP = Advice(
+    "let all ranks decide together whether to skip, as by an `all_reduce` of the condition; or run the backward on "
+    "every rank, with the loss multiplied by 0",
     "let all ranks decide together whether to skip, as with `self.trainer.strategy.reduce_boolean_decision`; or run "
-    "the backward on every rank, with the loss multiplied by 0"
+    "the backward on every rank, with the loss multiplied by 0",
 )
-_LOADER_HELP = (
-    "give every rank the same number of batches: use `DistributedSampler`, cut the shards to the shortest, or set "
-    "`limit_train_batches`"
+_SAME_LENGTH = "give every rank the same number of batches: use `DistributedSampler`, cut the shards to the shortest"
+_LOADER_HELP = Advice(
+    f"{_SAME_LENGTH}, or train inside DDP's `join()`", f"{_SAME_LENGTH}, or set `limit_train_batches`"
 )
-_ALONE_HELP = (
+_STOP = "and let all ranks decide together when to stop"
+_ENDED_HELP = Advice(f"{_LOADER_HELP}; {_STOP}", f"{_LOADER_HELP.lightning}; {_STOP}")
+_ALONE_HELP = Advice(
+    "make this call on every rank, and put only what follows under the condition",
     "make this call on every rank, and put only what follows under the condition; to log on one rank, pass "
-    "`rank_zero_only=True` and no `sync_dist`"
+    "`rank_zero_only=True` and no `sync_dist`",
 )
 _HELP = "every rank must run the same backwards and collectives in the same order; look for what only some ranks do"
 
@@ -105,8 +111,7 @@ def _cause(one: Account, other: Account) -> tuple[Account, str, str, Span | None
     for odd, peer in orders:
         if peer.wait.what == LEFT and not odd.is_conditional:
             ended = f"rank {peer.wait.rank} has ended its fit after {words.counted(peer.batches or 0, 'batch')}"
-            help = f"{_LOADER_HELP}; and let all ranks decide together when to stop"
-            return odd, f"{ended}, and rank {odd.wait.rank} has not", help, None, odd.moment
+            return odd, f"{ended}, and rank {odd.wait.rank} has not", _ENDED_HELP, None, odd.moment
         if _has_run_out(peer) and (odd.length or 0) > (peer.length or 0):
             lengths = f"{odd.length} batches and rank {peer.wait.rank}'s has {peer.length}"
             return odd, f"rank {odd.wait.rank}'s loader has {lengths}", _LOADER_HELP, None, odd.moment

@@ -8,21 +8,15 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from lightning_gradguard.checks.context import Context
 from lightning_gradguard.checks.ranks.drift_findings import KIND, Drift, finding_for
-from lightning_gradguard.core.adapter import Adapter
-from lightning_gradguard.core.check import Check, Findings
-from lightning_gradguard.core.follower import Follower
-from lightning_gradguard.distributed.communicator import Communicator
+from lightning_gradguard.checks.roles import Check, Findings
 from lightning_gradguard.finding import Finding
-from lightning_gradguard.monitor.digests import Digests
-from lightning_gradguard.monitor.history import History
 from lightning_gradguard.monitor.module_index import parameters_of
-from lightning_gradguard.options import Policy
-from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.step import Step
+from lightning_gradguard.source.stack import Stack
 from lightning_gradguard.support import distributed_private
 from lightning_gradguard.trace.graph import leaves_of
-from lightning_gradguard.trace.stack import Stack
 
 _TOLERANCE = 1e-6  # between two norms, relative to the larger: unlike hardware rounds an update differently
 _MOST_PENDING = 4  # checkups that a neighbour has yet to answer
@@ -41,22 +35,24 @@ class ReplicaDriftCheck(Check):
     """At each checkup it leaves its weights' digests in the store for its two neighbours, and waits for neither."""
 
     name = "the comparison of the replicas"
-    due = False
 
-    def __init__(
-        self,
-        policy: Policy,
-        peers: Communicator,
-        replayer: Replayer,
-        follower: Follower,
-        digests: Digests,
-        history: History,
-    ) -> None:
-        assert peers.board is not None
-        self._policy, self._replayer, self._follower, self._digests = policy, replayer, follower, digests
-        self._board, self._rank, self._index = peers.board.under("digests"), peers.rank, replayer.module_index
-        self._history, self._peers = history, peers
-        neighbours = [rank for rank in (peers.rank - 1, peers.rank + 1) if 0 <= rank < peers.world_size]
+    def __init__(self, context: Context) -> None:
+        assert context.peers.board is not None
+        self._policy, self._context, self._follower, self._digests = (
+            context.policy,
+            context,
+            context.follower,
+            context.weights.digests,
+        )
+        self._board, self._rank, self._index = (
+            context.peers.board.under("digests"),
+            context.peers.rank,
+            context.module_index,
+        )
+        self._history, self._peers = context.history, context.peers
+        neighbours = [
+            rank for rank in (context.peers.rank - 1, context.peers.rank + 1) if 0 <= rank < context.peers.world_size
+        ]
         self._pending: dict[int, dict[int, _Reading]] = {rank: {} for rank in neighbours}
         self._once_equal: dict[int, dict[str, int]] = {rank: {} for rank in neighbours}  # after so many batches
         self._frozen_at_first: set[str] | None = None
@@ -65,9 +61,10 @@ class ReplicaDriftCheck(Check):
         self._reported: set[str] = set()
 
     @staticmethod
-    def suits(adapter: Adapter, peers: Communicator) -> bool:
-        """Whether all ranks are replicas of one model."""
-        return adapter.ddp is not None and adapter.ddp.process_group.size() == peers.world_size
+    def suits(context: Context) -> bool:
+        """Return whether all ranks are replicas of one model, and have a channel."""
+        ddp, peers = context.host.ddp, context.peers
+        return peers.board is not None and ddp is not None and ddp.process_group.size() == peers.world_size
 
     def begin_step(self, step: Step) -> None:
         if self._frozen_at_first is None:
@@ -75,7 +72,7 @@ class ReplicaDriftCheck(Check):
             for equal in self._once_equal.values():  # DDP has broadcast them, and they have no digest
                 equal |= dict.fromkeys(self._frozen_at_first, 0)
             self._post(0)
-        if not self._replayer.host.automatic and not self._replayer.host.compiled:
+        if not self._context.host.automatic and not self._context.host.compiled:
             self._follower.watch_backward(self._note_backward)
 
     def _note_backward(self, roots: Sequence[Any]) -> Callable[[], None]:
@@ -103,9 +100,9 @@ class ReplicaDriftCheck(Check):
         return filter(None, findings)
 
     def _post(self, batches: int) -> None:
-        host = self._replayer.host
+        host = self._context.host
         held = self._index.names_of(p for optimizer in host.optimizers for p in parameters_of(optimizer))
-        digests, (epoch, batch_idx, updates) = self._digests.after(batches), host.moment()
+        digests, (epoch, batch_idx, updates) = self._digests(batches), host.moment()
         rates = [(e.global_step, e.optimizer, sum(e.rates) / len(e.rates)) for e in self._history.entries if e.rates]
         # Before the first step all count, since an optimizer may be given them later.
         names = digests.keys() if not batches else digests.keys() & set(held)
@@ -118,7 +115,7 @@ class ReplicaDriftCheck(Check):
                 self._board.post(f"{batches}/{self._rank}/{neighbour}", json.dumps(reading))
 
     def _compare(self, neighbour: int, batches: int, mine: _Reading, theirs: _Reading) -> Finding | None:
-        ddp, equal, gaps = self._replayer.host.ddp, self._once_equal[neighbour], {}
+        ddp, equal, gaps = self._context.host.ddp, self._once_equal[neighbour], {}
         if ddp is None or mine.position != theirs.position:  # as with uneven inputs under `Join`
             return None
         for name, (norm, bits) in mine.digests.items():
@@ -143,11 +140,11 @@ class ReplicaDriftCheck(Check):
             thawed=self._were_thawed(list(gaps), len(mine.digests)),
             unreduced=next((self._unreduced[n] for n in gaps if n in self._unreduced and n not in self._reduced), None),
         )
-        return finding_for(drift, self._replayer)
+        return finding_for(drift, self._context)
 
     def _were_thawed(self, names: list[str], trainable: int) -> bool:
         """DDP reduces only what was trainable when it wrapped the model, which may be before the first step."""
-        ddp = self._replayer.host.ddp
+        ddp = self._context.host.ddp
         assert ddp is not None and self._frozen_at_first is not None
         reduced = distributed_private.reduced_parameter_count(ddp)
         return self._frozen_at_first.issuperset(names) or (reduced is not None and len(names) <= trainable - reduced)

@@ -7,16 +7,18 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from lightning_gradguard.core.check import Check
+from lightning_gradguard.checks.context import Context
+from lightning_gradguard.checks.roles import Explainer
 from lightning_gradguard.finding import Finding
+from lightning_gradguard.finding.advice import Advice
 from lightning_gradguard.monitor.module_index import ModuleIndex
-from lightning_gradguard.replay.replayer import Replayer
-from lightning_gradguard.replay.stage import stop
+from lightning_gradguard.replay.replayer import reason_of
+from lightning_gradguard.replay.stage import Stage, stop
 from lightning_gradguard.replay.step import Step
+from lightning_gradguard.source.stack import Stack
 from lightning_gradguard.support import torch_private, words
 from lightning_gradguard.support.tensors import tensors_in
 from lightning_gradguard.trace.observer import FunctionCall, Observer
-from lightning_gradguard.trace.stack import Stack
 
 KIND = "reduction_conflict"
 
@@ -47,36 +49,41 @@ class _Uses(Observer):
         stop()
 
 
-class ReductionConflictCheck(Check):
+class ReductionConflict(Explainer):
     """Replays the forward pass of the step that raised."""
 
     name = "the search for a parameter that is reduced twice"
 
-    def __init__(self, replayer: Replayer) -> None:
-        self._replayer = replayer
+    def __init__(self, context: Context) -> None:
+        self._context = context
 
-    def explain_error(self, error: Exception, in_step: bool) -> Finding | None:
-        replayer, step = self._replayer, self._replayer.kept.latest
+    def explain(self, error: Exception, step: Step | None) -> Finding | None:
+        context = self._context
         if _MESSAGE not in str(error):
             return None
-        found = None if step is None or replayer.why_not(step) else replayer.search(KIND, self._search, step)
+        found = context.replayer.run(KIND, step or context.step_buffer.latest, self._search)
         help = (
             "call backward once for each forward pass through the wrapped model, use every parameter inside that "
             "pass, and give each `checkpoint` the argument `use_reentrant=False`"
         )
-        failed = replayer.locator.related(Stack.of_error(error), "this backward reaches it again", "failed")
+        failed = context.locator.related(Stack.of_error(error), "this backward reaches it again", "failed")
         return found or Finding(
-            KIND, "error", "DDP is told twice that a gradient is finished", help, "unlocated", related=failed
+            KIND,
+            "error",
+            "DDP is told twice that a gradient is finished",
+            help,
+            "unlocated",
+            related=failed,
+            notes=(reason_of(found),),
         )
 
-    def _search(self, step: Step) -> Finding | None:
-        with self._replayer.open(step) as stage:
-            stage.observe(seen := _Uses(self._replayer.module_index))
-            stage.run()
+    def _search(self, stage: Stage) -> Finding | None:
+        stage.observe(seen := _Uses(self._context.module_index))
+        stage.run()
         twice = {name: uses for name, uses in seen.uses.items() if len(uses) > 1}
         if not twice:
             return None
-        locator, uses = self._replayer.locator, next(iter(twice.values()))
+        locator, uses = self._context.locator, next(iter(twice.values()))
         checkpoint, other = (
             next(s for key, s in uses.items() if key != _OUTSIDE),
             uses.get(_OUTSIDE) or [*uses.values()][-1],
@@ -87,7 +94,10 @@ class ReductionConflictCheck(Check):
             KIND,
             "error",
             f"{words.counted(len(twice), 'parameter')} get their gradients in two backward passes, and DDP allows one",
-            "pass `use_reentrant=False` to `checkpoint`, or use `DDPStrategy(static_graph=True)`",
+            Advice(
+                "pass `use_reentrant=False` to `checkpoint`, or use DDP's `static_graph=True`",
+                "pass `use_reentrant=False` to `checkpoint`, or use `DDPStrategy(static_graph=True)`",
+            ),
             "reproduced" if origin is not None else "unlocated",
             origin=origin,
             related=again,

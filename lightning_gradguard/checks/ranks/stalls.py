@@ -8,9 +8,9 @@ from collections.abc import Collection
 from lightning_gradguard.distributed import waits
 from lightning_gradguard.distributed.communicator import Communicator
 from lightning_gradguard.distributed.deadlock import DeadlockVote
-from lightning_gradguard.report import text
+from lightning_gradguard.finding import text
 from lightning_gradguard.report.publisher import say
-from lightning_gradguard.trace.stack import Frame, Locator
+from lightning_gradguard.source.stack import Frame, Locator
 
 _MOST_SPEAKERS = 8  # of the ranks that wait, and of those that are busy
 _OUT_OF_STEP = "the ranks do not step their optimizers at the same points"

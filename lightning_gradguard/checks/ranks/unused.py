@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections.abc import Sequence
 from functools import partial
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_gradguard.checks.context import Context
 from lightning_gradguard.checks.graph import cut_search
-from lightning_gradguard.core.check import Check, Findings
-from lightning_gradguard.distributed.communicator import Communicator
+from lightning_gradguard.checks.roles import Check, Findings
 from lightning_gradguard.finding import Finding, with_notes
-from lightning_gradguard.options import Policy
-from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.finding.advice import Advice
+from lightning_gradguard.replay.replayer import NotRun
 from lightning_gradguard.support import distributed_private, words
-from lightning_gradguard.trace.graph import hides_leaves, is_checkpoint, leaves_of, nodes_of
+from lightning_gradguard.trace.graph import hides_leaves, leaves_of, reaches_a_parameter
 from lightning_gradguard.trace.tracer import GraphTooLarge
 
+_HELP = (
+    "freeze what never trains with `requires_grad_(False)`; if a part is only idle on some batches, keep it in the "
+    "loss with a zero weight, or use"
+)
 _WAIT = 10.0  # seconds for the peers of a rank that usually reduces to say that they did not either
 _ROUTINE = 3  # times that all ranks reached no parameter, after which it is how this program works
 
@@ -27,16 +30,21 @@ _ROUTINE = 3  # times that all ranks reached no parameter, after which it is how
 class DDPUnusedParamCheck(Check):
     """Asks DDP after each backward whether it still waits for some gradient."""
 
-    name = "the check for unused parameters"
+    name, always_watches = "the check for unused parameters", True
 
-    def __init__(self, policy: Policy, peers: Communicator, replayer: Replayer) -> None:
-        self._policy, self._peers, self._replayer, self._index = policy, peers, replayer, replayer.module_index
+    def __init__(self, context: Context) -> None:
+        self._policy, self._peers, self._context, self._index = (
+            context.policy,
+            context.peers,
+            context,
+            context.module_index,
+        )
         self._backwards = 0
         self._has_reduced = False
         self._all_idle = 0
 
     def after_backward(self, loss: Tensor) -> Findings:
-        ddp = self._replayer.host.ddp
+        ddp = self._context.host.ddp
         assert ddp is not None
         self._backwards += 1
         if distributed_private.reduction_is_incomplete(ddp) or self._never_began(ddp, loss):
@@ -47,12 +55,7 @@ class DDPUnusedParamCheck(Check):
         """DDP does not notice a backward that reaches no parameter at all. It does no harm if no rank's does."""
         if self._all_idle >= _ROUTINE or not ddp.require_backward_grad_sync:
             return False
-        try:
-            nodes = nodes_of([loss])
-            reaches = any(isinstance(getattr(n, "variable", None), nn.Parameter) or is_checkpoint(n) for n in nodes)
-        except GraphTooLarge:
-            reaches = True
-        if reaches:
+        if reaches_a_parameter(loss):
             self._has_reduced = True
             return False
         alike = self._peers.all_say(f"unreduced/{self._backwards}", _WAIT if self._has_reduced else None)
@@ -60,7 +63,7 @@ class DDPUnusedParamCheck(Check):
         return not alike
 
     def _explain(self, ddp: DistributedDataParallel, loss: Tensor) -> Finding:
-        replayer, step = self._replayer, self._replayer.kept.latest
+        context, step = self._context, self._context.step_buffer.latest
         self._index.refresh()
         used, hidden = set[int](), True
         with contextlib.suppress(GraphTooLarge):
@@ -72,15 +75,14 @@ class DDPUnusedParamCheck(Check):
             if parameter.grad is None or not hidden
         ]
         finding = _finding_for(self._index.names_of(unused))
-        if step is not None and replayer.why_not(step) is None and self._policy.wants("graph_cut"):
+        if step is not None and context.replayer.why_not(step) is None and self._policy.wants("graph_cut"):
             excuse = partial(cut_search.is_teacher, self._index)
-            found, _ = replayer.search("graph_cut", cut_search.search, replayer, step, unused, None, excuse) or (
-                [],
-                None,
-            )
-            if found:
-                finding = with_notes(found[0].finding(replayer.locator), *finding.notes)
-        return dataclasses.replace(finding, weights="found before the update")
+            result = context.replayer.search("graph_cut", cut_search.search, context, step, unused, None, excuse)
+            if isinstance(result, NotRun):
+                return with_notes(finding, f"whether a cut is to blame could not be tried: {result.reason}")
+            if result[0]:
+                return with_notes(result[0][0].finding(context.locator), *finding.notes)
+        return finding
 
 
 def _finding_for(names: Sequence[str]) -> Finding:
@@ -88,8 +90,7 @@ def _finding_for(names: Sequence[str]) -> Finding:
         "unused_parameters",
         "error",
         f"{words.counted(len(names), 'trainable parameter')} took no part in the loss, and DDP waits for all of them",
-        "freeze what never trains with `requires_grad_(False)`; if a part is only idle on some batches, keep it in "
-        'the loss with a zero weight, or use `strategy="ddp_find_unused_parameters_true"`',
+        Advice(f"{_HELP} DDP's `find_unused_parameters=True`", f'{_HELP} `strategy="ddp_find_unused_parameters_true"`'),
         "observed",
         parameters=tuple(names),
         notes=("this rank's gradients were never reduced, so the job would hang or fail on the next batch",),

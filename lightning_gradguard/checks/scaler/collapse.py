@@ -8,42 +8,51 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from lightning_gradguard.checks.nonfinite.values import ValueCheck
-from lightning_gradguard.core.check import Alarm, Check
-from lightning_gradguard.core.symptoms import Symptoms
-from lightning_gradguard.core.update import PendingUpdate
-from lightning_gradguard.finding import POISONED, Finding
+from lightning_gradguard.checks.context import Context
+from lightning_gradguard.checks.nonfinite.values import ValueRule
+from lightning_gradguard.checks.roles import Check
+from lightning_gradguard.finding import Finding
+from lightning_gradguard.gate.numbers import Numbers
+from lightning_gradguard.gate.roles import Alarm, Rule
+from lightning_gradguard.gate.update import Update
 from lightning_gradguard.monitor.overflows import LOWEST_USEFUL_SCALE, Overflows
-from lightning_gradguard.options import Policy
 from lightning_gradguard.support import words
 
 KIND = "scale_collapse"
 _STALLED = 8  # skips in a row
 
 
-class CollapseCheck(Check):
+class CollapseRule(Rule, Check):
     """Counts each optimizer's overflows. When they stop looking routine, it tries the step at the lowest scale."""
 
     name = "the check of the loss scale"
 
-    def __init__(self, policy: Policy, values: ValueCheck) -> None:
-        self._wanted, self._values = policy.wants(KIND), values
+    def __init__(self, context: Context, values: ValueRule) -> None:
+        self._wanted, self._values = context.policy.wants(KIND), values
         self._overflows: defaultdict[int, Overflows] = defaultdict(Overflows)
 
-    def judge(self, update: PendingUpdate, total: Symptoms, sums: Sequence[float]) -> Alarm | None:
-        self.due = update.scaler is not None or bool(self._overflows)
-        if update.scaler is None or update.stats is None or (scale := update.stats.scale) is None or not total.members:
+    def before_update(self, update: Update) -> None:
+        self.tests_sound_updates |= update.scaler is not None
+
+    def test(self, update: Update, total: Numbers, sums: Sequence[float]) -> Alarm | None:
+        self.tests_sound_updates = update.scaler is not None or bool(self._overflows)
+        if (
+            update.scaler is None
+            or update.stats is None
+            or (scale := update.stats.scale) is None
+            or not total.params_with_grad
+        ):
             return None
         sinking = self._overflows[update.index].note_step(scale, overflowed=bool(total.overflow))
-        if not self._wanted or not (sinking or (total.in_values and scale < LOWEST_USEFUL_SCALE)):
+        if not self._wanted or not (sinking or (scale < LOWEST_USEFUL_SCALE and total.in_values)):
             return None
         explain = partial(self._explain, update, total, scale, LOWEST_USEFUL_SCALE if sinking else 1.0)
         return Alarm(total.finding(), explain, total.harmful, mark="overflow")
 
-    def _explain(self, update: PendingUpdate, total: Symptoms, scale: float, tried: float) -> Finding | None:
+    def _explain(self, update: Update, total: Numbers, scale: float, tried: float) -> Finding | None:
         # With no cause to show, a lower scale may yet cure it.
         cause = self._values.cause_of(update, scale=tried, certain=scale < LOWEST_USEFUL_SCALE or total.in_values)
-        if cause is None or cause.weights == POISONED:
+        if cause is None or self._values.is_about_weights(cause):
             return cause
         return _finding_for(cause, scale, self._overflows[update.index])
 

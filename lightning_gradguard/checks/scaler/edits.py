@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from lightning_gradguard.checks.context import Context
 from lightning_gradguard.checks.graph.idle_optimizer import handling_of
 from lightning_gradguard.checks.graph.missing_grads import LASTING
 from lightning_gradguard.checks.scaler.misuse_findings import Misuse
-from lightning_gradguard.core.follower import Follower
-from lightning_gradguard.core.update import PendingUpdate
 from lightning_gradguard.finding import Finding
+from lightning_gradguard.gate.update import Update
 from lightning_gradguard.replay.replayable import Moment
-from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.replay.replayer import NotRun
 from lightning_gradguard.trace.gradients import Clip, Gradients
 
 KIND = "scaler_misuse"
@@ -29,7 +29,7 @@ _ENOUGH = 2  # edited updates among them
 class _Suspicion:
     """One optimizer's edited updates."""
 
-    update: PendingUpdate  # the last of them
+    update: Update  # the last of them
     misuse: Misuse
     began: Moment
     count: int = 0
@@ -45,20 +45,20 @@ class _Suspicion:
 class ScaledEdits:
     """The ledger only knows that gradients were edited. The next live steps show how; with `audit`, a last replay."""
 
-    def __init__(self, replayer: Replayer, follower: Follower) -> None:
-        self._replayer, self._follower = replayer, follower
-        self._suspicions: dict[int, _Suspicion] = {}
+    def __init__(self, context: Context) -> None:
+        self._context, self._follower = context, context.follower
+        self.suspicions: dict[int, _Suspicion] = {}
 
-    def note(self, update: PendingUpdate, misuse: Misuse) -> None:
+    def note(self, update: Update, misuse: Misuse) -> None:
         moment = update.steps[-1].moment
-        suspicion = self._suspicions.setdefault(update.index, _Suspicion(update, misuse, moment))
+        suspicion = self.suspicions.setdefault(update.index, _Suspicion(update, misuse, moment))
         suspicion.update, suspicion.misuse, suspicion.edited_now = update, misuse, True
         suspicion.count += 1
         if suspicion.count in _FOLLOWED_AFTER and not suspicion.reported:
             suspicion.began, suspicion.batches_left, suspicion.seen = moment, _MOST_BATCHES, 0
 
     def begin_step(self) -> None:
-        for suspicion in self._suspicions.values():
+        for suspicion in self.suspicions.values():
             suspicion.observer, suspicion.edited_now = None, False
             if suspicion.batches_left:
                 suspicion.batches_left -= 1
@@ -67,7 +67,7 @@ class ScaledEdits:
                     tracer.observers.append(suspicion.observer)
 
     def end_batch(self) -> Iterator[Finding]:
-        for suspicion in self._suspicions.values():
+        for suspicion in self.suspicions.values():
             if suspicion.observer is None or not self._follower.has_followed:
                 continue
             handling, finding = suspicion.observer.handling, None
@@ -86,10 +86,10 @@ class ScaledEdits:
                 yield suspicion.began.stamp(finding)
 
     def end_fit(self) -> Iterator[Finding]:
-        for suspicion in self._suspicions.values():
+        for suspicion in self.suspicions.values():
             has_lasted = suspicion.count >= LASTING or suspicion.clip is not None
             if suspicion.is_open and has_lasted and not suspicion.reported:
-                yield from filter(None, [self._replayer.search(KIND, self._replay, suspicion)])
+                yield from filter(None, [self._context.replayer.search(KIND, self._replay, suspicion)])
 
     def _clip_finding(self, clip: Clip, suspicion: _Suspicion) -> Finding | None:
         """None if the limit may allow for the loss scale."""
@@ -101,19 +101,20 @@ class ScaledEdits:
 
     def _is_fixed(self, clip: Clip, earlier: Clip | None) -> bool:
         """A limit that is multiplied by the scale, on purpose, is a new number each time and stands in no source."""
-        owns = self._replayer.module_index.ownership.owns_file
+        owns = self._context.module_index.ownership.owns_file
         literals = [c for frame in clip.stack.frames if owns(frame.code.co_filename) for c in frame.code.co_consts]
         is_literal = any(clip.given is literal for literal in literals)
         return is_literal or (earlier is not None and earlier.given is clip.given and type(clip.given) in (int, float))
 
     def _replay(self, suspicion: _Suspicion) -> Finding | None:
-        replayer, optimizer, misuse = self._replayer, suspicion.update.optimizer, suspicion.misuse
-        for step in filter(partial(replayer.may_audit, KIND), suspicion.update.steps):
-            handling = handling_of(replayer, step, optimizer)
+        context, optimizer, misuse = self._context, suspicion.update.optimizer, suspicion.misuse
+        for step in filter(partial(context.replayer.may_audit, KIND), suspicion.update.steps):
+            if isinstance(handling := handling_of(context, step, optimizer), NotRun):
+                continue
             if handling.plain_backward is not None:
                 return step.moment.stamp(misuse.bypassed_scaling(handling.plain_backward, "warning"))
             if (clip := handling.clip_while_scaled) is not None:
-                doubled = handling_of(replayer, step, optimizer, scale=2.0).clip_while_scaled
-                if doubled is None or doubled.limit == clip.limit:
+                doubled = handling_of(context, step, optimizer, scale=2.0)
+                if doubled and (doubled.clip_while_scaled or clip).limit == clip.limit:
                     return step.moment.stamp(misuse.clipped_while_scaled(clip))
         return None

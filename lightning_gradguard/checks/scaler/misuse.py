@@ -1,4 +1,4 @@
-"""`scaler_misuse`: keeping the scaler's ledger, and reading misuse out of it."""
+"""`scaler_misuse`: reading misuse out of the scaler's ledger."""
 
 from __future__ import annotations
 
@@ -6,27 +6,24 @@ import math
 
 import torch
 from torch import Tensor
-from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from lightning_gradguard.checks.context import Context
 from lightning_gradguard.checks.graph import cut_search, idle_findings
 from lightning_gradguard.checks.graph.idle_optimizer import handling_of
+from lightning_gradguard.checks.roles import Check, Explainer, Findings
 from lightning_gradguard.checks.scaler.edits import ScaledEdits
+from lightning_gradguard.checks.scaler.events import ScalerEvents
 from lightning_gradguard.checks.scaler.misuse_findings import Misuse
-from lightning_gradguard.core.adapter import Adapter
-from lightning_gradguard.core.check import Check, Findings
-from lightning_gradguard.core.follower import Follower
-from lightning_gradguard.core.update import PendingUpdate
 from lightning_gradguard.finding import Finding, with_notes
+from lightning_gradguard.gate.update import Update
 from lightning_gradguard.monitor.grad_stats import GradStats
-from lightning_gradguard.monitor.ledger import Account, Call, Ledger
+from lightning_gradguard.monitor.ledger import Account, Call
 from lightning_gradguard.monitor.module_index import parameters_of
-from lightning_gradguard.monitor.norms import read_norms
-from lightning_gradguard.options import Policy
-from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.replay.replayer import NotRun
 from lightning_gradguard.replay.step import Step
+from lightning_gradguard.source.stack import Stack
 from lightning_gradguard.support.ownership import in_package
-from lightning_gradguard.trace.stack import Stack
 
 KIND = "scaler_misuse"
 _UNSCALED = "unscale_() has already been called"
@@ -42,124 +39,76 @@ _MESSAGES = (
 )
 
 
-class GradScalerCheck(Check):
-    """Follows each optimizer's dealings with a scaler, and explains the scaler's own errors."""
+class GradScalerCheck(Check, Explainer):
+    """Holds each optimizer's dealings with a scaler against the scaler's protocol, and explains its errors."""
 
     name = "the scaler's ledger"
 
-    def __init__(self, adapter: Adapter, policy: Policy, replayer: Replayer, follower: Follower) -> None:
-        self._adapter, self._policy, self._replayer, self._wanted = adapter, policy, replayer, policy.wants(KIND)
-        self._ledger: Ledger[Stack] = Ledger()
-        self._edits = ScaledEdits(replayer, follower)
-        self._stamps = adapter.edits_scaled_gradients
-        self._last: tuple[Account[Stack], Stack] | None = None  # whom the scaler was last asked about, and where
-        self._updating: Stack | None = None
-        self._stepped_since_update = self.due = False
-        self._zeroes_in_place: set[int] = set()
-        self._norms: dict[int, str] = {}
+    def __init__(self, context: Context, events: ScalerEvents) -> None:
+        self._host, self._policy, self._context, self._events = context.host, context.policy, context, events
+        events.on_users_call = self._watch
+        self._wanted, self._edits = context.policy.wants(KIND), ScaledEdits(context)
 
     def begin_step(self, step: Step) -> None:
-        self.due = self.due or self._adapter.scaler is not None
-        if self.inspecting or not self._ledger.accounts:
-            self._ledger.open_accounts(self._adapter.optimizers)
-        for account in self._ledger.accounts.values() if self._stamps else ():
-            for call in account.calls:
+        events = self._events
+        events.is_used, events.is_inspecting = events.is_used or self._host.scaler is not None, self.inspecting
+        if events.is_used and (events.follows_gradients or self._host.edits_before_step):
+            self._watch()
+        if self.inspecting or not events.ledger.accounts:
+            events.ledger.open_accounts(self._host.optimizers)
+        for account in events.ledger.accounts.values() if events.follows_gradients else ():
+            for call in account.calls if account.unscales or account.step else ():
                 call.carried = True
             if account.unscales and account.step is None:
-                self._zeroes_in_place.discard(id(account))  # a clip of unscaled gradients must not pass for that
-        self._edits.begin_step()
+                events.zeroes_in_place.discard(id(account))  # a clip of unscaled gradients must not pass for that
+        if self._edits.suspicions:
+            self._edits.begin_step()
 
-    def before_scaled_backward(self) -> None:
-        for account in () if self._adapter.automatic else self._ledger.accounts.values():
-            if account.reconcile():
-                account.backwards.clear()  # what is left of them can no longer be told
-                if account.edited and (id(account) in self._zeroes_in_place or not any(_read(account))):
-                    self._zeroes_in_place.add(id(account))
-                    account.edited = False
-                for call in account.calls:
-                    call.cleared |= not account.edited
-
-    def after_scaled_backward(self, scaler: GradScaler, site: Stack) -> None:
-        self.due = True
-        if self._stamps:
-            self._ledger.after_backward(scaler, site)
-            # A write through `.data` moves no version, so an inspected step compares the values too.
-            accounts = self._ledger.accounts.values() if self.inspecting else ()
-            self._norms = {id(each): repr(_read(each)) for each in accounts}
-
-    def before_unscale(self, scaler: GradScaler, handle: Optimizer, site: Stack) -> None:
-        if (account := self._ledger.account(handle)) is not None:
-            self._last = account, site
-            self._reconcile(account)
-            account.unscales = [*account.unscales[-3:], Call(site, scaler, handle)]
-
-    def after_unscale(self, handle: Optimizer) -> None:
-        if (account := self._ledger.account(handle)) is not None and account.unscales:
-            account.accept_unscale()
-            if self._stamps:
-                account.restamp()
-
-    def before_scale_update(self, site: Stack) -> None:
-        self._updating = site
-
-    def after_scale_update(self, scaler: GradScaler, site: Stack) -> None:
-        self._updating, self._stepped_since_update = None, False
-        self._ledger.after_update(scaler, site)
-
-    def before_read(self, update: PendingUpdate) -> None:
-        account = self._ledger.account(update.optimizer)
-        if account is not None and (update.scaler is not None or account.backwards):
-            self._last, self._stepped_since_update = (account, update.site), update.scaler is not None
-            self._reconcile(account)
-            if update.scaler is None and account.backwards and not account.edited:
-                update.carries_scale_of(account.backwards[0].scaler)
-
-    def review(self, update: PendingUpdate) -> Findings:
-        stats = update.stats
-        if stats is None or stats.scale is None or (account := self._ledger.account(update.optimizer)) is None:
+    def before_update(self, update: Update) -> Findings:
+        stats, ledger = update.stats, self._events.ledger
+        if stats is None or stats.scale is None or (account := ledger.accounts.get(id(update.optimizer))) is None:
             return None
         if update.scaler is not None:
-            self._ledger.note_scale(update.scaler, stats.scale)
+            ledger.scales[id(update.scaler)] = stats.scale
         finding = self._misuse(account, update, stats, stats.scale) if self._wanted and not stats.is_empty else None
-        if self._stamps and update.scaler is not None:
+        if self._events.follows_gradients and update.scaler is not None:
             account.unfinished = Call(update.site, update.scaler, update.handle)
         return None if finding is None else [finding]
 
-    def after_update(self, update: PendingUpdate) -> None:
-        account = self._ledger.account(update.optimizer) if self._stamps else None
+    def after_update(self, update: Update) -> None:
+        events = self._events
+        account = events.ledger.accounts.get(id(update.optimizer)) if events.follows_gradients else None
         if account is not None and (update.scaler is not None or account.backwards):
             # Lightning's own step ends with the update, or leaves the scaler out if there was no loss.
-            by_lightning = self._adapter.automatic and update.scaler is self._adapter.scaler
-            if update.scaler is not None and self._stepped_since_update and not by_lightning:
+            by_lightning = self._host.automatic and update.scaler is self._host.scaler
+            if update.scaler is not None and events.has_stepped and not by_lightning:
                 account.step = Call(update.site, update.scaler, update.handle)
             account.unfinished = None
-            self._ledger.after_step(account, update.site)
+            events.ledger.after_step(account, update.site)
             account.restamp()
 
     def end_batch(self) -> Findings:
-        return self._edits.end_batch()
+        return self._edits.end_batch() if self._edits.suspicions else None
 
     def end_fit(self) -> Findings:
         return self._edits.end_fit()
 
     def reset(self) -> None:
-        """A ledger with a gap would accuse a sound program, so it starts afresh with the next step."""
-        self._ledger, self._last, self._norms = Ledger(), None, {}
+        self._events.reset()
 
-    def _reconcile(self, account: Account[Stack]) -> None:
-        if self._stamps and not account.unscales:
-            account.reconcile()
-            before = self._norms.pop(id(account), None)
-            account.edited |= bool(account.backwards) and before is not None and before != repr(_read(account))
+    def _watch(self) -> None:
+        """Follow every update from now on. A scaler that only the framework touches cannot be misused."""
+        if not self.watching:
+            self.watching = True
 
-    def _misuse(self, account: Account[Stack], update: PendingUpdate, stats: GradStats, scale: float) -> Finding | None:
-        misuse = Misuse(self._replayer.locator, update.index, scale)
-        stale = [b for b in account.backwards if b.scale not in (None, scale) and b.updated_at is not None]
+    def _misuse(self, account: Account[Stack], update: Update, stats: GradStats, scale: float) -> Finding | None:
+        misuse = Misuse(self._context.locator, update.index, scale)
+        stale = account.backwards and [b for b in account.backwards if b.scale not in (None, scale) and b.updated_at]
         if update.scaler is None:
             return None if update.unscaled or scale == 1 else misuse.raw_step(update.site, account.backwards[0].site)
         if account.step is not None and account.step.key is update.handle:
             return None  # the scaler will refuse this step, unless it was updated out of sight
-        if len(account.unscales) > 1 or any(unscale.key is not update.handle for unscale in account.unscales):
+        if len(account.unscales) > 1 or (account.unscales and account.unscales[0].key is not update.handle):
             return self._unscaled_twice(account, misuse, raised=False)
         if account.unscales and account.unscales[0].added_to:
             return self._left_open(account, account.unscales[0], misuse, update.site, raised=False)
@@ -171,13 +120,13 @@ class GradScalerCheck(Check):
             assert stale[0].scale is not None and stale[0].updated_at is not None
             return misuse.scale_changed(stale[0].site, stale[0].scale, stale[0].updated_at, update.site)
         elif self.inspecting and (halves := _half_parameters(update.optimizer)):
-            return misuse.half_weights(self._adapter.module_index.names_of(halves), "info")
+            return misuse.half_weights(self._host.module_index.names_of(halves), "info")
         return None
 
     def _unscaled_twice(self, account: Account[Stack], misuse: Misuse, *, raised: bool) -> Finding:
         sites = [unscale.site for unscale in account.unscales]
         own = next((site for site in reversed(sites) if self._is_direct(site)), None)
-        if account.unscales[-1].scaler is self._adapter.scaler:
+        if account.unscales[-1].scaler is self._host.scaler:
             return misuse.unscaled_twice(sites, own, raised=raised)
         return misuse.unscaled_again(sites[-1], sites[-2]) if raised else misuse.unscaled_by_another_name(own)
 
@@ -201,7 +150,7 @@ class GradScalerCheck(Check):
             return misuse.step_left_unfinished(account.unfinished.site, later, raised=raised)
         if unscale.cleared:
             return misuse.update_skipped(unscale.site, later, raised=raised)
-        by_lightning = unscale.scaler is self._adapter.scaler
+        by_lightning = unscale.scaler is self._host.scaler
         return misuse.unscaled_too_early(unscale.site, later, by_lightning=by_lightning, raised=raised)
 
     def _is_direct(self, site: Stack) -> bool:
@@ -210,22 +159,24 @@ class GradScalerCheck(Check):
         caller = next(
             (file for file in files if not in_package(file, "lightning_gradguard") and "_dynamo" not in file), ""
         )
-        return bool(caller) and self._adapter.module_index.ownership.owns_file(caller)
+        return bool(caller) and self._host.module_index.ownership.owns_file(caller)
 
-    def explain_error(self, error: Exception, in_step: bool) -> Finding | None:
+    def explain(self, error: Exception, step: Step | None) -> Finding | None:
         if any(text in str(error) for text in _MESSAGES) and self._policy.wants(KIND, "optimizer_without_gradients"):
-            return self._replayer.search(KIND, self._explain, str(error))
+            return self._context.replayer.search(KIND, self._explain, str(error)) or None
         return None
 
     def _explain(self, message: str) -> Finding | None:
-        replayer, step, locator = self._replayer, self._replayer.kept.latest, self._replayer.locator
+        context, step, locator = self._context, self._context.step_buffer.latest, self._context.locator
         # A fused optimizer with no gradients gets through `step`, and fails only in the `update` after it.
-        if self._updating is not None and not self._stepped_since_update:
-            return Misuse(locator, None, None).update_without_step(self._updating, self._ledger.last_update)
-        if self._last is None:
+        if self._events.updating is not None and not self._events.has_stepped:
+            return Misuse(locator, None, None).update_without_step(
+                self._events.updating, self._events.ledger.last_update
+            )
+        if self._events.last is None:
             return None
-        account, site = self._last
-        optimizer, index = account.optimizer, self._adapter.optimizers.index(account.optimizer)
+        account, site = self._events.last
+        optimizer, index = account.optimizer, self._host.optimizers.index(account.optimizer)
         misuse = Misuse(locator, index, None)
         if "FP16" in message:
             return misuse.half_weights(locator.module_index.names_of(_half_parameters(optimizer)), "error")
@@ -239,21 +190,29 @@ class GradScalerCheck(Check):
                 return misuse.update_missing(taken.site, site)
             return (misuse.step_repeated if _STEPPED in message else misuse.unscaled_after_step)(site, taken.site)
         finding = idle_findings.without_cut(locator, optimizer, index, site, None)
-        if step is not None and replayer.why_not(step) is None:
-            with replayer.experiment():
-                handling = handling_of(replayer, step, optimizer)
-                if handling.plain_backward is not None:
-                    return misuse.bypassed_scaling(handling.plain_backward, "error")
-                finding = idle_findings.without_cut(locator, optimizer, index, site, handling)
-                suspects = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
-                if finding.evidence["reason"] == "unreached":
-                    for cut in cut_search.search(replayer, step, suspects, optimizer, lambda graph_cut: False)[0][:1]:
-                        finding = idle_findings.because_of_cut(index, cut.finding(locator), finding.related)
+        why = context.replayer.why_not(step)
+        replayed = (
+            NotRun(why or "") if why or step is None else context.replayer.attempt(self._replay, step, index, site)
+        )
+        if isinstance(replayed, NotRun):
+            finding = with_notes(finding, f"what became of its gradients could not be tried: {replayed.reason}")
+        elif (finding := replayed).kind == KIND:
+            return finding
         return with_notes(finding, "the scaler's message is not about infinities: it had no gradient to check")
 
-
-def _read(account: Account[Stack]) -> list[float]:
-    return read_norms([p.grad for p in parameters_of(account.optimizer) if p.grad is not None])[0]
+    def _replay(self, step: Step, index: int, site: Stack) -> Finding | NotRun:
+        """Replay a step, to see why an optimizer had no gradients that the scaler knew of."""
+        context, locator, optimizer = self._context, self._context.locator, self._host.optimizers[index]
+        if isinstance(handling := handling_of(context, step, optimizer), NotRun):
+            return handling
+        if handling.plain_backward is not None:
+            return Misuse(locator, index, None).bypassed_scaling(handling.plain_backward, "error")
+        finding = idle_findings.without_cut(locator, optimizer, index, site, handling)
+        suspects = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
+        if finding.evidence["reason"] == "unreached":
+            for cut in cut_search.search(context, step, suspects, optimizer, lambda graph_cut: False)[0][:1]:
+                finding = idle_findings.because_of_cut(index, cut.finding(locator), finding.related)
+        return finding
 
 
 def _half_parameters(optimizer: Optimizer) -> list[Tensor]:

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lightning_gradguard.finding import Certainty, Finding, Severity, Span
+from lightning_gradguard.finding.advice import Advice
+from lightning_gradguard.source.stack import Locator, Stack
 from lightning_gradguard.trace.gradients import Clip
-from lightning_gradguard.trace.stack import Locator, Stack
 
 _IN_HOOK = (
     "in `on_before_optimizer_step`, where Lightning has already unscaled them (if the optimizer is fused, call "
     "`unscale_` there first)"
 )
-_REMOVE_UNSCALE = f"remove this `unscale_`, and read or clip the gradients {_IN_HOOK}"
+_REMOVE_UNSCALE = f"remove this `unscale_`, and read or clip the gradients {_IN_HOOK}"  # for Lightning's scaler
 
 
 class Misuse:
@@ -25,7 +26,10 @@ class Misuse:
         return self._finding(
             severity,
             "a backward bypassed the loss scaler",
-            "call `self.manual_backward(loss)`, or `scaler.scale(loss).backward()` with a scaler of your own",
+            Advice(
+                "call `scaler.scale(loss).backward()`",
+                "call `self.manual_backward(loss)`, or `scaler.scale(loss).backward()` with a scaler of your own",
+            ),
             self._locator.span(backward, "these gradients are never scaled, yet the step divides them by the scale"),
             factor=1 / self._scale if self._scale else None,
             certainty="reproduced",
@@ -35,8 +39,11 @@ class Misuse:
         return self._finding(
             "error",
             "an optimizer steps on gradients that are still scaled",
-            "step the optimizer that `self.optimizers()` returns, not the one inside it; with a scaler of your own, "
-            "call `scaler.step(optimizer)` and `scaler.update()`",
+            Advice(
+                "call `scaler.step(optimizer)` and `scaler.update()`",
+                "step the optimizer that `self.optimizers()` returns, not the one inside it; with a scaler of your "
+                "own, call `scaler.step(optimizer)` and `scaler.update()`",
+            ),
             self._locator.span(step, "this step neither unscales nor skips an overflow"),
             related=self._locator.related(backward, "the loss is scaled here", "backward"),
             factor=self._scale,
@@ -47,7 +54,10 @@ class Misuse:
         return self._finding(
             "warning",
             "gradients are clipped while they still carry the loss scale",
-            f"clip them {_IN_HOOK}; with a scaler of your own, call `scaler.unscale_(optimizer)` first",
+            Advice(
+                "clip them after `scaler.unscale_(optimizer)`",
+                f"clip them {_IN_HOOK}; with a scaler of your own, call `scaler.unscale_(optimizer)` first",
+            ),
             self._locator.span(clip.stack, f"this limits the scaled gradients to {limit}"),
             factor=1 / self._scale if self._scale else None,
             certainty="reproduced",
@@ -79,8 +89,8 @@ class Misuse:
         return self._finding(
             "warning",
             "an optimizer's gradients are unscaled twice",
-            "give `unscale_` and `scaler.step` the same object: the scaler takes Lightning's wrapper and the optimizer "
-            "inside it for two optimizers",
+            "give `unscale_` and `scaler.step` the same object: the scaler takes a framework's wrapper and the "
+            "optimizer inside it for two optimizers",
             self._locator.span(unscale, "this unscales them, and so does the step"),
             factor=1 / self._scale if self._scale else None,
         )
@@ -175,8 +185,12 @@ class Misuse:
         return self._finding(
             "warning",
             f"the loss scale changed from {before:g} to {self._scale:g} between a backward and its step",
-            "Lightning updates the scale after every optimizer's step: let each backward be followed by its own step, "
-            "or put all parameters in one optimizer with several groups",
+            Advice(
+                "call `scaler.update()` once, after every optimizer has stepped, or put all parameters in one "
+                "optimizer with several groups",
+                "Lightning updates the scale after every optimizer's step: let each backward be followed by its own "
+                "step, or put all parameters in one optimizer with several groups",
+            ),
             self._locator.span(update, "this updates the scale"),
             related=(
                 *self._locator.related(backward, f"these gradients were scaled by {before:g}", "backward"),
@@ -189,8 +203,11 @@ class Misuse:
         return self._finding(
             "error",
             "`scaler.update()` is called with no step since the last update",
-            "remove this call: Lightning's `optimizer.step()` updates the scaler itself; with a scaler of your own, "
-            "update only after `scaler.step`",
+            Advice(
+                "update only after `scaler.step`",
+                "remove this call: Lightning's `optimizer.step()` updates the scaler itself; with a scaler of your "
+                "own, update only after `scaler.step`",
+            ),
             self._locator.span(update, "no optimizer has stepped since the last update"),
             related=self._locator.related(earlier, "the scaler was last updated here", "update"),
         )

@@ -1,4 +1,4 @@
-"""The Trainer as the engine sees it, and the replay of a step without the Trainer's loops."""
+"""The Trainer as the session sees it, and the replay of a step without the Trainer's loops."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import contextlib
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
@@ -19,13 +19,13 @@ from lightning_gradguard.frontends.lightning import lightning_private
 from lightning_gradguard.frontends.lightning.loaders import Loaders, uses_argument
 from lightning_gradguard.frontends.lightning.packages import callbacks_of, package_of
 from lightning_gradguard.frontends.listeners import Listeners
-from lightning_gradguard.monitor.module_index import ModuleIndex, parameters_of
-from lightning_gradguard.monitor.shards import shard_count
+from lightning_gradguard.monitor.module_index import ModuleIndex
+from lightning_gradguard.monitor.parallelism import Parallelism
 from lightning_gradguard.replay.replayable import Actions, Moment
+from lightning_gradguard.source.stack import boundary
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.ownership import in_package, is_a
 from lightning_gradguard.support.patches import Patches, do_nothing
-from lightning_gradguard.trace.stack import boundary
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -41,9 +41,10 @@ def _implements(owner: object, name: str) -> bool:
 
 
 class LightningAdapter:
-    """The `Adapter` of a Trainer's fit."""
+    """The `Host` of a Trainer's fit."""
 
-    may_hold_another_threads = False
+    is_lightning, may_hold_another_threads = True, False
+    optimizers = property(attrgetter("_strategy.optimizers"))  # read many times a step, so with no Python frame
 
     def __init__(
         self, trainer: Trainer, module: LightningModule, unreplayable: str | None, listeners: Listeners
@@ -54,12 +55,12 @@ class LightningAdapter:
         self.automatic = bool(module.automatic_optimization)
         self.unreplayable = unreplayable
         self.batch_idx = 0  # as the last `on_train_batch_start` was told
-        self.sharded = is_a(trainer.strategy, "FSDPStrategy", "ModelParallelStrategy")
-        self.clips_by_value = bool(trainer.gradient_clip_val) and trainer.gradient_clip_algorithm == "value"
+        self.parallelism = Parallelism(self.module_index, [trainer.strategy.model])
+        self.sharded, self.ddp = self.parallelism.is_sharded, self.parallelism.ddp
+        by_value = trainer.gradient_clip_algorithm == "value"
+        self.clipping = ("value" if by_value else "norm") if trainer.gradient_clip_val else None
         self.compiled = lightning_private.is_compiled(module) or torch_private.is_compiled(module.training_step)
         self.precision = str(trainer.precision_plugin.precision)
-        model = trainer.strategy.model
-        self.ddp = model if isinstance(model, DistributedDataParallel) else None
         self._strategy, self._plugin = trainer.strategy, trainer.precision_plugin
         self.user_steps = not self.automatic or self.has_hooks("optimizer_step")
         self.edits_scaled_gradients = self.user_steps or self.has_hooks("on_after_backward", "backward")
@@ -78,32 +79,11 @@ class LightningAdapter:
         scaler: GradScaler | None = getattr(self._plugin, "scaler", None)
         return scaler if scaler is not None and scaler.is_enabled() else None
 
-    @property
-    def optimizers(self) -> list[Optimizer]:
-        optimizers: list[Optimizer] = self._strategy.optimizers
-        return optimizers
-
-    def shares(self, optimizer: Optimizer) -> bool:
-        if self.ddp is None or self.automatic:
-            return True
-        ignored = self.ddp.parameters_to_ignore
-        reduced = {id(parameter) for name, parameter in self._module.named_parameters() if name not in ignored}
-        has_master_copies = bool(self.module_index.borrowed_by(optimizer, self.optimizers))
-        return has_master_copies or not reduced.isdisjoint(map(id, parameters_of(optimizer)))
-
     def moment(self) -> Moment:
         return Moment(self._trainer.current_epoch, self.batch_idx, self._trainer.global_step)
 
     def logs_this_batch(self) -> bool:
         return lightning_private.logs_this_batch(self._trainer)
-
-    def copies_of(self, gradient: Tensor) -> int:
-        """How many of a sharded model's ranks hold the same values of this gradient."""
-        world_size, model = self._trainer.world_size, self._strategy.model
-        if (parts := shard_count(gradient)) is None and is_a(model, "FullyShardedDataParallel"):
-            fsdp: Any = model
-            parts = 1 if fsdp.sharding_strategy.name == "NO_SHARD" else fsdp.process_group.size()
-        return world_size // (parts or 1)
 
     def logged_metrics(self) -> list[Metric]:
         return lightning_private.logged_metrics(self._trainer)

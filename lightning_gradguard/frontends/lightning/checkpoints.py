@@ -10,18 +10,18 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from lightning_gradguard.distributed.communicator import ChannelLost, PeerFailed
-from lightning_gradguard.engine import Engine
+from lightning_gradguard.finding.text import printable
 from lightning_gradguard.frontends.lightning import lightning_private
 from lightning_gradguard.frontends.lightning.checkpoint_ranking import SoundRanking
 from lightning_gradguard.report.publisher import say
-from lightning_gradguard.report.text import printable
+from lightning_gradguard.session import Session
 from lightning_gradguard.support.ownership import is_a
 from lightning_gradguard.support.patches import Patches
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
-_CHECKPOINT_OCCASION = 2**16  # no optimizer step has this number
+_CHECKPOINT_EXCHANGE = 2**16  # no optimizer step has this number
 _SUFFIX = ".poisoned"
 
 
@@ -31,8 +31,8 @@ class CheckpointShield:
     It stays until the strategy is torn down, because `save_on_exception` saves after our `on_exception`.
     """
 
-    def __init__(self, trainer: Trainer, engine: Engine) -> None:
-        self._trainer, self._engine = trainer, engine
+    def __init__(self, trainer: Trainer, session: Session) -> None:
+        self._trainer, self._session = trainer, session
         self._patches = Patches()
         self._set_aside: set[str] = set()  # the paths that were asked for, where the last save went elsewhere
         self._rankings: list[SoundRanking] = []
@@ -56,12 +56,12 @@ class CheckpointShield:
         self.remove()
         # Not sooner: ranks may differ on what is poisoned, and a ranking decides which collectives its callback calls.
         for ranking in self._rankings if self._any_was_poisoned else ():
-            self._engine.supervisor.attempt("naming the best sound checkpoint", ranking.put_back)
+            self._session.supervisor.attempt("naming the best sound checkpoint", ranking.put_back)
         original()
 
     def _save(self, original: Callable[..., None], checkpoint: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
-        sound, path = self._engine.scan_state(), os.fspath(filepath)
-        self._last_was_poisoned = self._on_any_shard(sound is False)
+        state, path = self._session.before_checkpoint(), os.fspath(filepath)
+        self._last_was_poisoned = self._on_any_shard(state.values == "poisoned")
         if self._last_was_poisoned:
             if not self._any_was_poisoned and self._trainer.is_global_zero:
                 say(
@@ -74,9 +74,7 @@ class CheckpointShield:
             return
         original(checkpoint, filepath, *args, **kwargs)
         self._note_written(path)
-        self._engine.responder.checkpoints.pop(path, None)
-        if sound:
-            self._engine.responder.checkpoints[path] = self._trainer.global_step
+        self._session.note_checkpoint(path, self._trainer.global_step, state)
 
     def _note_written(self, path: str) -> None:
         self._set_aside.discard(path)
@@ -85,9 +83,9 @@ class CheckpointShield:
 
     def _on_any_shard(self, fact: bool) -> bool:
         """Shards are saved side by side, so their ranks must pick one path."""
-        engine = self._engine
+        session = self._session
         try:
-            return bool(engine.peers.total([fact], _CHECKPOINT_OCCASION)[0]) if engine.adapter.sharded else fact
+            return bool(session.peers.total([fact], _CHECKPOINT_EXCHANGE)[0]) if session.host.sharded else fact
         except (ChannelLost, PeerFailed):
             return fact
 
@@ -98,7 +96,7 @@ class CheckpointShield:
             original(_aside(path))
         elif not self._last_was_poisoned:
             original(filepath)
-            self._engine.responder.checkpoints.pop(path, None)
+            self._session.note_checkpoint(path)
             for ranking in self._rankings:
                 ranking.note_removed(path)
 

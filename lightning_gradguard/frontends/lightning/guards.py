@@ -1,27 +1,30 @@
-"""The public callbacks: thin hooks over one shared session."""
+"""The public callbacks: thin hooks over one shared fit."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from lightning_gradguard import options
-from lightning_gradguard.core.supervisor import internal_error
 from lightning_gradguard.distributed.connect import announce
 from lightning_gradguard.finding import Finding, Span
+from lightning_gradguard.finding.text import render
+from lightning_gradguard.frontends.last_resort import LastResort
 from lightning_gradguard.frontends.lightning import lightning_private
 from lightning_gradguard.frontends.lightning.coverage import coverage_of
+from lightning_gradguard.frontends.lightning.fit import LightningFit
 from lightning_gradguard.frontends.lightning.packages import Callback, callbacks_of
 from lightning_gradguard.frontends.lightning.safe_loading import allow_loading
-from lightning_gradguard.frontends.lightning.session import Session
 from lightning_gradguard.frontends.lightning.validation import Validation
 from lightning_gradguard.frontends.listeners import Listeners
 from lightning_gradguard.kinds import INTERNAL, kinds_in
 from lightning_gradguard.report import files
 from lightning_gradguard.report.publisher import say
-from lightning_gradguard.report.text import render
+from lightning_gradguard.report.supervisor import internal_error
 from lightning_gradguard.support.ownership import is_a
+from lightning_gradguard.support.patches import Patches
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -29,6 +32,7 @@ if TYPE_CHECKING:
 # At the top level of a checkpoint, and not under "callbacks": one record serves any mix of guards, and Lightning
 # asks for no missing callback when the run is resumed without them.
 CHECKPOINT_KEY = "gradguard"
+_OF_ONE_FIT = ("_fit", "_listeners", "_last_resort")
 _LENT = ("log", "log_dict")  # the module's own methods, which Lightning sets on each callback
 
 
@@ -36,7 +40,10 @@ class Guard(Callback):
     """The options and hooks that all the callbacks share. The first one in a Trainer runs the session for all."""
 
     _kinds: ClassVar[tuple[str, ...]] = ()
+    # Defaults, since guards from earlier releases are unpickled.
     _listeners: Listeners | None = None
+    _fit: LightningFit | None = None
+    _last_resort: Patches | None = None
 
     def __init__(
         self,
@@ -90,13 +97,11 @@ class Guard(Callback):
         given = {name: value for name, value in locals().items() if name in options.PARSERS}
         self._options = options.parse_options(type(self).__name__, self._kinds, given | unknown)
         self.findings: list[Finding] = []
-        self._session: Session | None = None
         self._logs = False
         self._saved: dict[str, Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {name: value for name, value in vars(self).items() if name not in _LENT}
-        return own | {"_session": None, "_listeners": None}
+        return {name: value for name, value in vars(self).items() if name not in (*_LENT, *_OF_ONE_FIT)}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit" and trainer.global_step == 0:
@@ -104,18 +109,18 @@ class Guard(Callback):
         if stage == "fit" and self is _guards_of(trainer)[0] and self._listeners is None:
             self._listeners = Listeners()
             self._listeners.install()
-            self._listeners.training_at_setup = {id(module) for module in pl_module.modules() if module.training}
+            with contextlib.suppress(Exception):  # the first step reports a model that cannot be walked
+                self._listeners.training_at_setup = {id(module) for module in pl_module.modules() if module.training}
             self._listeners.announced = announce(trainer.world_size)  # Lightning's barrier follows
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         guards = _guards_of(trainer)
-        if self is not guards[0] or self._session is not None:
+        if self is not guards[0] or self._fit is not None:
             return
-        coverage, self._logs = coverage_of(trainer, pl_module), any(guard._options.log_statistics for guard in guards)
-        if coverage.notice is not None and trainer.is_global_zero:
-            say(f"gradguard: {coverage.notice}\n")
-        if not coverage.active:
-            return
+        self._logs, policy = (
+            any(g._options.log_statistics for g in guards),
+            options.Policy([g._options for g in guards]),
+        )
 
         def record(finding: Finding) -> None:
             for guard in guards:
@@ -123,35 +128,42 @@ class Guard(Callback):
                     guard.findings.append(finding)
 
         try:
-            listeners = self._listeners or Listeners()
-            session = Session(trainer, pl_module, coverage, [guard._options for guard in guards], record, listeners)
-            session.open(self._saved)
+            coverage = coverage_of(trainer, pl_module)
+            if coverage.notice is not None and trainer.is_global_zero:
+                say(f"gradguard: {coverage.notice}\n")
+            if coverage.active:
+                fit = LightningFit(trainer, pl_module, coverage, policy, record, self._listeners or Listeners())
+                fit.open(self._saved)
+                self._fit = fit
         except Exception as error:
-            if options.Policy([guard._options for guard in guards]).wants(INTERNAL):
-                record(failure := internal_error("starting, and is off", error))
+            self._last_resort = Patches()
+            for optimizer in trainer.optimizers:
+                self._last_resort.on_undo(
+                    optimizer.register_step_pre_hook(LastResort(policy, record).before_step).remove
+                )
+            if policy.wants(INTERNAL):
+                record(failure := internal_error("starting, and tests only the gradients", error))
                 say(render(failure))
-        else:
-            self._session = session
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if self._session is not None:
-            self._session.hooks.begin_batch(batch_idx)
+        if self._fit is not None:
+            self._fit.hooks.begin_batch(batch_idx)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._session is not None:
-            self._session.hooks.end_batch()
+        if self._fit is not None:
+            self._fit.hooks.end_batch()
         if self._logs and lightning_private.logs_this_batch(trainer):
-            values = {"active": 0.0} if self._session is None else self._session.engine.metrics()
+            values = {"active": 0.0} if self._fit is None else self._fit.session.metrics()
             for logger in trainer.loggers:
                 logger.log_metrics(
                     {f"gradguard/{k}": v for k, v in values.items()}, lightning_private.logged_step(trainer)
                 )
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._session is not None:
-            self._session.begin_validation()
+        if self._fit is not None:
+            self._fit.begin_validation()
 
     def on_validation_batch_end(
         self,
@@ -162,26 +174,26 @@ class Guard(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if self._session is not None:
-            self._session.note_validation(Validation.note_batch, batch_idx, dataloader_idx)
+        if self._fit is not None:
+            self._fit.note_validation(Validation.note_batch, batch_idx, dataloader_idx)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._session is not None:
-            self._session.note_validation(Validation.before_closing)
+        if self._fit is not None:
+            self._fit.note_validation(Validation.before_closing)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._session is not None:
-            self._session.end_validation()
+        if self._fit is not None:
+            self._fit.end_validation()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._session is not None:
-            self._session.engine.end_fit()
+        if self._fit is not None:
+            self._fit.session.end_fit()
             self._close()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         try:
-            if self._session is not None and isinstance(exception, Exception):
-                self._session.engine.on_error(exception, in_step=False)
+            if self._fit is not None and isinstance(exception, Exception):
+                self._fit.session.on_error(exception, in_step=False)
             elif is_a(exception, "ProcessRaisedException"):  # only the text of a spawned worker's error comes back
                 self.findings += [found for found in files.named_in(str(exception)) if found.kind in self._kinds]
         finally:
@@ -193,10 +205,10 @@ class Guard(Callback):
             vars(self).pop(name, None)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self._session is not None:
-            self._session.engine.read_pending()
-        state = self._saved if self._session is None else self._session.state_dict()
-        if state is not None and (self._session is not None or CHECKPOINT_KEY not in checkpoint):
+        if self._fit is not None:
+            self._fit.session.read_pending()
+        state = self._saved if self._fit is None else self._fit.state_dict()
+        if state is not None and (self._fit is not None or CHECKPOINT_KEY not in checkpoint):
             checkpoint[CHECKPOINT_KEY] = state
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -205,10 +217,12 @@ class Guard(Callback):
     def _close(self) -> None:
         if self._listeners is not None:
             self._listeners.remove()
-        session, self._session, self._listeners = self._session, None, None
-        if session is not None:
-            self._saved = session.state_dict()
-            session.close()
+        if self._last_resort is not None:
+            self._last_resort.undo()
+        fit, self._fit, self._listeners, self._last_resort = self._fit, None, None, None
+        if fit is not None:
+            self._saved = fit.state_dict()
+            fit.close()
 
 
 def _guards_of(trainer: Trainer) -> list[Guard]:

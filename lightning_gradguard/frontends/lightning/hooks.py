@@ -1,4 +1,4 @@
-"""Where the engine meets a running Trainer: wrappers on the instances of its strategy and precision plugin.
+"""Where a session meets a running Trainer: wrappers on the instances of its strategy and precision plugin.
 
 Callback hooks alone are not enough. They see the loss only once it is scaled, miss raw optimizers, come before the
 user's own repairs, and never see an exception inside a spawned worker.
@@ -13,15 +13,14 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from lightning_gradguard.core.check import Check
-from lightning_gradguard.core.update import PendingUpdate
-from lightning_gradguard.engine import Engine
 from lightning_gradguard.frontends.lightning import failed_step, lightning_private
 from lightning_gradguard.frontends.lightning.adapter import LightningAdapter
 from lightning_gradguard.frontends.optimizer_hooks import OptimizerHooks, Original
+from lightning_gradguard.gate.cancelling import ScaledUpdate, WrappedUpdate
+from lightning_gradguard.session import Session
+from lightning_gradguard.source.stack import boundary
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.support.torch_private import transparent
-from lightning_gradguard.trace.stack import boundary
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -35,17 +34,17 @@ def _step_with(
 
 
 class LightningHooks:
-    """Turns the Trainer's calls into the engine's events."""
+    """Turns the Trainer's calls into the session's events."""
 
-    def __init__(self, trainer: Trainer, engine: Engine, adapter: LightningAdapter) -> None:
-        self._trainer, self._engine, self._adapter = trainer, engine, adapter
+    def __init__(self, trainer: Trainer, session: Session, adapter: LightningAdapter) -> None:
+        self._trainer, self._session, self._adapter = trainer, session, adapter
         self._can_resume = partial(failed_step.can_resume, adapter, trainer.world_size)
         self._patches, self._while_following = Patches(), Patches()
         self._plugin = trainer.precision_plugin
         self._scaler: GradScaler | None = None
-        self._optimizers = OptimizerHooks(engine, self._note_error)
-        self._in_step, self._may_defer = False, engine.may_defer
-        self._update: PendingUpdate | None = None  # the one that the precision plugin is taking
+        self._optimizers = OptimizerHooks(session, self._note_error)
+        self._in_step, self._may_defer = False, session.may_defer
+        self._update: WrappedUpdate | None = None  # the one that the precision plugin is taking
         # Where Lightning alone takes the steps, the plugin's wrappers see them all.
         self._sees_closure = hasattr(trainer.precision_plugin, lightning_private.BEFORE_STEP)
         self._wraps_optimizers = self._adapter.user_steps or not self._sees_closure
@@ -60,7 +59,7 @@ class LightningHooks:
             self._patches.wrap(plugin, lightning_private.BEFORE_STEP, self._before_step)
         if self._adapter.edits_before_step:
             self._patches.wrap(plugin, "clip_gradients", self._clip_gradients)
-        self._patches.active = False
+        self._optimizers.is_active = False
 
     def remove(self) -> None:
         self._optimizers.remove()
@@ -68,7 +67,7 @@ class LightningHooks:
         self._patches.undo()
 
     def begin_batch(self, batch_idx: int) -> None:
-        """The wrappers act only between our own batch hooks: the tuner runs batches with the callbacks taken away."""
+        """Switch the wrappers on until `end_batch`, since the tuner runs batches with the callbacks taken away."""
         self._adapter.batch_idx = batch_idx
         if self._wraps_optimizers and not self._optimizers.are_wrapped():  # no step is running, so none is compiled
             self._optimizers.wrap_optimizers()
@@ -76,59 +75,57 @@ class LightningHooks:
             self._scaler = self._adapter.scaler
             if self._scaler is not None:
                 self._optimizers.adopt_scaler(self._scaler)
-        self._patches.active = True
-        if self._optimizers.wraps_any:
-            self._optimizers.arm(True)
+        self._optimizers.is_active = True
 
     def end_batch(self) -> None:
-        self._patches.active = False
-        if self._optimizers.wraps_any:
-            self._optimizers.arm(False)
-        if self._engine.follower.through_backward:
+        self._optimizers.is_active = False
+        if self._session.follower.through_backward:
             self._while_following.undo()
-        self._engine.end_batch(is_last=self._may_defer and self._trainer.is_last_batch)
+        self._session.end_batch(is_last=self._may_defer and self._trainer.is_last_batch)
 
     def _note_error(self, error: Exception) -> None:
         # Inside a manual step the user's code may yet catch it.
         if not self._in_step:
-            self._engine.on_error(error)
+            self._session.on_error(error)
 
     @boundary
     def _training_step(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        engine = self._engine
+        session = self._session
+        if not self._optimizers.is_active:
+            return original(*args, **kwargs)
         if self._update is not None and self._update.veto is not None:  # the optimizer has caught it, and tries again
             raise self._update.veto
-        engine.begin_step(args)
+        session.begin_step(args, self._adapter.moment())
         self._in_step = True
         try:
-            if engine.follower.tracer is None:
+            if session.follower.tracer is None:
                 output = original(*args, **kwargs)
             else:
-                if engine.follower.through_backward:
+                if session.follower.through_backward:
                     self._while_following.wrap(self._trainer.strategy, "backward", self._followed_backward)
-                with engine.follower.following():
+                with session.follower.following():
                     output = original(*args, **kwargs)
         except Exception as error:
-            if not engine.on_error(error, can_resume=self._can_resume):
+            if not session.on_error(error, can_resume=self._can_resume):
                 raise
             if self._adapter.automatic:
                 output = failed_step.stand_in_loss(self._adapter, arms_ddp=True)
             else:
-                output = engine.skip_failed_step()
+                output = session.skip_failed_step()
         finally:
             self._in_step = False
-        if engine.observes_end_of_step:
-            engine.end_step(output)
+        session.end_step(output)
         return output
 
     @transparent
     def _followed_backward(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        with self._engine.follower.following():
+        with self._session.follower.following():
             return original(*args, **kwargs)
 
     @transparent
     def _pre_backward(self, original: Original, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
-        self._engine.note_loss(loss)
+        if self._optimizers.is_active:
+            self._session.note_loss(loss)
         self._optimizers.framework_scales = True
         try:
             return original(loss, *args, **kwargs)
@@ -137,33 +134,38 @@ class LightningHooks:
 
     @transparent
     def _backward(self, original: Original, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
-        engine, scaler = self._engine, self._scaler
-        if scaler is not None:
-            engine.notify(Check.before_scaled_backward)
+        session, scaler = self._session, self._scaler
+        if not self._optimizers.is_active:
+            return original(loss, *args, **kwargs)
+        if scaler is not None and not self._adapter.automatic:
+            session.scalers.before_backward()
         try:
             result = original(loss, *args, **kwargs)
         except Exception as error:
             # A loss with no graph has not begun a backward pass, so another can take its place.
             can_resume = None if loss.requires_grad else self._can_resume
-            if self._in_step or not engine.on_error(error, can_resume=can_resume):
+            if self._in_step or not session.on_error(error, can_resume=can_resume):
                 raise
-            engine.note_loss(loss := failed_step.stand_in_loss(self._adapter, arms_ddp=False))
+            session.note_loss(loss := failed_step.stand_in_loss(self._adapter, arms_ddp=False))
             result = original(loss, *args, **kwargs)
-        if not engine.checks.are_asleep:
-            engine.after_backward(loss, scaler)
-        if self._adapter.user_steps and scaler is None and engine.update is None:  # a scaler's wrapper sees its steps
+        if scaler is not None and session.scalers.follows_gradients:
+            session.scalers.after_backward(scaler)
+        session.after_backward(loss)
+        is_bare = self._adapter.user_steps and scaler is None and session.update is None  # a scaler's are seen anyway
+        if is_bare and not self._optimizers.are_wrapped():
             self._optimizers.wrap_optimizers()
         return result
 
     @transparent
     def _optimizer_step(self, original: Original, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        update = self._engine.begin_update(optimizer, self._scaler)
+        cls = WrappedUpdate if self._scaler is None else ScaledUpdate
+        update = self._session.begin_update(cls, optimizer, self._scaler) if self._optimizers.is_active else None
         if update is None:
             return original(optimizer, *args, **kwargs)
         self._update = update
         try:
             if not self._adapter.user_steps or "closure" not in kwargs:
-                return self._optimizers.perform(update, original, optimizer, *args, **kwargs)
+                return self._optimizers.perform(update, False, original, optimizer, *args, **kwargs)
             closure = kwargs.pop("closure")
             return self._optimizers.perform_with(
                 update, closure, partial(_step_with, original, optimizer, args, kwargs)
@@ -175,13 +177,10 @@ class LightningHooks:
     def _before_step(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         if (update := self._update) is None:
             return original(*args, **kwargs)
-        self._engine.measure(update, before_hooks=True)
+        self._session.measure(update, before_hooks=True)
         result = original(*args, **kwargs)
-        if update.is_settled:
-            return result
-        self._optimizers.decide(update, after_hooks=True)
-        if update.vetoed:
-            self._optimizers.cancel_if_vetoed(update)
+        if not update.is_deferred and (outcome := self._session.review(update, after_hooks=True)).action != "apply":
+            update.interrupt(outcome.error)
         return result
 
     @transparent
@@ -189,7 +188,7 @@ class LightningHooks:
         """Lightning's own clipping keeps finite gradients finite, so it is no reason to read them again."""
         if (update := self._update) is None:
             return original(*args, **kwargs)
-        self._engine.note_edits(update, counting=True)
+        self._session.note_edits(update, counting=True)
         result = original(*args, **kwargs)
-        self._engine.note_edits(update, counting=False)
+        self._session.note_edits(update, counting=False)
         return result

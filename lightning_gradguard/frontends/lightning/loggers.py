@@ -7,8 +7,8 @@ import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightning_gradguard.finding import Finding, Record
-from lightning_gradguard.report import files, text
+from lightning_gradguard.finding import Finding, Record, text
+from lightning_gradguard.report import files
 from lightning_gradguard.support.ownership import is_a
 from lightning_gradguard.support.patches import Patches
 

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from lightning_gradguard.checks.context import Context
 from lightning_gradguard.finding import Finding
 from lightning_gradguard.frontends.lightning import lightning_private
 from lightning_gradguard.frontends.lightning.adapter import TRANSFER_HOOKS
@@ -14,7 +15,6 @@ from lightning_gradguard.frontends.lightning.guards import GradGuard
 from lightning_gradguard.frontends.lightning.packages import callbacks_of
 from lightning_gradguard.frontends.lightning.repro_trainer import PRECISIONS
 from lightning_gradguard.replay.replayable import Moment
-from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.repro.decode import Decoder
 from lightning_gradguard.repro.errors import CannotReplay
 from lightning_gradguard.repro.files import Manifest
@@ -37,7 +37,7 @@ class ReproCallback(GradGuard):
     """The Trainer's loader yields only positions; the real arguments are swapped in around the user's hooks."""
 
     def __init__(
-        self, manifest: Manifest, decoder: Decoder, restorer: Restorer, on_finding: Callable[[Replayer, Finding], None]
+        self, manifest: Manifest, decoder: Decoder, restorer: Restorer, on_finding: Callable[[Context, Finding], None]
     ) -> None:
         settings = manifest["guard"]
         factor = decoder.decode(settings["spike_factor"])
@@ -59,25 +59,25 @@ class ReproCallback(GradGuard):
 
     def _batch(self) -> Any:
         """A fresh copy. It was stored in the run's precision, and the replay may use another."""
-        assert self._session is not None
+        assert self._fit is not None
         batch = self._decoder.decode(self._step["batch"])
-        then, now = PRECISIONS.get(self._manifest["trainer"]["precision"]), PRECISIONS[self._session.adapter.precision]
+        then, now = PRECISIONS.get(self._manifest["trainer"]["precision"]), PRECISIONS[self._fit.adapter.precision]
         if then is now:
             return batch
         return map_arrays(batch, lambda array: array.to(now) if array.dtype is then else array)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        if self._session is None:
+        if self._fit is None:
             raise CannotReplay("the guard could not start on this model")
-        engine, host, patches = self._session.engine, self._session.adapter, self._patches
+        session, host, patches = self._fit.session, self._fit.adapter, self._patches
         patches.set(host, "moment", self._moment)
         patches.set(host, "draws", tuple)  # its own loader's indices are not the run's
-        patches.wrap(self._session.publisher, "publish", self._publish)
+        patches.wrap(self._fit.publisher, "publish", self._publish)
         # A fix may add parameters, which would otherwise start a spike's baseline afresh.
         stored = self._manifest["guard"]["baselines"]
         baselines = {index: baseline | {"members": sys.maxsize} for index, baseline in stored.items()}
-        engine.load_state_dict(engine.state_dict() | {"baselines": baselines})
+        session.load_state_dict(session.state_dict() | {"baselines": baselines})
         self._isolate(trainer, pl_module)
         patches.wrap(trainer.strategy, "training_step", self._training_step)
         lightning_private.set_clock(trainer, patches, self._moment())
@@ -112,8 +112,8 @@ class ReproCallback(GradGuard):
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
 
     def _training_step(self, original: Callable[..., Any], *positions: Any) -> Any:
-        assert self._session is not None
-        host, step = self._session.adapter, self._step
+        assert self._fit is not None
+        host, step = self._fit.adapter, self._step
         if self.steps_run == self._position:  # a line search calls the step again
             if not self._position:
                 self._restorer.restore(host)  # the state was taken here, after the hooks that precede a step
@@ -137,8 +137,8 @@ class ReproCallback(GradGuard):
 
     def _was_taken(self) -> bool:
         """A step that the scaler skipped shows nothing, so it is tried again at the lower scale."""
-        assert self._session is not None
-        scaler = self._session.adapter.scaler
+        assert self._fit is not None
+        scaler = self._fit.adapter.scaler
         before, self._scale = self._scale, 0.0 if scaler is None else scaler.get_scale()
         return self._scale >= before
 
@@ -146,8 +146,8 @@ class ReproCallback(GradGuard):
         trainer.should_stop = True
 
     def _publish(self, original: Callable[..., None], finding: Finding, **options: Any) -> None:
-        assert self._session is not None
+        assert self._fit is not None
         known = len(self.findings)
         original(finding, **options | {"show": False, "save": False})
         if len(self.findings) > known:
-            self._on_finding(self._session.engine.replayer, dataclasses.replace(finding, weights=""))
+            self._on_finding(self._fit.session.context, dataclasses.replace(finding, weights=""))

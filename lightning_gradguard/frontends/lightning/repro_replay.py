@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from lightning_gradguard.checks.context import Context
 from lightning_gradguard.finding import Finding
 from lightning_gradguard.frontends.lightning.repro_callback import MOST_PASSES, ReproCallback
 from lightning_gradguard.frontends.lightning.repro_trainer import trainer_for
 from lightning_gradguard.kinds import kinds_in
-from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.repro.decode import Decoder
 from lightning_gradguard.repro.errors import CannotReplay, blaming_the_file
 from lightning_gradguard.repro.files import Manifest
@@ -56,7 +56,7 @@ def replay(
     manifest: Manifest,
     tensors: dict[str, Tensor],
     request: Request,
-    on_alarm: Callable[[Replayer, Finding, bool], None],
+    on_alarm: Callable[[Context, Finding, bool], None],
 ) -> Outcome:
     """``on_alarm`` is told of each warning or error while its step is still at hand, and whether it is a failure."""
     settings, module, kind = manifest["trainer"], request.module, manifest["kind"]
@@ -64,9 +64,9 @@ def replay(
     decoder = Decoder(tensors, Ownership(type(module)), torch.device(device))
     restorer = Restorer(manifest, decoder, request.keep)
 
-    def on_finding(replayer: Replayer, finding: Finding) -> None:
+    def on_finding(context: Context, finding: Finding) -> None:
         if finding.severity != "info":
-            on_alarm(replayer, finding, _is_failure(finding, kind))
+            on_alarm(context, finding, _is_failure(finding, kind))
 
     positions = range(MOST_PASSES * max(len(manifest["steps"]), settings["accumulate_grad_batches"]))
     error: BaseException | None = None

@@ -6,29 +6,29 @@ import inspect
 import math
 from typing import TYPE_CHECKING, Any
 
-from lightning_gradguard.engine import Engine
 from lightning_gradguard.finding import Finding
 from lightning_gradguard.kinds import INTERNAL, KINDS
 from lightning_gradguard.options import Policy
 from lightning_gradguard.repro.capture import Settings
 from lightning_gradguard.repro.encode import Parcel
+from lightning_gradguard.session import Session
 from lightning_gradguard.support.ownership import is_a
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 
-def settings_of(trainer: Trainer, engine: Engine, policy: Policy, finding: Finding) -> Settings:
+def settings_of(trainer: Trainer, session: Session, policy: Policy, finding: Finding) -> Settings:
     scheduled = bool(trainer.lr_scheduler_configs)
-    return Settings(_of_trainer(trainer, engine, finding), _of_guard(engine, policy, finding), scheduled)
+    return Settings(_of_trainer(trainer, session, finding), _of_guard(session, policy, finding), scheduled)
 
 
-def _of_trainer(trainer: Trainer, engine: Engine, finding: Finding) -> dict[str, Any]:
-    host = engine.adapter
+def _of_trainer(trainer: Trainer, session: Session, finding: Finding) -> dict[str, Any]:
+    host = session.host
     callbacks = [owner for owner in host.stateful().values() if is_a(owner, "Callback")]
     total = trainer.estimated_stepping_batches
     return {
-        "precision": host.precision,
+        "precision": str(trainer.precision_plugin.precision),
         "device": host.device.type,
         "compiled": host.compiled,
         "scaler": None if host.scaler is None else Parcel("").add(host.scaler.state_dict(), "scaler"),
@@ -44,14 +44,14 @@ def _of_trainer(trainer: Trainer, engine: Engine, finding: Finding) -> dict[str,
     }
 
 
-def _of_guard(engine: Engine, policy: Policy, finding: Finding) -> dict[str, Any]:
+def _of_guard(session: Session, policy: Policy, finding: Finding) -> dict[str, Any]:
     rules = [rule for kind in KINDS for rule in policy.options(kind).ignore if rule[0] == kind and rule[1]]
     unwanted = [kind for kind in KINDS if kind != INTERNAL and not policy.wants(kind)]
     return {
         "ignore": [*unwanted, *(f"{kind}:{glob}" for kind, glob in rules)],
         "audit": policy.options("inplace_conflict").audit,
         "spike_factor": Parcel("").add(policy.options("gradient_spike").spike_factor, "spike_factor"),
-        "baselines": engine.state_dict().get("baselines", {}) if finding.kind == "gradient_spike" else {},
+        "baselines": session.state_dict().get("baselines", {}) if finding.kind == "gradient_spike" else {},
     }
 
 

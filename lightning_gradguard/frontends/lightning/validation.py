@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from lightning_gradguard.checks.context import Context
 from lightning_gradguard.frontends.lightning import lightning_private
 from lightning_gradguard.frontends.lightning.adapter import LightningAdapter
 from lightning_gradguard.frontends.lightning.packages import callbacks_of
 from lightning_gradguard.monitor.draws import Draw
 from lightning_gradguard.replay.reload import load_batch
 from lightning_gradguard.replay.replayable import Actions, Moment
-from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.step import ArrayCopier, KeptArguments, Step
 from lightning_gradguard.support.ownership import is_a
 from lightning_gradguard.support.patches import Patches
@@ -43,13 +43,9 @@ class _Batch(NamedTuple):
 class Validation:
     """The `Evaluation` of one run of the loop."""
 
-    def __init__(self, trainer: Trainer, adapter: LightningAdapter, replayer: Replayer) -> None:
-        self._trainer, self._adapter, self._replayer, self._module = (
-            trainer,
-            adapter,
-            replayer,
-            trainer.lightning_module,
-        )
+    def __init__(self, trainer: Trainer, adapter: LightningAdapter, context: Context) -> None:
+        self._trainer, self._adapter, self._module = trainer, adapter, trainer.lightning_module
+        self._replayer, self._recorder = context.replayer, context.step_buffer.recorder
         self._loaders = adapter.loaders_of(
             trainer.fit_loop.epoch_loop.val_loop, "val_dataloaders", "on_validation_batch_start"
         )
@@ -133,7 +129,7 @@ class Validation:
     def _step(self, batch_idx: int) -> Step:
         step = Step(Moment(self._trainer.current_epoch, batch_idx, self._trainer.global_step))
         step.arguments = KeptArguments((None,), ArrayCopier(0, 0))
-        self._replayer.kept.recorder.keep_all_state(step)
+        self._recorder.keep_all_state(step)
         return step
 
     def _replay_batch(

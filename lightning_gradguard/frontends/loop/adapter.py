@@ -1,8 +1,9 @@
-"""A plain loop as the engine sees it, and the replay of its step."""
+"""A plain loop as the session sees it, and the replay of its step."""
 
 from __future__ import annotations
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
@@ -13,10 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
-from torchmetrics import Metric
 
 from lightning_gradguard.frontends.loop import rerun
 from lightning_gradguard.frontends.loop.call import Call, LoopArguments
@@ -24,15 +23,15 @@ from lightning_gradguard.frontends.loop.interception import Interception
 from lightning_gradguard.frontends.loop.members import own_variables
 from lightning_gradguard.frontends.loop.parts import Given, Parts
 from lightning_gradguard.monitor.draws import Draw
-from lightning_gradguard.monitor.module_index import ModuleIndex, parameters_of
+from lightning_gradguard.monitor.module_index import ModuleIndex
+from lightning_gradguard.monitor.parallelism import Parallelism
 from lightning_gradguard.replay.errors import ReplayFailed
 from lightning_gradguard.replay.object_snapshot import ObjectSnapshot
 from lightning_gradguard.replay.reachable import reachable
 from lightning_gradguard.replay.replayable import Actions, Moment
-from lightning_gradguard.support import distributed_private, torch_private
-from lightning_gradguard.support.ownership import is_a
+from lightning_gradguard.source.stack import boundary
+from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.patches import Patches, do_nothing
-from lightning_gradguard.trace.stack import boundary
 
 
 class _EndOfStep(BaseException):
@@ -62,13 +61,16 @@ class _FindingIndex(ModuleIndex):
 
 
 class LoopAdapter:
-    """The `Adapter` of a plain loop. To the engine that is manual optimization, with scalers of the program's own."""
+    """The `Host` of a plain loop. To the session that is manual optimization, with scalers of the program's own."""
 
-    automatic = clips_by_value = edits_before_step = has_gradient_hooks = False
+    is_lightning = automatic = edits_before_step = has_gradient_hooks = False
     user_steps = edits_scaled_gradients = handles_gradients = True
-    precision = "32-true"
+    clipping: str | None = None
+    scaler: GradScaler | None = None  # no framework has one of its own
     training_at_setup: Collection[int] = ()
-    optimizers = property(attrgetter("parts.optimizers"))  # read many times a step, so with no Python frame
+    # Read in every step, so with no Python frame.
+    optimizers = property(attrgetter("parts.optimizers"))
+    unreplayable = property(attrgetter("call.refusal"))
 
     def __init__(
         self, call: Call, given: Given, interception: Interception, taken: Sequence[Optimizer] = (), *, thorough: bool
@@ -76,20 +78,15 @@ class LoopAdapter:
         """``taken`` optimizers are another fit's. If ``thorough``, the heap may be searched for the model."""
         self.call, self.parts, self.position = call, Parts(), Moment(0, 0, 0)
         self._given, self._interception, self._taken, self._thorough = given, interception, taken, thorough
-        self.is_replaying = self.is_stopped = False
+        self.is_stopped = False
         self.is_alone = not interception.has_several_threads
         self.module_index: ModuleIndex = _FindingIndex(self.parts, self._find_parts)
         self.device = self.parts.device
         self.replacements = interception.listeners.replacements
-        self.ddp: DistributedDataParallel | None = next(iter(self.parts.ddps), None)
-        self._is_fsdp1 = any(is_a(module, "FullyShardedDataParallel") for _, module in self.module_index.modules)
-        self.sharded = self._is_fsdp1 or any(is_a(p, "DTensor") for p in self.module_index.parameters.values())
+        self.parallelism = Parallelism(self.module_index, self.parts.ddps)
+        self.sharded, self.ddp = self.parallelism.is_sharded, self.parallelism.ddp
         self._lead_in: tuple[Actions, dict[str, Any]] | None = None  # what the step before left, in this stage
-        self._at_batch_end: list[Callable[[], object]] = []
-
-    @property
-    def scaler(self) -> GradScaler | None:
-        return None
+        self.at_batch_end: list[Callable[[], object]] = []
 
     @property
     def may_hold_another_threads(self) -> bool:
@@ -101,10 +98,6 @@ class LoopAdapter:
         return self.parts.has_compiled
 
     @property
-    def unreplayable(self) -> str | None:
-        return "a step under FSDP1 cannot be replayed" if self._is_fsdp1 else self.call.refusal
-
-    @property
     def trains_with_peers(self) -> bool:
         """Whether the model is one that all the ranks of a job train together."""
         if self.ddp is None and not self.sharded:
@@ -113,12 +106,8 @@ class LoopAdapter:
         return is_job and (not self.optimizers or any(map(self.shares, self.optimizers)))
 
     def shares(self, optimizer: Optimizer) -> bool:
-        if self.sharded:
-            return self._is_fsdp1 or any(is_a(parameter, "DTensor") for parameter in parameters_of(optimizer))
-        world = [ddp for ddp in self.parts.ddps if ddp.process_group.size() == torch.distributed.get_world_size()]
-        reduced = {id(each) for ddp in world if not distributed_private.is_joining(ddp) for each in ddp.parameters()}
-        held = (*parameters_of(optimizer), *self.module_index.borrowed_by(optimizer, self.optimizers))
-        return not reduced.isdisjoint(map(id, held))
+        """Return whether every rank of the job takes each of an optimizer's steps."""
+        return self.parallelism.is_shared(optimizer, self.optimizers, by_default=False)
 
     def moment(self) -> Moment:
         return self.position
@@ -129,15 +118,11 @@ class LoopAdapter:
     def logs_this_batch(self) -> bool:
         return True
 
-    def logged_metrics(self) -> list[Metric]:
+    def logged_metrics(self) -> list[Any]:
         return []
 
     def before_batch_is_logged(self, action: Callable[[], object]) -> None:
-        self._at_batch_end = [action]
-
-    def end_batch(self) -> None:
-        while self._at_batch_end:
-            self._at_batch_end.pop()()
+        self.at_batch_end = [action]
 
     def end_fit(self) -> None:
         self.is_stopped = True
@@ -157,7 +142,8 @@ class LoopAdapter:
         return set(vars(torch.nn.Module()))
 
     def isolate(self, patches: Patches, actions: Actions, moment: Moment, *, hooks: bool) -> None:
-        patches.set(self, "is_replaying", True)
+        self._interception.replaying.add(thread := threading.get_ident())
+        patches.on_undo(partial(self._interception.replaying.discard, thread))
         for ddp in self.parts.ddps:
             patches.set(ddp, "forward", ddp.module)
 
@@ -209,7 +195,7 @@ class LoopAdapter:
         return {name: value for name, value in variables.items() if type(value) is not rerun.Withheld}
 
     def _find_parts(self) -> None:
-        if not self.is_replaying:
+        if threading.get_ident() not in self._interception.replaying:
             given = self._given
             roots = {**self._variables(), **given.modules, "optimizers": given.optimizers, "scalers": given.scalers}
             alive = [each for each in self._interception.optimizers if each not in self._taken]

@@ -39,6 +39,7 @@ class BatchOrigins:
         self._loaders: weakref.WeakKeyDictionary[Any, tuple[weakref.ref[Any], int]] = weakref.WeakKeyDictionary()
         self._origins: IdentityMap[Origin] = IdentityMap()
         self._runs = itertools.count()
+        self.of_tensor = self._origins.get
 
     def note_iterator(self, iterator: object, loader: object) -> None:
         self._loaders[iterator] = weakref.ref(loader), next(self._runs)
@@ -50,8 +51,6 @@ class BatchOrigins:
                 self._origins.set(tensor, origin)
 
     def origin_of(self, value: object) -> Origin | None:
-        if type(value) is Tensor:
-            return self._origins.get(value)
         return next(filter(None, map(self._origins.get, _tensors(value))), None)
 
 

@@ -12,7 +12,8 @@ from types import CodeType
 from typing import Any
 
 from lightning_gradguard.frontends.loop import syntax
-from lightning_gradguard.trace.source import codes_in, nodes_in, text_of, was_edited
+from lightning_gradguard.source.text import codes_in, nodes_in, text_of, was_edited
+from lightning_gradguard.support.parsing import parse
 
 _TRAINING_CALLS = frozenset({"backward", "step", "zero_grad"})
 
@@ -135,7 +136,7 @@ def _tree_of(text: str) -> ast.AST:
 
 
 def _parse(statement: str) -> Any:
-    return ast.parse(statement).body[0]
+    return parse(statement).body[0]
 
 
 def _named_by_functions(module: ast.AST) -> set[str]:

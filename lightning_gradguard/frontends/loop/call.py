@@ -67,9 +67,8 @@ class Call:
         self.index = 0  # in its pass of the loop, as far as that is known
         self.position: tuple[object, ...] = ()  # the same throughout one pass of the loop
         self.first_node = torch_private.next_node_number()
-        self.autocast = [
-            (kind, torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)
-        ]
+        kinds = list(filter(torch.is_autocast_enabled, ("cpu", "cuda")))
+        self.autocast = list(zip(kinds, map(torch.get_autocast_dtype, kinds), strict=True))
         self.tape: list[Taped] = []
         self.taped_iterators: set[int] = set()  # by id
         self.events = 0  # backward passes and updates
@@ -96,7 +95,8 @@ class Call:
             elif name in self.globals:
                 self.variables[name] = self.globals[name]
         self.epoch = epoch if type(epoch := own.get(_CLOCK)) is int else None
-        self.position = tuple(value for name in block.outer_targets if type(value := own.get(name)) in nested.ATOMS)
+        for value in map(own.get, block.outer_targets):
+            self.position += (value,) * (type(value) in nested.ATOMS)
         for name in block.sources:
             source = own.get(name, self.globals.get(name))
             self.iterates_stream |= hasattr(type(source), "__next__")
@@ -106,13 +106,17 @@ class Call:
             own.clear()  # or it would keep the last step's activations alive throughout this one
         parts, found = {}, {}
         for name in block.targets:
-            if is_data(value := self.variables.get(name)):
+            if type(value := self.variables.get(name)) is Tensor:
+                parts[name], found[name] = self.variables.pop(name), origins.of_tensor(value)
+            elif is_data(value):
                 parts[name], found[name] = self.variables.pop(name), origins.origin_of(value)
         self.fed_by = list(filter(parts.__contains__, block.own_targets))
-        self.note_origins(found)
+        self.origins = found
+        self.draws = draws_of(found, self.loader_names, by_position=False) if any(found.values()) else ()
         self.is_tuple = len(self.draws) == 1 and self.draws[0].path == "batch"
-        small = [v for v in self.variables.values() if type(v) in _CONTAINERS and len(v) <= _SMALL_CONTAINER]
-        self.containers = ObjectSnapshot(holders_of(small)) if small else None
+        if not _CONTAINERS.isdisjoint(map(type, self.variables.values())):
+            small = [v for v in self.variables.values() if type(v) in _CONTAINERS and len(v) <= _SMALL_CONTAINER]
+            self.containers = ObjectSnapshot(holders_of(small)) if small else None
         return self.pack(parts)
 
     def place(self) -> tuple[int, ...] | None:

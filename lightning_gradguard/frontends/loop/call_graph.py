@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 from lightning_gradguard.frontends.loop import syntax
 from lightning_gradguard.frontends.loop.user_files import imported_files
+from lightning_gradguard.support.parsing import parse
 
 _READ_IN_FULL = 1 << 20  # characters of source; after them, only files that call something that is known to train
 # How far a loop may be from the backward pass. Without a limit, one wrong guess spreads over a whole code base.
@@ -73,7 +74,7 @@ class CallGraph:
             return []
         self._size += len(text)
         with warnings.catch_warnings(action="ignore"):
-            reader = _Reader(ast.parse(text), file)
+            reader = _Reader(parse(text), file)
         self._loops[file] = reader.loops
         for cause, consequence, distance in reader.implications:
             self._consequences[cause].append((consequence, distance))

@@ -12,18 +12,17 @@ class Clock:
     def __init__(self) -> None:
         self._pass: object = None
         self._epoch = self._batch = self._global_step = 0
-        self._pass_has_updated = self._step_has_updated = False
+        self.pass_has_updated = self.step_has_updated = False
 
     def tick(self, call: Call) -> Moment:
         """The moment of a step that begins."""
-        runs = [origin.run for name, origin in call.origins.items() if origin and name.isidentifier()]
-        key = call.block, call.epoch, call.position, runs[:1]
-        self._global_step += self._step_has_updated
-        self._batch, self._step_has_updated = self._batch + 1, False
+        run = None
+        for name, origin in reversed(call.origins.items()):
+            run = origin.run if origin and name.isidentifier() else run
+        key = call.block, call.epoch, call.position, run
+        self._global_step += self.step_has_updated
+        self._batch, self.step_has_updated = self._batch + 1, False
         if key != self._pass:
-            self._epoch += self._pass_has_updated
-            self._pass, self._batch, self._pass_has_updated = key, call.index, False
+            self._epoch += self.pass_has_updated
+            self._pass, self._batch, self.pass_has_updated = key, call.index, False
         return call.moment or Moment(self._epoch if call.epoch is None else call.epoch, self._batch, self._global_step)
-
-    def note_update(self) -> None:
-        self._pass_has_updated = self._step_has_updated = True

@@ -11,17 +11,17 @@ from lightning_gradguard.report.publisher import say
 
 def say_note(tracker: Tracker, error: BaseException, *, is_printed: bool) -> None:
     """Explain an error that has left its step unseen. If its traceback ``is_printed`` already, print the note."""
-    session = tracker.session
-    if session is None or isinstance(error, GradGuardError):
+    fit = tracker.fit
+    if fit is None or isinstance(error, GradGuardError):
         return
-    block, entry, in_step = session.call.block, error.__traceback__, False
+    block, entry, in_step = fit.call.block, error.__traceback__, False
     while entry is not None and block is not None:
         in_step |= entry.tb_frame.f_code is block.code and entry.tb_lineno in block.lines
         entry = entry.tb_next
     known = len(getattr(error, "__notes__", ()))
-    session.stop_following()
+    fit.stop_following()
     tracker.supervisor.attempt("the explanation of errors", tracker.explain, error, in_step=in_step)
-    is_shown = session.engine.peers.world_size > 1 or sys.excepthook is not sys.__excepthook__
+    is_shown = fit.session.peers.world_size > 1 or sys.excepthook is not sys.__excepthook__
     if is_printed and not is_shown:
         for note in getattr(error, "__notes__", [])[known:]:
             say(f"{note}\n")

@@ -1,4 +1,4 @@
-"""The sessions of one thread, one for each model that it trains. Each lives only as long as its optimizers do."""
+"""The fits of one thread, one for each model that it trains. Each lives only as long as its optimizers do."""
 
 from __future__ import annotations
 
@@ -10,20 +10,19 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_gradguard.frontends.loop.call import Call
+from lightning_gradguard.frontends.loop.fit import LoopFit
 from lightning_gradguard.frontends.loop.members import optimizers_in, own_variables
-from lightning_gradguard.frontends.loop.session import Session
 
-Reference = Callable[[], Session | None]
+Reference = Callable[[], LoopFit | None]
 
 
-def _none() -> None:
-    return None
+_none: Reference = type(None)  # returns None, with no Python frame
 
 
 class Fits:
-    """It holds sessions weakly, since the wrapper on an optimizer's `step` holds its own.
+    """It holds fits weakly, since the wrapper on an optimizer's `step` holds its own.
 
-    So a model that the program drops is freed with its session, whether or not the guard is closed.
+    So a model that the program drops is freed with its fit, whether or not the guard is closed.
     """
 
     # Read many times a step, so with no Python frame.
@@ -33,53 +32,52 @@ class Fits:
     def __init__(self) -> None:
         self._current: Reference = _none
         self._shared: Reference = _none
-        self._all: weakref.WeakKeyDictionary[Session, None] = weakref.WeakKeyDictionary()
+        self._all: weakref.WeakKeyDictionary[LoopFit, None] = weakref.WeakKeyDictionary()
         self._by_optimizer: weakref.WeakKeyDictionary[Optimizer, Reference] = weakref.WeakKeyDictionary()
-        self.held: Session | None = None  # one that has no optimizer to hold it, or has more to say when it ends
+        self.held: LoopFit | None = None  # one that has no optimizer to hold it, or has more to say when it ends
 
-    def __iter__(self) -> Iterator[Session]:
+    def __iter__(self) -> Iterator[LoopFit]:
         return iter(list(self._all))
 
-    def add(self, session: Session) -> None:
-        self._all[session], self.held = None, session
-        self._shared = weakref.ref(session) if session.has_peers else self._shared
-        self.turn_to(session)
+    def add(self, fit: LoopFit) -> None:
+        self._all[fit], self.held = None, fit
+        self._shared = weakref.ref(fit) if fit.has_peers else self._shared
+        self.turn_to(fit)
 
-    def turn_to(self, session: Session | None) -> None:
-        if (before := self.current) is not session:
-            self._current = _none if session is None else weakref.ref(session)
+    def turn_to(self, fit: LoopFit | None) -> None:
+        if (before := self.current) is not fit:
+            self._current = _none if fit is None else weakref.ref(fit)
             if before is not None:
                 before.pause()
 
-    def claim(self, session: Session, optimizer: Optimizer) -> None:
-        """An optimizer has one session. Two models that turn out to train together end up in one."""
-        if (other := self.of(optimizer)) is not None and other is not session:
+    def claim(self, fit: LoopFit, optimizer: Optimizer) -> None:
+        """An optimizer has one fit. Two models that turn out to train together end up in one."""
+        if (other := self.of(optimizer)) is not None and other is not fit:
             self.end(other, is_complete=False)
-        self._by_optimizer[optimizer] = weakref.ref(session)
+        self._by_optimizer[optimizer] = weakref.ref(fit)
 
-    def of(self, optimizer: Optimizer) -> Session | None:
-        session = self._by_optimizer.get(optimizer, _none)()
-        return session if session in self._all else None
+    def of(self, optimizer: Optimizer) -> LoopFit | None:
+        fit = self._by_optimizer.get(optimizer, _none)()
+        return fit if fit in self._all else None
 
-    def end(self, session: Session | None, *, is_complete: bool) -> None:
-        if session is not None and session in self._all:
-            del self._all[session]
-            self._current = _none if self.current is session else self._current
-            self._shared = _none if self.shared is session else self._shared
-            self.held = None if self.held is session else self.held
-            session.close(is_complete=is_complete)
+    def end(self, fit: LoopFit | None, *, is_complete: bool) -> None:
+        if fit is not None and fit in self._all:
+            del self._all[fit]
+            self._current = _none if self.current is fit else self._current
+            self._shared = _none if self.shared is fit else self._shared
+            self.held = None if self.held is fit else self.held
+            fit.close(is_complete=is_complete)
 
-    def for_step(self, call: Call) -> Session | None:
-        """The session that a step belongs to; None if it is the first for its model."""
-        current: Session | None = self.current
-        if current is not None and any(
-            each is value for each in current.adapter.optimizers[:2] for value in call.variables.values()
-        ):
+    def for_step(self, call: Call) -> LoopFit | None:
+        """The fit that a step belongs to; None if it is the first for its model."""
+        current: LoopFit | None = self.current
+        own = set(map(id, current.adapter.optimizers[:2])) if current is not None else set()
+        if not own.isdisjoint(map(id, call.variables.values())):
             return current
         values = own_variables(call).values()
         named = list(optimizers_in(values))
-        known = [session for session in map(self.of, named) if session is not None]
-        shared: Session | None = self.shared
+        known = [fit for fit in map(self.of, named) if fit is not None]
+        shared: LoopFit | None = self.shared
         if known:
             return current if current in known else known[0]
         if shared is not None and (any(map(shared.adapter.shares, named)) if named else shared.has_run(call.block)):

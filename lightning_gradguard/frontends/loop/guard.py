@@ -89,8 +89,8 @@ class LoopGuard:
         """Whether ``action="stop"`` has ended training. No update is applied after that, so leave the loop."""
         if self._steps is None:
             return self._has_stopped
-        session = self._steps.tracker.session
-        return self._steps.tracker.is_stopped or (session is not None and session.adapter.is_stopped)
+        fit = self._steps.tracker.fit
+        return self._steps.tracker.is_stopped or (fit is not None and fit.adapter.is_stopped)
 
     @transparent
     def begin_step(self, *batch: object, **fields: object) -> None:
@@ -106,11 +106,11 @@ class LoopGuard:
 
     def metrics(self) -> dict[str, float]:
         """The number of skipped steps and, with ``log_statistics=True``, gradient norms since the last call."""
-        if self._steps is None or (session := self._steps.tracker.session) is None:
+        if self._steps is None or (fit := self._steps.tracker.fit) is None:
             return {}
-        skipped = float(sum(each.engine.skipped_steps for each in self._steps.tracker.fits))
-        values = session.engine.metrics()
-        values["skipped_steps"] += skipped - session.engine.skipped_steps
+        skipped = float(sum(each.session.skipped_steps for each in self._steps.tracker.fits))
+        values = fit.session.metrics()
+        values["skipped_steps"] += skipped - fit.session.skipped_steps
         return {f"gradguard/{name}": value for name, value in values.items()}
 
     def close(self) -> None:
@@ -126,7 +126,10 @@ class LoopGuard:
         self._close(error)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_steps": None, "_given": Given({}), "_trainer_hooks": Patches()}
+        return {name: value for name, value in vars(self).items() if name not in ("_steps", "_given", "_trainer_hooks")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _steps=None, _given=Given({}), _trainer_hooks=Patches())
 
     def on_train_begin(self, *args: object, **kwargs: object) -> None:
         """Called by transformers' `Trainer`."""
@@ -167,8 +170,8 @@ class LoopGuard:
         for thread in [thread for thread, guard in self._open.items() if guard is self]:
             del self._open[thread]
         steps.stop_following()
-        for session in steps.tracker.fits if quietly else ():
-            session.engine.responder.may_raise = False
+        for fit in steps.tracker.fits if quietly else ():
+            fit.session.reporter.may_raise = False
         steps.tracker.close(is_complete=error is None and not quietly)
         if not (steps.tracker.updates or error or quietly or self.findings):
             say("gradguard: no update was checked, since no optimizer stepped on this guard's thread\n")
@@ -177,14 +180,14 @@ class LoopGuard:
         if self._steps is not None and self._steps.tracker.interception.is_in_its_process:
             if (error := getattr(sys, "last_value", None)) is not None:
                 say_note(self._steps.tracker, error, is_printed=True)
-            for session in self._steps.tracker.fits:
-                session.engine.responder.may_raise = False
+            for fit in self._steps.tracker.fits:
+                fit.session.reporter.may_raise = False
             with contextlib.suppress(GradGuardError):  # it has been printed
                 self._close(error)
 
     def _after_cell(self, result: Any) -> None:
-        if self._steps is not None and (session := self._steps.tracker.session) is not None:
-            session.stopped_by = None
+        if self._steps is not None and (fit := self._steps.tracker.fit) is not None:
+            fit.session.reporter.last_error = None
             if (error := getattr(result, "error_in_exec", None)) is not None:
                 say_note(self._steps.tracker, error, is_printed=True)
 
@@ -195,43 +198,44 @@ class _AnnouncedSteps:
     def __init__(self, tracker: Tracker) -> None:
         self.tracker = tracker
         self._blocks: dict[tuple[int, int], tuple[CodeType, Block | str]] = {}  # or why there is none
-        self._tracing = Patches()
+        self._tracing, self._is_tracing = Patches(), False
 
     @supervised
     def begin(self, frame: FrameType, batch: tuple[object, ...]) -> None:
-        tracker, block = self.tracker, self._block_at(frame)
-        self.stop_following()
-        if tracker.session is None:
+        tracker, known = self.tracker, self._blocks.get((id(frame.f_code), frame.f_lasti))
+        block = self._read_block_at(frame) if known is None else known[1]
+        if self._is_tracing:
+            self.stop_following()
+        if tracker.fit is None:
             tracker.interception.find_older_optimizers()
         else:
-            if tracker.session.call.block is block and isinstance(block, Block) and block.catches:
+            if tracker.fit.call.block is block and isinstance(block, Block) and block.catches:
                 tracker.raise_swallowed()
-            tracker.session.end_batch()
+            tracker.fit.end_batch()
         if isinstance(block, str):
             call = Call(block)
-            call.variables = tracker.likely_variables() if tracker.session is None else {}
+            call.variables = tracker.likely_variables() if tracker.fit is None else {}
             call.note_origins({"batch": tracker.interception.origins.origin_of(batch)})
             tracker.begin_step(call, batch, sees_errors=False).follow(is_possible=False)
             return
         call = Call()
-        session = tracker.begin_step(
-            call, call.read_frame(block, frame, tracker.interception.origins), sees_errors=False
-        )
-        if session.follow(is_possible=sys.gettrace() is None and not (block.suspends or call.refusal)):
+        fit = tracker.begin_step(call, call.read_frame(block, frame, tracker.interception.origins), sees_errors=False)
+        is_wanted = fit.session.follower.tracer is not None
+        if is_wanted and fit.follow(is_possible=sys.gettrace() is None and not (block.suspends or call.refusal)):
             self._follow_to_end(frame, block)
 
     def stop_following(self) -> None:
+        self._is_tracing = False
         self._tracing.undo()
 
-    def _block_at(self, frame: FrameType) -> Block | str:
-        key = id(frame.f_code), frame.f_lasti
-        if key not in self._blocks:
-            claim(frame.f_code.co_filename)
-            try:
-                self._blocks[key] = frame.f_code, rest_after(frame.f_code, frame.f_lineno, "begin_step")
-            except NoSource as reason:
-                self._blocks[key] = frame.f_code, str(reason)
-        return self._blocks[key][1]
+    def _read_block_at(self, frame: FrameType) -> Block | str:
+        claim(frame.f_code.co_filename)
+        try:
+            block: Block | str = rest_after(frame.f_code, frame.f_lineno, "begin_step")
+        except NoSource as reason:
+            block = str(reason)
+        self._blocks[id(frame.f_code), frame.f_lasti] = frame.f_code, block
+        return block
 
     def _follow_to_end(self, frame: FrameType, block: Block) -> None:
         """No call marks the end of a step, and observers must not outlast it. So this one step is traced by line."""
@@ -242,11 +246,11 @@ class _AnnouncedSteps:
                 return None
             return on_event
 
-        assert self.tracker.session is not None
-        self._tracing.on_undo(self.tracker.session.stop_following)
+        assert self.tracker.fit is not None
+        self._tracing.on_undo(self.tracker.fit.stop_following)
         self._tracing.on_undo(lambda: sys.settrace(None) if sys.gettrace() is do_nothing else None)
         self._tracing.on_undo(lambda: setattr(frame, "f_trace", None))
-        frame.f_trace = on_event
+        frame.f_trace, self._is_tracing = on_event, True
         async_exceptions.drain()  # a library may have taken one back
         sys.settrace(do_nothing)
 

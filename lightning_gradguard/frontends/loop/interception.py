@@ -25,6 +25,7 @@ from lightning_gradguard.support import distributed_private, torch_private
 from lightning_gradguard.support.nested import namespace_of
 from lightning_gradguard.support.patches import Patches, is_wrapped
 from lightning_gradguard.support.torch_private import transparent
+from lightning_gradguard.support.uncompiled import uncompiled
 
 Original = Callable[..., Any]
 
@@ -32,9 +33,8 @@ Original = Callable[..., Any]
 class Listener(Protocol):
     """What follows the training of one thread."""
 
-    @property
-    def is_idle(self) -> bool:
-        """Whether it wants to hear of nothing for now."""
+    is_paused: bool  # it wants to hear of nothing for now
+    running: int  # the id of the optimizer whose step is being checked already
 
     def pause(self) -> None: ...
 
@@ -42,7 +42,7 @@ class Listener(Protocol):
 
     def on_new_optimizer(self, optimizer: Optimizer) -> None: ...
 
-    def on_unchecked_step(self, optimizer: Optimizer) -> None: ...
+    def on_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
     def on_scale(self, scaler: GradScaler, outputs: object) -> bool | None: ...
 
@@ -69,8 +69,11 @@ class Interception:
         self.make_listener: Callable[[], Listener | None] = lambda: None  # for a thread that begins to train
         self.built = self.trackers = 0  # optimizers and listeners, so far
         self._numbers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        self._patches, self._users, self._process = Patches(), 0, os.getpid()
+        self._patches, self._users = Patches(), 0
+        self.is_in_its_process = True  # False in a forked child, such as a loader's worker
+        self.has_several_threads = False  # more than one has built an optimizer or trained
         self._threads_with_backward: set[int] = set()
+        self.replaying: set[int] = set()  # the threads on which a step is being run again
         self._has_searched = False
 
     @classmethod
@@ -92,21 +95,16 @@ class Interception:
                 if Interception._shared is self:
                     Interception._shared = None
 
-    @property
-    @transparent
-    def is_in_its_process(self) -> bool:
-        """False in a forked child, such as a loader's worker."""
-        return self._process == os.getpid()
+    @classmethod
+    def after_fork(cls) -> None:
+        """Stand aside in a forked child."""
+        if cls._shared is not None:
+            cls._shared.is_in_its_process = False
 
     @property
     def optimizers(self) -> list[Optimizer]:
         """Those that are alive, oldest first."""
         return [each for reference in self._numbers.keyrefs() if (each := reference()) is not None]
-
-    @property
-    def has_several_threads(self) -> bool:
-        """Whether more than one has built an optimizer or trained."""
-        return len(self._by_thread.keys() | self._threads_with_backward) > 1
 
     @transparent
     def is_training_thread(self) -> bool:
@@ -121,6 +119,7 @@ class Interception:
         """For the calling thread. Returns the one that it replaces, which is paused."""
         before, self._by_thread[threading.get_ident()] = self._by_thread.get(threading.get_ident()), listener
         self.trackers += 1
+        self._count_threads()
         if before is not None:
             before.pause()
         return before
@@ -128,9 +127,11 @@ class Interception:
     def remove_listener(self, thread: int, listener: Listener, before: Listener | None) -> None:
         if self._by_thread.get(thread) is listener:
             del self._by_thread[thread]
+            self._count_threads()
             if before is not None:
                 self._by_thread[thread] = before
                 before.resume()
+                self._count_threads()
 
     def note_optimizer(self, optimizer: Optimizer) -> None:
         if optimizer not in self._numbers:
@@ -150,7 +151,11 @@ class Interception:
         # On a GPU, the hooks of a backward pass run on threads that must get no listener of their own.
         if listener is None and create and torch_private.running_node() is None and self.is_in_its_process:
             listener = self.make_listener()
-        return None if listener is None or listener.is_idle else listener
+        is_idle = listener is None or listener.is_paused or threading.get_ident() in self.replaying
+        return listener if self.is_in_its_process and not is_idle else None
+
+    def _count_threads(self) -> None:
+        self.has_several_threads = len(self._by_thread.keys() | self._threads_with_backward) > 1
 
     def _install(self) -> None:
         self.listeners.install()
@@ -185,12 +190,14 @@ class Interception:
             self.note_optimizer(optimizer)
             listener.on_new_optimizer(optimizer)
 
-    @transparent
-    def _before_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        if is_dynamo_compiling() or (is_wrapped(optimizer, "step") and not self.is_training_thread()):
-            return  # the session of the thread that it works for has checked it
-        if (listener := self.listener(create=True)) is not None:
-            listener.on_unchecked_step(optimizer)
+    @uncompiled
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if threading.get_ident() not in self._threads_with_backward and is_wrapped(optimizer, "step"):
+            return None  # the fit of the thread that it works for has checked it
+        if (listener := self._by_thread.get(threading.get_ident())) is not None and listener.running == id(optimizer):
+            return None
+        listener = self.listener(create=True)
+        return None if listener is None else listener.on_step(optimizer, args, kwargs)
 
     @transparent
     def _set_default_group(self, original: Original, group: object) -> None:
@@ -209,10 +216,12 @@ class Interception:
     def _backward(self, original: Original, roots: Any, /, *args: Any, **flags: Any) -> Any:
         if torch_private.running_node() is not None:
             return original(roots, *args, **flags)
-        self._threads_with_backward.add(threading.get_ident())
+        if threading.get_ident() not in self._threads_with_backward:
+            self._threads_with_backward.add(threading.get_ident())
+            self._count_threads()
         if (listener := self.listener()) is None:
             return original(roots, *args, **flags)
-        tensors = tuple(root for root in roots if isinstance(root, Tensor))
+        tensors = tuple(filter(torch.is_tensor, roots))
         if counts := bool(flags.get("accumulate_grad") and tensors):
             listener.before_backward(tensors)
         try:
@@ -240,3 +249,7 @@ class Interception:
             if (listener := self.listener()) is not None:
                 listener.on_loader_batch()
         return batch
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=Interception.after_fork)

@@ -21,8 +21,8 @@ from torch import Tensor
 
 from lightning_gradguard.frontends.loop.block import Block, loop_body
 from lightning_gradguard.frontends.loop.call import Call
+from lightning_gradguard.frontends.loop.fit import snapshot_before
 from lightning_gradguard.frontends.loop.marking import IDLE, Marker
-from lightning_gradguard.frontends.loop.session import snapshot_before
 from lightning_gradguard.frontends.loop.supervision import supervised
 from lightning_gradguard.frontends.loop.tracker import MOST_UPDATES, Tracker
 from lightning_gradguard.replay.step import Step
@@ -169,8 +169,8 @@ class MarkedLoops:
 
     @supervised
     def _enter(self, marker: Marker, line: int, frame: FrameType) -> _Iteration | None:
-        tracker, session = self.tracker, self.tracker.session
-        if tracker.step is not None or (session is not None and session.engine.update is not None):
+        tracker, fit = self.tracker, self.tracker.fit
+        if tracker.step is not None or (fit is not None and fit.session.update is not None):
             return None
         loop = self._loops.get((marker, line)) or self._loops.setdefault((marker, line), _Loop(marker, line))
         run = self._open[-1].number if self._open else None, id(frame)
@@ -179,8 +179,8 @@ class MarkedLoops:
         iteration.first_node = torch_private.next_node_number()
         if loop.is_step:
             iteration.call, batch = self._read(loop, frame)
-            session = tracker.begin_step(iteration.call, batch, sees_errors=True)
-            session.follow(is_possible=not self._block_of(loop, frame).suspends)
+            fit = tracker.begin_step(iteration.call, batch, sees_errors=True)
+            fit.follow(is_possible=not self._block_of(loop, frame).suspends)
             iteration.is_step = True
         elif loop.wants_snapshot and (torch.is_grad_enabled() or self._block_of(loop, frame).trains):
             self._take_snapshot(iteration, frame)
@@ -236,8 +236,8 @@ class MarkedLoops:
             iteration.call.refusal = "this was the loop's first backward pass, so no snapshot of the step was kept"
         else:
             batch = snapshot.batch
-        session = self.tracker.begin_step(iteration.call, batch, sees_errors=True, snapshot=snapshot)
-        session.follow(is_possible=False)
+        fit = self.tracker.begin_step(iteration.call, batch, sees_errors=True, snapshot=snapshot)
+        fit.follow(is_possible=False)
         iteration.is_step = True
 
     def _note_part(self, call: Call) -> None:
@@ -253,9 +253,9 @@ class MarkedLoops:
 
     def _widen_to(self, iteration: _Iteration) -> bool:
         """Its steps were micro-batches, or one optimizer's turns before another's."""
-        session, call, snapshot = self.tracker.session, iteration.call, iteration.snapshot
+        fit, call, snapshot = self.tracker.fit, iteration.call, iteration.snapshot
         updates = [update for part in iteration.parts for update in part.updates]
-        if session is None or not self._may_be_step(iteration) or (updates and len(session.adapter.optimizers) < 2):
+        if fit is None or not self._may_be_step(iteration) or (updates and len(fit.adapter.optimizers) < 2):
             return False
         iteration.loop.is_step = True
         if call is None or snapshot is None:

@@ -10,6 +10,7 @@ from types import CodeType, FrameType
 from typing import Any, ClassVar, Protocol
 
 from lightning_gradguard.frontends.loop import syntax
+from lightning_gradguard.support.parsing import parse
 
 NAME = "__gradguard__"  # of the marker, among a module's globals
 
@@ -73,7 +74,7 @@ def compile_marked(text: str, filename: str, namespace: dict[str, Any], lines: C
     Positions do not move.
     """
     if lines:
-        tree = compile(text, filename, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+        tree = parse(text, filename)
         with contextlib.suppress(SyntaxError, RecursionError):  # such as too many nested blocks
             code: CodeType = compile(_Marking(lines).visit(tree), filename, "exec", dont_inherit=True)
             namespace[NAME] = Marker(text)
@@ -100,7 +101,7 @@ class _Marking(ast.NodeTransformer):
 
 def _template(text: str, loop: ast.stmt) -> list[Any]:
     """These statements, at the start of the loop and with its line for their numbers."""
-    statements = ast.parse(text).body
+    statements = parse(text).body
     for part in (part for statement in statements for part in ast.walk(statement)):
         if isinstance(part, ast.Constant):
             part.value = loop.lineno

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
@@ -21,6 +22,7 @@ from lightning_gradguard.support.nested import namespace_of
 from lightning_gradguard.support.ownership import Ownership, is_a
 
 _T = TypeVar("_T")
+_M = TypeVar("_M", bound=nn.Module)
 
 _MOST_OPTIMIZERS = 64
 _WRAPPERS = ("DistributedDataParallel", "DataParallel", "_FabricModule")  # each has the user's own as `module`
@@ -48,7 +50,7 @@ class Parts:
         self._children: dict[str, nn.Module] = vars(self.root)[registries.modules]
         self._bare: dict[str, Tensor] = vars(self.root)[registries.parameters]
         self._in_use: list[Optimizer] = []  # the variables of the last step lead to these
-        self._searches = 0
+        self._searches, self._has_sought_ddp = 0, False
 
     @property
     def device(self) -> torch.device:
@@ -84,7 +86,11 @@ class Parts:
                 self._bare[_short(found.tensors[id(parameter)][0])] = parameter
         if thorough and self._searches < len(self.optimizers) and (missing := set(map(id, self._uncovered()))):
             self._searches += 1
-            self._add_modules((type(module).__name__, module) for module in _modules_holding(missing))
+            self._add_modules((type(module).__name__, module) for module in _modules_holding(missing, nn.Module))
+        if thorough and not (self.ddps or self._has_sought_ddp) and dist.is_available() and dist.is_initialized():
+            self._has_sought_ddp = True  # the step may go round the wrapper, which is then the fault
+            wrappers = _modules_holding(set().union(*map(_ids, self.optimizers)), DistributedDataParallel)
+            _extend(self.ddps, wrappers)
 
     def join(self, optimizer: Optimizer) -> None:
         """It takes the place of one that is out of use and whose parameters it has."""
@@ -146,12 +152,10 @@ def _short(path: str) -> str:
     return path.removeprefix("self.") or "model"
 
 
-def _modules_holding(parameters: set[int]) -> list[nn.Module]:
+def _modules_holding(parameters: set[int], cls: type[_M]) -> list[_M]:
     """All modules that hold one of these parameters at any depth, for a model that no variable leads to."""
     registry = torch_private.module_registries().parameters
-    modules = [
-        each for each in gc.get_objects() if issubclass(type(each), nn.Module) and registry in namespace_of(each)
-    ]
+    modules = [each for each in gc.get_objects() if issubclass(type(each), cls) and registry in namespace_of(each)]
     return [
         module
         for module in modules

@@ -13,7 +13,7 @@ from lightning_gradguard.frontends.loop.call import Call, Taped
 from lightning_gradguard.replay import containment
 from lightning_gradguard.replay.object_snapshot import ObjectSnapshot, cell_slot, holders_of
 from lightning_gradguard.replay.reachable import is_stream
-from lightning_gradguard.trace.source import codes_in
+from lightning_gradguard.source.text import codes_in
 
 
 class Withheld:

@@ -16,10 +16,10 @@ from lightning_gradguard.frontends.loop.batches import Origin
 from lightning_gradguard.frontends.loop.call import LoopArguments, Taped
 from lightning_gradguard.replay.object_snapshot import ObjectSnapshot, global_generators, holders_of
 from lightning_gradguard.replay.step import Step
+from lightning_gradguard.source.program import names_in
 from lightning_gradguard.support.nested import namespace_of, walk
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.support.torch_private import transparent
-from lightning_gradguard.trace.program import names_in
 
 Handler = Callable[..., Any]
 

@@ -16,26 +16,29 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from lightning_gradguard.core.supervisor import Supervisor
 from lightning_gradguard.finding import Finding, GradGuardError
+from lightning_gradguard.frontends.last_resort import LastResort
 from lightning_gradguard.frontends.loop import tape
 from lightning_gradguard.frontends.loop.adapter import LoopAdapter
 from lightning_gradguard.frontends.loop.call import Call, Taped
+from lightning_gradguard.frontends.loop.fit import LoopFit
 from lightning_gradguard.frontends.loop.fits import Fits
 from lightning_gradguard.frontends.loop.interception import Interception
 from lightning_gradguard.frontends.loop.lifecycle import Lifecycle
 from lightning_gradguard.frontends.loop.parts import Given
-from lightning_gradguard.frontends.loop.session import Session
 from lightning_gradguard.frontends.loop.supervision import supervised
-from lightning_gradguard.monitor.module_index import parameters_of
+from lightning_gradguard.frontends.optimizer_hooks import Arguments
+from lightning_gradguard.monitor.module_index import parameters_of, raw_optimizer
 from lightning_gradguard.options import Options, Policy
 from lightning_gradguard.replay.budget import budget_for
 from lightning_gradguard.replay.stage import is_out_of_memory
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.report.publisher import Publisher
+from lightning_gradguard.report.supervisor import Supervisor
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.support.tensors import tensors_in
 from lightning_gradguard.support.torch_private import transparent
+from lightning_gradguard.support.uncompiled import uncompiled
 
 MOST_UPDATES = 16  # in one step, such as a critic's before the generator's
 NO_LOOP = "no loop was recognised around this update, so there is no step to run again"
@@ -60,21 +63,23 @@ class StepFinder(Protocol):
 
 
 class Tracker:
-    """Hears of a thread's backward passes and updates, and sees to it that each belongs to a step of a session."""
+    """Hears of a thread's backward passes and updates, and sees to it that each belongs to a step of a fit."""
 
-    session: Session | None = property(attrgetter("fits.current"))  # type: ignore[assignment]  # with no Python frame
+    fit: LoopFit | None = property(attrgetter("fits.current"))  # type: ignore[assignment]  # with no Python frame
 
     def __init__(self, options: Options, given: Given, record: Callable[[Finding], None]) -> None:
         options = dataclasses.replace(options, sync="eager")  # a loop may expose its weights anywhere
         self.interception, self._given, self._policy = Interception.acquire(), given, Policy([options])
         self._publisher = Publisher(self._policy, str(Path.cwd() / "gradguard"), record)
         self.supervisor = Supervisor(torch.device("cpu"), self._report)
+        self._last_resort = LastResort(self._policy, record)
         self.tracker = self  # for `supervised`
         self.fits = Fits()
-        self.lifecycle = Lifecycle(self, self._policy, self._publisher, has_one_session=bool(given.optimizers))
+        self.lifecycle = Lifecycle(self, self._policy, self._publisher, has_one_fit=bool(given.optimizers))
         self.finder: StepFinder | None = None
         self.patches = Patches()
         self.is_paused = self.is_stopped = False
+        self.running = 0
         self.updates = self.cancelled = 0  # all that were checked; and those that came after the fit was stopped
         self._last_error: GradGuardError | None = None  # of last checks that were made where nothing may raise
         self._sees_errors, self._failed_event = False, 0
@@ -86,14 +91,14 @@ class Tracker:
     @property
     @transparent
     def is_idle(self) -> bool:
-        is_replaying = self.session is not None and self.session.adapter.is_replaying
-        return self.is_paused or is_replaying or not self.interception.is_in_its_process
+        interception = self.interception
+        return self.is_paused or threading.get_ident() in interception.replaying or not interception.is_in_its_process
 
     @property
     def step(self) -> Call | None:
         """The one that is open, unless it only stands in for one."""
-        session = self.session
-        return session.call if session and session.is_in_step and not session.call.is_stand_in else None
+        fit = self.fit
+        return fit.call if fit and fit.is_in_step and not fit.call.is_stand_in else None
 
     def pause(self) -> None:
         """End the running fit, since another guard takes over the thread."""
@@ -107,54 +112,55 @@ class Tracker:
         taken = self.fits.shared.adapter.optimizers if self.fits.shared is not None else ()
         return LoopAdapter(call, self._given, self.interception, taken, thorough=thorough)
 
-    def begin_step(self, call: Call, batch: object, *, sees_errors: bool, snapshot: Step | None = None) -> Session:
+    def begin_step(self, call: Call, batch: object, *, sees_errors: bool, snapshot: Step | None = None) -> LoopFit:
         """If the caller ``sees_errors``, it passes those that leave the step to `end_step`."""
-        if self.session is not None:
-            self.session.end_batch()
-        session = self.lifecycle.session_for(call)
-        session.adapter.is_stopped |= self.is_stopped
-        session.begin_step(call, batch, session.clock.tick(call), snapshot=snapshot)
+        if self.fit is not None and self.fit.is_in_batch:
+            self.fit.end_batch()
+        self.running = 0
+        fit = self.lifecycle.fit_for(call)
+        fit.adapter.is_stopped |= self.is_stopped
+        fit.begin_step(call, batch, fit.clock.tick(call), snapshot=snapshot)
         self._sees_errors = sees_errors
         if call.block is not None and call.block.calls_next:
             self.tape_calls_in(call.globals)
         if snapshot is not None or call.is_stand_in:
-            session.follow(is_possible=False)
-        return session
+            fit.follow(is_possible=False)
+        return fit
 
     def widen_step(self, call: Call, snapshot: Step, count: int) -> None:
-        assert self.session is not None
-        self.session.widen_step(call, snapshot, count)
+        assert self.fit is not None
+        self.fit.widen_step(call, snapshot, count)
         self._sees_errors = True
 
     @supervised
     def end_step(self, error: BaseException | None = None) -> bool:
         """True if the step has been skipped for its error, which is then to be dropped."""
-        session = self.session
-        assert session is not None
-        session.stop_following()
+        fit = self.fit
+        assert fit is not None
+        fit.stop_following()
         goes_on = error is not None and self.explain(error, in_step=True, can_resume=True)
-        self.cancelled += goes_on and session.adapter.is_stopped
-        self.is_stopped |= session.adapter.is_stopped
+        self.cancelled += goes_on and fit.adapter.is_stopped
+        self.is_stopped |= fit.adapter.is_stopped
         if error is not None and not goes_on:
-            session.end_step()
-        elif session.call.updates or not session.call.events:
-            session.end_batch()
+            fit.end_step()
+        elif fit.call.updates or not fit.call.events:
+            fit.end_batch()
         else:
-            session.end_step()  # its update may follow outside it
+            fit.end_step()  # its update may follow outside it
         return goes_on
 
     def explain(self, error: BaseException, *, in_step: bool, can_resume: bool = False) -> bool:
-        session = self.session
-        if session is None or not isinstance(error, _FAULTS if in_step else Exception):
+        fit = self.fit
+        if fit is None or not isinstance(error, _FAULTS if in_step else Exception):
             return False
-        session.call.ends_after_events |= in_step and id(error) != self._failed_event
-        return session.explain(error, in_step=in_step, can_resume=can_resume)
+        fit.call.ends_after_events |= in_step and id(error) != self._failed_event
+        return fit.explain(error, in_step=in_step, can_resume=can_resume)
 
     def raise_swallowed(self) -> None:
         """`GradGuardError` is a `RuntimeError`, which many loops catch in order to survive a lack of memory."""
-        if (session := self.session) is not None and (error := session.stopped_by) is not None:
-            session.stopped_by = None
-            if session.call.block is not None and not session.call.block.expects_stop:
+        if (fit := self.fit) is not None and (error := fit.session.reporter.last_error) is not None:
+            fit.session.reporter.last_error = None
+            if fit.call.block is not None and not fit.call.block.expects_stop:
                 raise error
 
     def forget_steps(self) -> None:
@@ -172,46 +178,52 @@ class Tracker:
             finish.callback(self.interception.release)
             finish.callback(self.patches.undo)
             finish.callback(tape.drop_handler, self._thread)
-            for session in self.fits:
-                finish.callback(
-                    self.supervisor.attempt, "ending the fit", self.fits.end, session, is_complete=is_complete
-                )
+            for fit in self.fits:
+                finish.callback(self.supervisor.attempt, "ending the fit", self.fits.end, fit, is_complete=is_complete)
         if self._last_error is not None and is_complete:
             raise self._last_error
 
     @supervised
     def on_new_optimizer(self, optimizer: Optimizer) -> None:
-        """End the current session if the new optimizer trains a different model."""
+        """End the current fit if the new optimizer trains a different model."""
         if (step := self.step) is not None and step.place() is not None:
             return
-        if (session := self.session) is not None and session.adapter.parts.overlaps(optimizer):
-            self.fits.held = session  # the program may be about to drop the optimizer that holds it
+        if (fit := self.fit) is not None and fit.adapter.parts.overlaps(optimizer):
+            self.fits.held = fit  # the program may be about to drop the optimizer that holds it
         else:
             self.is_stopped = False
             self.lifecycle.end_current()
         self.forget_steps()
 
+    @uncompiled
+    def on_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        """See to it that a step is checked. It is called by torch's own hook, just before those of the instance."""
+        if not self._is_covered(optimizer):
+            self._adopt(optimizer)
+        is_left_out = self.supervisor.failures and not self._is_covered(optimizer)
+        return self._last_resort.before_step(optimizer, args, kwargs) if is_left_out else None
+
+    def _is_covered(self, optimizer: Optimizer) -> bool:
+        return (known := self.fits.of(optimizer)) is not None and known.hooks_cover(optimizer)
+
     @supervised
-    def on_unchecked_step(self, optimizer: Optimizer) -> None:
-        """From torch's own hook, which comes just before those of the instance."""
-        if (known := self.fits.of(optimizer)) is not None and known.hooks_cover(optimizer):
-            return
+    def _adopt(self, optimizer: Optimizer) -> None:
         self.interception.note_optimizer(optimizer)
-        if self.session is None:
+        if self.fit is None:
             self._require_step(())
-        if self.session is not None:
-            self.session.adopt_optimizer(optimizer)
+        if self.fit is not None:
+            self.fit.adopt_optimizer(optimizer)
 
     @supervised
     def on_scale(self, scaler: GradScaler, outputs: object) -> bool:
         """Whether the scaler has only now been given its wrappers."""
         if not (roots := [tensor for tensor in tensors_in(outputs) if tensor.requires_grad]):
             return False
-        if (session := self._require_step(roots)) is None:
+        if (fit := self._require_step(roots)) is None:
             return False
-        session.note_scale()
-        is_new = not session.hooks_cover(scaler)
-        session.adopt_scaler(scaler)
+        fit.note_scale()
+        is_new = not fit.hooks_cover(scaler)
+        fit.adopt_scaler(scaler)
         return is_new
 
     @supervised
@@ -223,12 +235,8 @@ class Tracker:
             except GradGuardError as error:
                 self._last_error = error
 
-    def on_wrap(self, session: Session, optimizer: Optimizer) -> None:
-        self.fits.claim(session, optimizer)
-
-    @transparent
-    def is_for_another_thread(self) -> bool:
-        return threading.get_ident() != self._thread and self.interception.is_training_thread()
+    def on_wrap(self, fit: LoopFit, optimizer: Optimizer) -> None:
+        self.fits.claim(fit, optimizer)
 
     @supervised
     def on_loader_batch(self) -> None:
@@ -237,74 +245,93 @@ class Tracker:
 
     @supervised
     def before_backward(self, roots: tuple[Tensor, ...]) -> None:
-        if (session := self._require_step(roots)) is not None:
-            session.before_backward(roots)
+        fit = self.fit
+        is_placed = fit is not None and fit.is_in_step and not fit.call.is_stand_in and fit.call.place() is not None
+        if (fit := fit if is_placed else self._require_step(roots)) is not None:
+            fit.before_backward(roots)
 
     @supervised
     def after_backward(self, roots: tuple[Tensor, ...]) -> None:
-        if self.session is not None and self.session.is_in_step:
-            self.session.after_backward(roots)
+        if (fit := self.fit) is not None and fit.is_in_step:
+            fit.session.after_backward(roots[0])
+            if fit.session.update is None and not fit.hooks.are_wrapped():
+                fit.wrap_optimizers()
 
     @supervised
     def on_backward_error(self, error: Exception) -> None:
         self._failed_event = id(error)
         if not (self.step is not None and self._sees_errors) and not is_out_of_memory(error):
-            self.explain(error, in_step=self.session is not None and self.session.is_in_step)
+            self.explain(error, in_step=self.fit is not None and self.fit.is_in_step)
 
     @supervised
     def on_update_error(self, error: Exception) -> None:
         self.on_backward_error(error)
 
     @supervised
-    def before_update(self, session: Session, optimizer: Optimizer) -> None:
-        self.updates += 1
-        if session is not self.session:
+    def before_update(self, fit: LoopFit, optimizer: Optimizer) -> bool:
+        """Find the step that an update belongs to. Return False if it is that of a thread which trains by itself."""
+        if threading.get_ident() != self._thread and self.interception.is_training_thread():
+            return False
+        fit.updates += not (unshared := fit.session.inspector.unshared) or raw_optimizer(optimizer) not in unshared
+        if fit.session.update is not None:  # it is a part of that one
+            return True
+        self.updates, self.running = self.updates + 1, id(optimizer)
+        if fit is not self.fit:
             if self._place_in_step() is not None:
-                return
-            self.fits.turn_to(session)
-        if optimizer not in session.adapter.optimizers and "param_groups" in vars(optimizer):
-            self.on_unchecked_step(optimizer)  # a scaler's step, which may never call the optimizer's
-        if (place := self._place_in_step()) is None:
-            call = session.call
+                return True
+            self.fits.turn_to(fit)
+        if optimizer not in fit.adapter.optimizers and "param_groups" in vars(optimizer):
+            self._adopt(optimizer)  # a scaler's step, which may never call the optimizer's
+        call = fit.call
+        if (place := call.place() if fit.is_in_step and not call.is_stand_in else None) is None:
             if call.events and not call.is_stand_in and all(id(optimizer) != done for done, _ in call.updates):
-                session.end_step()
+                fit.end_step()
                 if self.finder is not None:
                     self.finder.widen()
             else:
                 self._require_step(())
-        call, key = session.call, (id(optimizer), place)
-        takes_turns = len(session.adapter.optimizers) > 1 and not call.drew_batches
+        call, key = fit.call, (id(optimizer), place)
+        takes_turns = len(fit.adapter.optimizers) > 1 and not call.drew_batches
         if place and ((key in call.updates and not takes_turns) or len(call.updates) >= MOST_UPDATES):
             call.refusal, call.is_too_long = _TOO_LONG, True
-        call.events += session.is_in_step
+        call.events += fit.is_in_step
         call.updates.append(key)
+        return True
+
+    @uncompiled
+    def after_update(self, fit: LoopFit) -> None:
+        """Count an update that has been applied or cancelled."""
+        fit.clock.pass_has_updated = fit.clock.step_has_updated = True
+        self.running = 0
+        self.cancelled += fit.adapter.is_stopped
+        self.is_stopped |= fit.adapter.is_stopped
+        has_more_to_say = fit.adapter.is_stopped or fit.session.has_skipped
+        self.fits.held = fit if has_more_to_say else None if self.fits.held is fit else self.fits.held
+        if fit is self.fit and (fit.call.is_stand_in or fit.call.is_too_long):
+            self._stand_in_for_next_step(fit.call.refusal)
 
     @supervised
-    def after_update(self, session: Session) -> None:
-        session.clock.note_update()
-        self.cancelled += session.adapter.is_stopped
-        self.is_stopped |= session.adapter.is_stopped
-        has_more_to_say = session.adapter.is_stopped or session.engine.control.skips.total
-        self.fits.held = session if has_more_to_say else None if self.fits.held is session else self.fits.held
-        if session is self.session and (session.call.is_stand_in or session.call.is_too_long):
-            # At once, so that the buffers are saved before the next forward pass.
-            self.begin_step(Call(session.call.refusal, is_stand_in=True), (), sees_errors=False)
+    def _stand_in_for_next_step(self, refusal: str | None) -> None:
+        """Begin a step at once, so that the buffers are saved before the next forward pass."""
+        self.begin_step(Call(refusal, is_stand_in=True), (), sees_errors=False)
 
     def _place_in_step(self) -> tuple[int, ...] | None:
         return None if (step := self.step) is None else step.place()
 
-    def _require_step(self, roots: Sequence[Tensor]) -> Session | None:
+    def _require_step(self, roots: Sequence[Tensor]) -> LoopFit | None:
         """None in a program that has no optimizer."""
-        if self._place_in_step() is not None or (self.session and self.session.engine.update is not None):
-            return self.session
-        if self.session is None and not self.interception.optimizers:
+        if self._place_in_step() is not None or (self.fit and self.fit.session.update is not None):
+            return self.fit
+        if self.fit is None and not self.interception.optimizers:
             return None
         is_claimed = self.finder is not None and self.finder.claim(roots)
-        if not is_claimed and not (self.session and self.session.is_in_step and self.session.call.is_stand_in):
+        if not is_claimed and not (self.fit and self.fit.is_in_step and self.fit.call.is_stand_in):
             call = Call(NO_LOOP, is_stand_in=True)
-            call.variables = self.likely_variables() if self.session is None else {}
+            call.variables = (
+                self.fit is None and self.supervisor.attempt("finding the model", self.likely_variables)
+            ) or {}
             self.begin_step(call, (), sees_errors=False)
-        return self.session
+        return self.fit
 
     def likely_variables(self) -> dict[str, object]:
         """For want of a step's: the newest optimizer, and the main module's names for what it trains."""
@@ -331,12 +358,12 @@ class Tracker:
     @supervised
     def _taping(self) -> list[Step]:
         steps = self.finder.snapshots() if self.finder is not None else []
-        is_inside = self.session is not None and self._place_in_step()
-        return [*steps, *(self.session.kept.steps[-1:] if self.session and is_inside else ())]
+        is_inside = self.fit is not None and self._place_in_step()
+        return [*steps, *(self.fit.step_buffer.steps[-1:] if self.fit and is_inside else ())]
 
     @supervised
     def _tape(self, steps: list[Step], iterator: object, value: object, error: type[Exception] | None) -> None:
-        room = budget_for(self.session.adapter.device if self.session else torch.device("cpu")).healthy // 3
+        room = budget_for(self.fit.adapter.device if self.fit else torch.device("cpu")).healthy // 3
         for step in steps:
             origin = self.interception.origins.origin_of(value)
             tape.add_result(step, iterator, Taped(error=error) if error else value, origin, room)

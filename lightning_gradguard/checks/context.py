@@ -1,0 +1,48 @@
+"""The parts of a guarded fit that checks may use."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from lightning_gradguard.distributed.communicator import Communicator
+from lightning_gradguard.gate.host import Host
+from lightning_gradguard.monitor.history import History
+from lightning_gradguard.monitor.module_index import ModuleIndex
+from lightning_gradguard.monitor.weights import Weights
+from lightning_gradguard.options import Policy
+from lightning_gradguard.replay.follower import Follower
+from lightning_gradguard.replay.replayer import Replayer
+from lightning_gradguard.replay.step_buffer import StepBuffer
+from lightning_gradguard.report.reporter import Reporter
+from lightning_gradguard.source.assignments import Assignments
+from lightning_gradguard.source.program import Program
+from lightning_gradguard.source.stack import Locator, Stack
+
+
+@dataclass(frozen=True)
+class Context:
+    """What every check is given when it is built. It has no state of its own, and no way to an update's outcome."""
+
+    host: Host
+    policy: Policy
+    peers: Communicator
+    module_index: ModuleIndex
+    locator: Locator
+    history: History
+    weights: Weights
+    step_buffer: StepBuffer
+    replayer: Replayer
+    follower: Follower
+    reporter: Reporter
+
+    def program(self, *stacks: Stack | None) -> Program:
+        """Return the user's functions: those of the modules and callbacks, and those on these stacks."""
+        codes = [frame.code for stack in stacks if stack is not None for frame in stack.frames]
+        return Program(self._owners(), self.module_index.ownership, codes)
+
+    def assignments(self) -> Assignments:
+        """Return what the user's modules and callbacks write to while they train."""
+        return Assignments(self._owners(), self.module_index.ownership)
+
+    def _owners(self) -> list[object]:
+        return [*(module for _, module in self.module_index.modules), *self.host.stateful().values()]

@@ -1,0 +1,130 @@
+"""One fit under guard. However many guards a Trainer has, they share one of these."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lightning_gradguard.distributed.connect import connect
+from lightning_gradguard.finding import Finding
+from lightning_gradguard.finding.text import printable
+from lightning_gradguard.frontends.lightning.adapter import LightningAdapter
+from lightning_gradguard.frontends.lightning.checkpoints import CheckpointShield
+from lightning_gradguard.frontends.lightning.coverage import Coverage
+from lightning_gradguard.frontends.lightning.hooks import LightningHooks
+from lightning_gradguard.frontends.lightning.loggers import log_finding, own_log_dir
+from lightning_gradguard.frontends.lightning.validation import Validation
+from lightning_gradguard.frontends.listeners import Listeners
+from lightning_gradguard.kinds import INTERNAL, SILENT_KINDS
+from lightning_gradguard.options import Policy
+from lightning_gradguard.replay.errors import ReplayRefused
+from lightning_gradguard.report.publisher import Publisher, say
+from lightning_gradguard.session import Session
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+
+STATE_VERSION = 1
+_VALIDATION = "noting the validation"
+
+
+class LightningFit:
+    """Builds the session for a Trainer, and puts its hooks on and takes them off."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        module: LightningModule,
+        coverage: Coverage,
+        policy: Policy,
+        record: Callable[[Finding], None],
+        listeners: Listeners,
+    ) -> None:
+        self._trainer, self._policy = trainer, policy
+        peers, lost = connect(self._policy, trainer.global_rank, trainer.world_size, announced=listeners.announced)
+        log_dir = peers.from_first(own_log_dir(trainer))
+        self.publisher = Publisher(self._policy, f"{log_dir.rstrip('/')}/gradguard", record)
+        self.publisher.after_save, self.publisher.after_show = self._save_repro, self._log
+        self.adapter = LightningAdapter(trainer, module, coverage.unreplayable, listeners)
+        self.session = Session(self.adapter, self._policy, peers, self.publisher)
+        self.session.resumed_from = None if trainer.ckpt_path is None else str(trainer.ckpt_path)
+        if lost is not None:
+            self.session.supervisor.note("opening its channel to the other ranks", lost)
+        if listeners.failure is not None:
+            self.session.supervisor.note("listening to the loaders", listeners.failure)
+        self.hooks = LightningHooks(trainer, self.session, self.adapter)
+        self.validation: Validation | None = None
+        self._shield = CheckpointShield(trainer, self.session)
+
+    def open(self, state: dict[str, Any] | None) -> None:
+        if state is not None:
+            self.session.supervisor.attempt("resuming its counters", self._load, state)
+        try:
+            self.hooks.install()
+            self._shield.install()
+        except Exception:
+            self.hooks.remove()
+            self._shield.remove()
+            raise
+
+    def begin_validation(self) -> None:
+        self.session.read_pending()
+        if self._policy.wants("nonfinite_validation") and not self._trainer.sanity_checking:
+            self.validation = self.session.attempt(
+                _VALIDATION, Validation, self._trainer, self.adapter, self.session.context
+            )
+
+    def note_validation(self, method: Callable[..., None], *args: object) -> None:
+        """Tell the running validation, if one is being noted."""
+        if self.validation is not None:
+            self.session.attempt(_VALIDATION, method, self.validation, *args)
+
+    def end_validation(self) -> None:
+        validation, self.validation = self.validation, None
+        if validation is not None:
+            self.session.on_evaluation(validation)
+
+    def close(self) -> None:
+        self.hooks.remove()
+        self.adapter.close()
+        self.session.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": STATE_VERSION, **self.session.state_dict()}
+
+    def _log(self, finding: Finding, path: str | Path | None) -> None:
+        for logger in self._trainer.loggers if self._trainer.is_global_zero else ():
+            self.session.supervisor.attempt("handing a finding to a logger", log_finding, logger, finding, path)
+
+    def _save_repro(self, finding: Finding, folder: Path) -> None:
+        wanted = self._policy.options(finding.kind).save_repro and finding.kind != INTERNAL
+        wanted = wanted and (finding.kind not in SILENT_KINDS or finding.severity == "error")
+        if wanted and finding.severity != "info" and finding.rank == self.session.peers.rank:
+            self.session.supervisor.attempt("saving a repro", self._capture, finding, folder)
+
+    def _capture(self, finding: Finding, folder: Path) -> None:
+        # They need safetensors, which most runs do not.
+        from lightning_gradguard.frontends.lightning.repro_settings import settings_of
+        from lightning_gradguard.repro import capture
+
+        settings = settings_of(self._trainer, self.session, self._policy, finding)
+        replayer = self.session.context.replayer
+        try:
+            with replayer.ending_run(finding.severity == "error" and replayer.errors_end_run):
+                capture.save(
+                    self.adapter,
+                    self.session.step_buffer,
+                    replayer,
+                    self._policy.options(finding.kind),
+                    finding,
+                    settings,
+                    folder,
+                )
+        except ReplayRefused as refusal:
+            say(f"gradguard: no repro was saved: {printable(str(refusal))}\n")
+
+    def _load(self, state: dict[str, Any]) -> None:
+        if state["version"] > STATE_VERSION:
+            raise ValueError(f"they were saved by a newer release (version {state['version']}), and start afresh")
+        self.session.load_state_dict(state)

@@ -1,0 +1,274 @@
+"""One fit of a plain loop under guard: its session, and the way from a step's beginning to its end."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+from operator import attrgetter
+from typing import Protocol
+
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from lightning_gradguard.distributed.communicator import Communicator
+from lightning_gradguard.frontends.loop.adapter import LoopAdapter
+from lightning_gradguard.frontends.loop.call import Call, LoopArguments
+from lightning_gradguard.frontends.loop.clock import Clock
+from lightning_gradguard.frontends.optimizer_hooks import OptimizerHooks, UpdateListener
+from lightning_gradguard.options import Policy
+from lightning_gradguard.replay.budget import budget_for
+from lightning_gradguard.replay.recorder import Recorder
+from lightning_gradguard.replay.replayable import Moment
+from lightning_gradguard.replay.step import State, Step
+from lightning_gradguard.report.publisher import Publisher
+from lightning_gradguard.session import Session
+from lightning_gradguard.support import torch_private
+from lightning_gradguard.support.patches import do_nothing
+
+_FIRST_STEPS = 3  # with a backward pass
+
+
+class UpdateWatcher(Protocol):
+    """What is told of each update that is not part of another."""
+
+    def before_update(self, fit: LoopFit, optimizer: Optimizer) -> bool | None: ...
+
+    def after_update(self, fit: LoopFit) -> None: ...
+
+    def on_update_error(self, error: Exception) -> None: ...
+
+    def on_wrap(self, fit: LoopFit, optimizer: Optimizer) -> None: ...
+
+
+def snapshot_before(adapter: LoopAdapter, batch: object) -> Step:
+    """All that a replay would need of an iteration that may yet turn out to be a step."""
+    step, recorder = Step(adapter.position), Recorder(adapter, budget_for(adapter.device).healthy)
+    recorder.inspect(recorder.survey())
+    recorder.keep_state(step)
+    recorder.keep_arguments(step, (batch,))
+    assert step.arguments is not None
+    step.arguments, step.draws = LoopArguments(step.arguments, adapter.call), adapter.call.draws
+    return step
+
+
+class LoopFit:
+    """Builds the session for an adapter, and puts its hooks on and takes them off.
+
+    A step's batch ends once an update has followed it, or when the next step begins.
+    """
+
+    call = property(attrgetter("adapter.call"))  # the latest; read many times a step, so with no Python frame
+
+    def __init__(
+        self,
+        adapter: LoopAdapter,
+        policy: Policy,
+        publisher: Publisher,
+        watcher: UpdateWatcher,
+        *,
+        peers: Communicator,
+        has_peers: bool,
+    ) -> None:
+        self.adapter, self.session = adapter, Session(adapter, policy, peers, publisher)
+        self.has_peers, self.clock = has_peers, Clock()
+        self.awaits_peers = False  # some had not come when it began, so it has no channel to them
+        self.updates = 0  # shared ones, if it has peers
+        self.step_buffer = self.session.step_buffer
+        listener = UpdateListener(partial(watcher.before_update, self), partial(watcher.after_update, self))
+        self.hooks = OptimizerHooks(self.session, watcher.on_update_error, listener)
+        self.is_in_step, self._steps, self._updates_before = False, 0, 0
+        self.is_in_batch = self._is_scaled = self._has_compared = False
+        self._watcher = watcher
+        self._following: contextlib.ExitStack | None = None
+        self._wrapped: list[Optimizer] = []
+        self._scalers: list[GradScaler] = []
+        self._blocks: set[object] = set()  # whose variables have been searched for the model
+        self.session.inspector.on_scaler = self.adopt_scaler if adapter.is_alone else do_nothing
+
+    def has_run(self, block: object) -> bool:
+        return block is not None and block in self._blocks
+
+    def hooks_cover(self, part: Optimizer | GradScaler) -> bool:
+        return part in self._wrapped or part in self._scalers
+
+    def begin_step(self, call: Call, batch: object, moment: Moment, *, snapshot: Step | None = None) -> None:
+        """After `end_batch`. A ``snapshot`` is for a step that is under way already."""
+        assert not self.is_in_batch
+        adapter, session = self.adapter, self.session
+        is_elsewhere = call.block is not None and call.block is not adapter.call.block
+        adapter.call, adapter.position = call, moment
+        if adapter.parallelism.fsdp1 is not None:
+            call.refusal = "a step under FSDP1 cannot be replayed"
+        if is_elsewhere and call.block not in self._blocks:
+            session.attempt("finding the model", adapter.module_index.refresh)
+        self._blocks.add(call.block)
+        self.is_in_batch = self.is_in_step = True
+        self._is_scaled = self._has_compared = False
+        session.reporter.last_error, self._steps, self._updates_before = None, self._steps + 1, self.updates
+        if snapshot is None or snapshot.state is None:
+            session.begin_step((batch,), moment, call.draws)
+        else:
+            with _buffers_as_in(snapshot.state):
+                session.begin_step((batch,), moment, call.draws)
+        for step in self.step_buffer.steps[-1:]:
+            if snapshot is not None:
+                _take_over(step, snapshot)
+            elif step.arguments is not None:
+                step.arguments = LoopArguments(step.arguments, call)
+        if adapter.is_stopped:
+            session.drop_step()
+        if not self.hooks.are_wrapped():
+            self.wrap_optimizers()
+
+    def widen_step(self, call: Call, snapshot: Step, count: int) -> None:
+        """The last ``count`` steps were only parts of this one."""
+        earlier, parts = self.step_buffer.steps[:-count], self.step_buffer.steps[-count:]
+        snapshot.moment = parts[0].moment if parts else self.adapter.position
+        for part in parts:
+            snapshot.losses += part.losses
+            snapshot.unread_losses += part.unread_losses
+            snapshot.updates += part.updates
+        self.step_buffer.clear()
+        self.step_buffer.steps += [*earlier, snapshot]
+        self._blocks.add(call.block)
+        self.adapter.call = call
+        self.is_in_batch = self.is_in_step = True
+        self.adapter.module_index.refresh()
+
+    def follow(self, *, is_possible: bool) -> bool:
+        """Put on the observers that the checks have asked for, until the step ends. Whether there are any."""
+        follower = self.session.follower
+        if follower.tracer is None:
+            return False
+        if is_possible:
+            self._following = self._following or contextlib.ExitStack()
+            self._following.enter_context(follower.following())
+        else:
+            follower.tracer.failure = RuntimeError("this step cannot be followed")
+        return follower.has_followed
+
+    def stop_following(self) -> None:
+        if (following := self._following) is not None:
+            self._following = None
+            following.close()
+
+    def end_step(self) -> None:
+        if self._following is not None:
+            self.stop_following()
+        if self.is_in_step:
+            self.is_in_step = False
+            self.session.end_step(None)
+
+    def end_batch(self) -> None:
+        if self.is_in_step or self._following is not None:
+            self.end_step()
+        if self.is_in_batch:
+            self.is_in_batch, call = False, self.call
+            while self.adapter.at_batch_end:
+                self.adapter.at_batch_end.pop()()
+            try:
+                self.session.end_batch()
+            finally:
+                # Such as a validation batch, or a turn of an environment. Only its buffers could matter later.
+                moved_buffers = self.adapter.module_index.buffer_slots and self._has_graph(call)
+                is_unshared = call.updates and self.updates == self._updates_before
+                if is_unshared or not (call.events or call.ends_after_events or moved_buffers):
+                    self.session.discard_step()
+
+    def pause(self) -> None:
+        """Another fit's turn begins. It may use the same scaler, and needs the memory of a finished step."""
+        self.end_batch()
+        self.hooks.release_scalers()
+        self._scalers = []
+        if self.call.updates:
+            self.step_buffer.clear()
+
+    def adopt_scaler(self, scaler: GradScaler) -> None:
+        if not self.hooks_cover(scaler):
+            self._scalers.append(scaler)
+            self.adapter.parts.scalers += [] if scaler in self.adapter.parts.scalers else [scaler]
+            self.hooks.adopt_scaler(scaler)
+
+    def adopt_optimizer(self, optimizer: Optimizer) -> None:
+        self.adapter.parts.join(optimizer)
+        self.wrap_optimizers()  # first, since the veto must not depend on the rest
+        self.adapter.module_index.refresh()
+        self.session.inspector.find_unshared()
+        self.wrap_optimizers()
+
+    def note_scale(self) -> None:
+        self._is_scaled = True  # the scaler's wrapper notes that loss
+
+    def before_backward(self, roots: tuple[Tensor, ...]) -> None:
+        self.call.events += self.session.update is None
+        for root in () if self._is_scaled else roots:
+            if root.numel() == 1:
+                self.session.note_loss(root)
+        self._is_scaled = False
+        recorder = self.step_buffer.recorder
+        if (
+            not self._has_compared
+            and recorder.is_comparing
+            and self._steps <= _FIRST_STEPS
+            and (step := self.step_buffer.latest) is not None
+        ):
+            # By the end of the step, a list that it has filled may be empty again.
+            self._has_compared = True
+            recorder.end(step)
+            recorder.inspect(recorder.survey())
+
+    def explain(self, error: Exception, *, in_step: bool, can_resume: bool = False) -> bool:
+        """Add the diagnosis to an error. True if its step has been skipped instead."""
+        step = self.step_buffer.latest
+        before = None if step is None else self.step_buffer.before(step)
+        lead_in = before.arguments.call if before and isinstance(before.arguments, LoopArguments) else Call()
+        lead_in.runs_tail = True
+        try:
+            is_alone = can_resume and self.session.peers.world_size == 1
+            catches = self.call.block is not None and self.call.block.catches
+            goes_on = self.session.on_error(error, in_step=in_step, can_resume=lambda: is_alone, may_be_caught=catches)
+        finally:
+            lead_in.runs_tail = False
+        if goes_on:
+            self.session.skip_failed_step()
+        return goes_on
+
+    def close(self, *, is_complete: bool) -> None:
+        """``is_complete`` says that training is over and has not failed, so that the last checks are made."""
+        try:
+            self.end_batch()
+            if is_complete:
+                self.session.end_fit()
+        finally:
+            self.hooks.remove()
+            self.session.close()
+            self.session.dismantle()
+
+    def wrap_optimizers(self) -> None:
+        """Put the wrappers on the optimizers that lack them, and claim those for this fit."""
+        self._wrapped = self.adapter.optimizers
+        for optimizer in self._wrapped:
+            self._watcher.on_wrap(self, optimizer)
+        self.hooks.wrap_optimizers()
+
+    @staticmethod
+    def _has_graph(call: Call) -> bool:
+        return torch_private.next_node_number() > call.first_node
+
+
+def _take_over(step: Step, snapshot: Step) -> None:
+    step.arguments, step.state, step.context = snapshot.arguments, snapshot.state, snapshot.context
+    step.draws = snapshot.draws
+
+
+@contextlib.contextmanager
+def _buffers_as_in(state: State) -> Iterator[None]:
+    """So that the first scan does not take what a forward pass has done for the state at the start."""
+    copies = {id(tensor): copy for tensor, copy in state.copies.pairs()}
+    with contextlib.ExitStack() as restore:
+        for (_, slots, key), buffer in zip(state.buffer_slots, state.buffers, strict=True):
+            restore.callback(slots.__setitem__, key, slots.get(key))
+            slots[key] = copies.get(id(buffer), buffer)
+        yield

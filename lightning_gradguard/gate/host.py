@@ -1,0 +1,43 @@
+"""All that a session needs from a training framework."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Protocol
+
+from lightning_gradguard.monitor.draws import Draw
+from lightning_gradguard.monitor.parallelism import Parallelism
+from lightning_gradguard.replay.replayable import Replayable
+from lightning_gradguard.support.patches import Patches
+
+
+class Host(Replayable, Protocol):
+    """One for each front end: the optimizers, the position, the state, and how to run a step again."""
+
+    is_lightning: bool  # advice is worded for a LightningModule
+    parallelism: Parallelism
+    clipping: str | None  # how the framework itself clips gradients: by "norm" or by "value"
+    user_steps: bool  # the user's own code calls the optimizers
+    edits_scaled_gradients: bool  # it can get between backward and the scaler
+    edits_before_step: bool  # it runs between the first read of the gradients and the update
+
+    handles_gradients: bool  # it clears them, or can
+    training_at_setup: Collection[int]  # the ids of the modules that were in training mode before any hook ran
+
+    def draws(self) -> Sequence[Draw]:
+        """What each loader drew for the running batch."""
+
+    def logged_metrics(self) -> list[Any]:
+        """Return the metrics in which the framework gathers what the program logs."""
+
+    def before_batch_is_logged(self, action: Callable[[], object]) -> None:
+        """Run this once, after the last hook of the running batch."""
+
+    def end_fit(self) -> None:
+        """After the running batch, as early stopping does."""
+
+    def logs_this_batch(self) -> bool:
+        """Whether metrics will be written at the end of the running batch."""
+
+    def hold_schedulers(self, patches: Patches) -> None:
+        """Keep per-step schedulers from advancing, until the patches come off."""

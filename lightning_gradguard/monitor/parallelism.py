@@ -1,0 +1,56 @@
+"""How a model is spread over the ranks, read from torch's own objects, whichever framework has built them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from lightning_gradguard.monitor.module_index import ModuleIndex, parameters_of
+from lightning_gradguard.monitor.shards import shard_count
+from lightning_gradguard.support import distributed_private
+from lightning_gradguard.support.ownership import is_a
+
+
+class Parallelism:
+    """DDP, FSDP and DTensors in one model. ``wrappers`` are the modules around it, as far as they are known."""
+
+    def __init__(self, module_index: ModuleIndex, wrappers: Sequence[nn.Module | None]) -> None:
+        self._index, self._wrappers = module_index, wrappers
+        modules = [*wrappers, *(module for _, module in module_index.modules)]
+        self.ddp = next((each for each in wrappers if isinstance(each, DistributedDataParallel)), None)
+        self.fsdp1: Any = next((each for each in modules if is_a(each, "FullyShardedDataParallel")), None)
+        self.is_sharded = self.fsdp1 is not None or any(map(_is_dtensor, module_index.parameters.values()))
+
+    def copies_of(self, gradient: Tensor) -> int:
+        """Return how many of a sharded model's ranks hold the same values of this gradient."""
+        if (parts := shard_count(gradient)) is None and self.fsdp1 is not None:
+            parts = 1 if self.fsdp1.sharding_strategy.name == "NO_SHARD" else self.fsdp1.process_group.size()
+        return dist.get_world_size() // (parts or 1)
+
+    def is_shared(self, optimizer: Optimizer, optimizers: Sequence[Optimizer], *, by_default: bool) -> bool:
+        """Return whether every rank of the job takes each of an optimizer's steps, on one model.
+
+        ``by_default`` is the answer for one that holds nothing which the ranks keep in step.
+        """
+        if self.is_sharded:
+            return by_default or self.fsdp1 is not None or any(map(_is_dtensor, parameters_of(optimizer)))
+        ddps = [each for each in self._wrappers if isinstance(each, DistributedDataParallel)]
+        held = set(map(id, (*parameters_of(optimizer), *self._index.behind_master_copies(optimizer, optimizers))))
+        reducing = [ddp for ddp in ddps if not held.isdisjoint(_reduced_by(ddp))]
+        if not reducing:
+            return by_default or not ddps
+        whole = (ddp for ddp in reducing if ddp.process_group.size() == dist.get_world_size())
+        return not all(map(distributed_private.is_joining, whole))
+
+
+def _is_dtensor(parameter: Tensor) -> bool:
+    return is_a(parameter, "DTensor")
+
+
+def _reduced_by(ddp: DistributedDataParallel) -> list[int]:
+    return [id(parameter) for name, parameter in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore]

@@ -1,0 +1,143 @@
+"""The one way out for a finding: ignore it, merge it, agree on it, write it, print it, then raise or go on."""
+
+from __future__ import annotations
+
+import dataclasses
+import socket
+import sys
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn
+
+import torch
+
+from lightning_gradguard.distributed.communicator import Communicator
+from lightning_gradguard.finding import FIRST_SIGN, Finding, GradGuardError, with_evidence
+from lightning_gradguard.finding.advice import worded
+from lightning_gradguard.kinds import INTERNAL, NONFINITE_KINDS
+from lightning_gradguard.monitor.history import History
+from lightning_gradguard.monitor.weights import Weights, WeightsState
+from lightning_gradguard.options import Policy
+from lightning_gradguard.replay.replayable import Moment
+from lightning_gradguard.report.publisher import Publisher
+from lightning_gradguard.report.supervisor import Supervisor
+from lightning_gradguard.report.weights import with_state
+
+
+class Setting(NamedTuple):
+    """What a `Reporter` needs to know of the fit."""
+
+    device: torch.device
+    is_lightning: bool  # which wording of advice it takes
+    now: Callable[[], Moment]  # dates the findings that have no date
+    with_history: Callable[[Finding], Finding]  # adds what led up to one
+    end_fit: Callable[[], None]  # cleanly, and with no further update
+
+
+class Reporter:
+    """Completes findings and makes them known. A failure to write or print one never keeps it from raising."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        peers: Communicator,
+        publisher: Publisher,
+        history: History,
+        weights: Weights,
+        setting: Setting,
+    ) -> None:
+        self._policy, self._peers, self._publisher, self._setting = policy, peers, publisher, setting
+        self._history, self._weights = history, weights
+        self.supervisor = Supervisor(setting.device, self.report)
+        self.checkpoints: dict[str, int] = {}  # those whose weights were scanned and sound, with their global steps
+        self.may_raise = True
+        self.last_error: GradGuardError | None = None
+
+    def report(self, finding: Finding) -> None:
+        """Report a finding that this rank made by itself and that no skip can cure. An error ends the run."""
+        if self._policy.ignores(finding):
+            return
+        if finding.kind in NONFINITE_KINDS and not finding.weights and self._weights.condemned:
+            finding = with_state(finding, self.scan(), (), is_untouched=False)
+        if finding.severity == "error" and self.may_raise and self._policy.protects_from(finding):
+            # One rank cannot end a fit cleanly, since its peers would wait for it.
+            if self._policy.options(finding.kind).action != "stop" or self._peers.world_size > 1:
+                self.stop(finding)
+            self._setting.end_fit()
+        if self._publisher.is_new(finding):
+            finding = self.in_context(finding)
+            first = self._peers.claim(finding)  # others may see it too, and one report is enough
+            self._publish(finding, show=first, save=first)
+
+    def conclude(self, finding: Finding, *, final: bool, is_own: bool = False) -> None:
+        """Publish a finding that the ranks have chosen together, unless it ``is_own``. A ``final`` one ends the run."""
+        self._publish(finding, show=is_own or self._peers.rank == 0 or not self._peers.in_agreement, final=final)
+
+    def stop(self, finding: Finding) -> NoReturn:
+        """End the run from this rank, and free the others."""
+        self._peers.begin_failure()
+        finding = self.in_context(finding)
+        self.stop_with(self._peers.end_failure(finding) or finding)
+
+    def stop_with(self, finding: Finding) -> NoReturn:
+        """End the run with the finding that the job has agreed on."""
+        self._publish(finding, show=finding.rank == self._peers.rank, final=True)
+        self._peers.release(abort=True)
+        raise self.error_for(finding)
+
+    def list_skipped(self, finding: Finding) -> None:
+        located = dataclasses.replace(self._worded(finding), rank=self._peers.rank)
+        self.supervisor.attempt("listing a skipped batch", self._publisher.list_skipped, located)
+
+    def annotate(
+        self, error: Exception, explain: Callable[[], Finding | None], goes_on: Callable[[Finding], bool]
+    ) -> bool:
+        """Add the job's explanation to the user's own exception, as a note; unless the run ``goes_on`` without it."""
+        peers = self._peers
+        peers.begin_failure()
+        own = explain()
+        if own is not None and goes_on(own):
+            peers.cancel_failure()
+            return True
+        if (finding := peers.end_failure(own)) is not None:
+            # A launcher may kill this process before it prints its traceback, and prettified ones often drop notes.
+            at_risk = peers.world_size > 1 or sys.excepthook is not sys.__excepthook__
+            self._publish(finding, show=at_risk and finding.rank == peers.rank, final=True)
+            self.supervisor.attempt("writing its report", self._publisher.annotate, error, finding)
+        peers.release(abort=own is not None)
+        return False
+
+    def error_for(self, finding: Finding) -> GradGuardError:
+        error = self.supervisor.attempt("writing its report", self._publisher.error_for, finding)
+        self.last_error = error or GradGuardError(f"{finding.summary} [{finding.kind}]", finding)
+        return self.last_error
+
+    def scan(self) -> WeightsState:
+        """Scan the weights. If that fails, nothing is known of them."""
+        return self.supervisor.attempt("the scan of the weights", self._weights.scan) or WeightsState()
+
+    def in_context(self, finding: Finding) -> Finding:
+        """Add where and when a finding happened, what led up to it and where to resume from, and word its advice."""
+        finding = self._worded(finding)
+        finding = self._setting.now().stamp(finding) if finding.global_step is None else finding
+        peers = self._peers
+        if finding.host:  # the ranks have agreed on it already
+            return finding
+        finding = dataclasses.replace(finding, rank=peers.rank, world_size=peers.world_size, host=socket.gethostname())
+        if finding.kind == INTERNAL:
+            return finding
+        finding = self._worded(self._setting.with_history(finding))
+        began = finding.evidence.get(FIRST_SIGN, {}).get("global_step")
+        earlier = [path for path, step in self.checkpoints.items() if began is None or step <= began]
+        if earlier and (finding.severity == "error" or began is not None):
+            which = "whose weights were found finite" if began is None else "from before that"
+            finding = with_evidence(finding, checkpoint=f"the last one {which} is {earlier[-1]}")
+        history = self.supervisor.attempt("recalling the last steps", self._history.as_evidence)
+        return with_evidence(finding, **(history or {}))
+
+    def _worded(self, finding: Finding) -> Finding:
+        return worded(finding, for_lightning=self._setting.is_lightning)
+
+    def _publish(self, finding: Finding, *, show: bool, save: bool = True, final: bool = False) -> None:
+        self.supervisor.attempt(
+            "writing its report", self._publisher.publish, finding, show=show, save=save, final=final
+        )

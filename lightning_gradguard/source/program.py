@@ -1,0 +1,223 @@
+"""The user's functions that a run can reach, for the questions that only their source can answer."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import operator
+import re
+from collections.abc import Callable, Container, Iterable, Iterator
+from types import CodeType, FunctionType
+
+from lightning_gradguard.finding import Span
+from lightning_gradguard.source.stack import source_span
+from lightning_gradguard.source.text import codes_in, nodes_in, text_of, was_edited
+from lightning_gradguard.support.nested import namespace_of
+from lightning_gradguard.support.ownership import Ownership
+
+BUILDERS = ("__init__", "__post_init__", "setup", "configure_model", "configure_optimizers")
+
+_CLOCKS = ("global_step", "current_epoch", "num_iterations", "total_batch_idx")
+_SAMPLING = ("sample", "rsample", "multinomial", "bernoulli", "gumbel_softmax")
+_REPORTS = re.compile(r"print|info|debug|log(_\w+)?|add_(scalars?|images?|histogram|text|figure)")
+_STEPPING = ("add_", "sub_", "mul_", "div_", "fill_")
+_SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Return, ast.Delete)
+_MOST_FUNCTIONS = 2000
+_FIRST_LINE = operator.attrgetter("co_firstlineno")
+
+
+class Program:
+    """The methods of the ``owners`` and of their helpers, the functions that those name, and ``others``."""
+
+    def __init__(self, owners: Iterable[object], ownership: Ownership, others: Iterable[CodeType] = ()) -> None:
+        self._ownership, self._seen = ownership, set[int]()
+        self._nodes_of = functools.cache(lambda code: list(nodes_of(code)))
+        self.codes: list[CodeType] = [code for code in dict.fromkeys(others) if ownership.owns_file(code.co_filename)]
+        for owner in owners:
+            self._add(owner, depth=2)
+        self.names = {name for code in self.codes for name in names_in(code)}
+
+    def mentions(self, *names: str) -> bool:
+        return not self.names.isdisjoint(names)
+
+    @property
+    def reads_the_clock(self) -> bool:
+        """Whether what it does may depend on how far training has come."""
+        return self.mentions(*_CLOCKS) or any(map(_holds_training_loop, self.codes))
+
+    @property
+    def changes_over_time(self) -> bool:
+        """Whether it reads the clock for more than a message, or steps a number of its own in place."""
+        quoted = {part for node in self.nodes() if _only_reports(node) for part in ast.walk(node)}
+        clocks = [node for node in self.nodes() if isinstance(node, ast.Attribute) and node.attr in _CLOCKS]
+        is_read = any(node not in quoted for node in clocks) if clocks else self.reads_the_clock
+        return is_read or bool(self.statements(_steps_an_attribute))
+
+    @property
+    def samples(self) -> bool:
+        """Whether it draws actions or targets from a model, so that its data moves as it learns."""
+        return self.mentions(*_SAMPLING)
+
+    def tests(self, attributes: Container[str]) -> bool:
+        """Whether any condition reads one of these."""
+        conditions = (node.test for node in self.nodes() if isinstance(node, ast.If | ast.IfExp | ast.While))
+        parts = (part for condition in conditions for part in ast.walk(condition))
+        return any(isinstance(part, ast.Attribute) and part.attr in attributes for part in parts)
+
+    def nodes(self) -> Iterator[ast.AST]:
+        return (node for code in self.codes for node in self._nodes_of(code))
+
+    def statements(self, matches: Callable[[ast.AST], bool], *, builders: bool = False) -> list[Span]:
+        """The simple statements with a part that matches; with ``builders``, also those that set the model up."""
+        return [span for _, _, span in self.matching(matches, builders=builders)]
+
+    def matching(self, matches: Callable[[ast.AST], bool], *, builders: bool) -> list[tuple[CodeType, ast.stmt, Span]]:
+        """Like `statements`, with the function and the node of each."""
+        # Each counts for the innermost function, since a hook that a builder defines runs later.
+        functions = sorted(filter(_is_function, {i: None for c in self.codes for i in codes_in(c)}), key=_FIRST_LINE)
+        found = {
+            (code.co_filename, node.lineno, node.col_offset): (code, node)
+            for code in functions
+            for node in self._nodes_of(code)
+            if isinstance(node, _SIMPLE) and any(map(matches, ast.walk(node)))
+            if not was_edited(code, node.lineno, node.end_lineno)
+        }
+        return [
+            (code, node, _span(code, node)) for code, node in found.values() if builders or code.co_name not in BUILDERS
+        ]
+
+    def blocks(self, name: str) -> list[Span]:
+        """Each `with` block and decorator that calls a function of this name."""
+        parts = (
+            (code, part)
+            for code in self.codes
+            for node in nodes_of(code)
+            for part in (
+                *(item.context_expr for item in getattr(node, "items", ())),
+                *getattr(node, "decorator_list", ()),
+            )
+        )
+        return list({_span(code, part): None for code, part in parts if name in ast.unparse(part)})
+
+    def _add(self, value: object, depth: int) -> None:
+        if id(value) in self._seen or len(self.codes) >= _MOST_FUNCTIONS:
+            return
+        self._seen.add(id(value))
+        if isinstance(value, staticmethod | classmethod | property):
+            self._add(value.fget if isinstance(value, property) else value.__func__, depth)
+        elif isinstance(value, FunctionType):
+            self._add_function(inspect.unwrap(value))
+        elif isinstance(value, type):
+            for cls in filter(self._ownership.owns_type, value.__mro__):
+                for member in list(vars(cls).values()):
+                    self._add(member, 0)
+        elif depth:
+            self._add(type(value), 0)
+            for held in list(dict.values(namespace_of(value))):
+                if isinstance(held, FunctionType) or self._ownership.owns_type(type(held)):
+                    self._add(held, depth - 1)
+
+    def _add_function(self, function: object) -> None:
+        if isinstance(function, FunctionType) and self._ownership.owns_file(function.__code__.co_filename):
+            self.codes += [function.__code__] * (function.__code__ not in self.codes)
+            for name in sorted(names_in(function.__code__) & function.__globals__.keys()):
+                self._add(function.__globals__[name], 0)
+            for value in inspect.getclosurevars(function).nonlocals.values() if _is_bound(function) else ():
+                self._add(value, 0)
+
+
+def names_in(code: CodeType) -> set[str]:
+    return {name for inner in codes_in(code) for name in inner.co_names}
+
+
+def calls_after(code: CodeType, line: int, *, only_next: bool = False) -> set[str]:
+    """The names that a function calls after a line; or only on the next line that calls any."""
+    calls = [node for node in nodes_of(code) if isinstance(node, ast.Call) and node.lineno > line]
+    first = min((call.lineno for call in calls), default=0)
+    return {last_name(call.func) or "" for call in calls if call.lineno == first or not only_next}
+
+
+def last_name(node: ast.AST) -> str | None:
+    """The `total` of ``total``, ``self.meter.total`` and ``self.total[key]``."""
+    while isinstance(node, ast.Subscript):
+        node = node.value
+    return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else None
+
+
+def is_call_of(node: ast.AST, *names: str) -> bool:
+    return isinstance(node, ast.Call) and last_name(node.func) in names
+
+
+def stores_to(name: str) -> Callable[[ast.AST], bool]:
+    """Matches a part that assigns to an attribute or variable of this name, adds to it, or writes into it."""
+
+    def matches(node: ast.AST) -> bool:
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+            method = node.func.attr
+            if method in ("register_buffer", "register_parameter"):
+                return any(isinstance(first, ast.Constant) and first.value == name for first in node.args[:1])
+            adds = method in ("append", "appendleft", "extend", "insert", "add", "update", "setdefault")
+            writes = method.endswith("_") and method not in ("zero_", "detach_", "fill_")
+            return (adds or writes) and last_name(node.func.value) == name
+        if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(node.value, ast.Constant | None):
+            return False
+        targets = node.targets if isinstance(node, ast.Assign) else [getattr(node, "target", None)]
+        parts = (part for target in targets for part in getattr(target, "elts", [target]))
+        is_statement = isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign)
+        return is_statement and any(not isinstance(p, ast.Name | None) and last_name(p) == name for p in parts)
+
+    return matches
+
+
+def _holds_training_loop(code: CodeType) -> bool:
+    """Any variable of a plain loop may count its steps."""
+    loops = (node for node in nodes_of(code) if isinstance(node, ast.For | ast.While))
+    return code.co_name != "training_step" and any(is_call_of(n, "step") for loop in loops for n in ast.walk(loop))
+
+
+def _only_reports(node: ast.AST) -> bool:
+    if isinstance(node, ast.If):
+        return all(map(_only_reports, (*node.body, *node.orelse)))
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+        return bool(_REPORTS.fullmatch(last_name(node.value.func) or ""))
+    return isinstance(node, ast.JoinedStr)
+
+
+def _steps_an_attribute(node: ast.AST) -> bool:
+    """As in ``self.weight.mul_(1.01)``."""
+    if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _STEPPING):
+        return False
+    return bool(re.fullmatch(r"\w+\.(?!data|grad)\w+(\.data)?", ast.unparse(node.func.value)))
+
+
+def _is_function(code: CodeType) -> bool:
+    """As opposed to a class body or a comprehension. A script that trains at its top level counts as one."""
+    if code.co_name == "<module>":
+        return _holds_training_loop(code)
+    is_named = not code.co_name.startswith("<") or code.co_name == "<lambda>"
+    return is_named and bool(code.co_flags & inspect.CO_NEWLOCALS)
+
+
+def _is_bound(function: FunctionType) -> bool:
+    """Whether every variable of its closure has a value."""
+    try:
+        return all(cell.cell_contents is not cell for cell in function.__closure__ or ())
+    except ValueError:
+        return False
+
+
+def nodes_of(code: CodeType) -> Iterator[ast.AST]:
+    """The syntax nodes on a function's lines, outermost first."""
+    lines = [line for inner in codes_in(code) for *_, line in inner.co_lines() if line]
+    first, last = code.co_firstlineno, max(lines, default=0)
+    nodes = nodes_in(text_of(code.co_filename))
+    functions = (node for node in nodes if isinstance(node, ast.FunctionDef) and code.co_name == "<module>")
+    apart = {id(part) for function in functions for part in ast.walk(function)}  # they have their own code
+    return (node for node in nodes if first <= getattr(node, "lineno", 0) <= last and id(node) not in apart)
+
+
+def _span(code: CodeType, node: ast.stmt | ast.expr) -> Span:
+    return source_span(
+        code.co_filename, code.co_name, node.lineno, node.end_lineno, node.col_offset, node.end_col_offset
+    )
