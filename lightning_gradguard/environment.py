@@ -1,4 +1,7 @@
-"""``GRADGUARD=1``: Lightning's callbacks factory. It runs for every Trainer, so it imports nothing until asked."""
+"""The callback factory that adds a guard to a Lightning Trainer when ``GRADGUARD=1`` is set.
+
+Lightning calls it for every Trainer, so the guard itself is imported only if the variable asks for it.
+"""
 
 from __future__ import annotations
 

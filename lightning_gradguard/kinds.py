@@ -1,4 +1,4 @@
-"""The kinds of fault, one row each. A kind's page is `report/kinds/<name>.md`."""
+"""The table of the kinds of finding. Each kind is documented in `report/kinds/<name>.md`."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ Severity = Literal["info", "warning", "error"]
 
 
 class Kind(NamedTuple):
-    """What the control path needs to know of a kind."""
+    """The properties of a kind of finding that decide which guard reports it and how the guard can respond."""
 
     family: Family  # which callback reports it
-    severity: Severity  # the gravest that it can have
+    severity: Severity  # the highest that it can have
     # Whether dropping the update cures it: "unless stored" if no weight holds it yet, "on request" with `skip_spikes`.
     cured_by_skip: Literal["yes", "no", "unless stored", "on request"]
 
@@ -51,7 +51,7 @@ KINDS = {
 # The kinds that a non-finite loss or gradient can turn out to be.
 VALUE_KINDS = tuple(name for name, kind in KINDS.items() if (kind.family, kind.cured_by_skip) == ("nonfinite", "yes"))
 
-# Those, and what they can poison.
+# Those kinds, and the one for non-finite values that have reached stored state.
 NONFINITE_KINDS = (*VALUE_KINDS, "nonfinite_state")
 # No single training step shows their warnings, so a repro of one would pass.
 SILENT_KINDS = (

@@ -1,4 +1,4 @@
-"""A guard's options, checked at construction and forgiving of how people type YAML."""
+"""Parsing and validation of a guard's options, which accepts the forms that people commonly type in YAML."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no"
 
 @dataclass(frozen=True)
 class Options:
-    """The checked arguments of one callback, with the kinds that it reports."""
+    """The validated arguments of one guard, and the kinds of finding that it reports."""
 
     kinds: tuple[str, ...]
     # Each needs a default, since guards from earlier releases are unpickled.
@@ -46,7 +46,7 @@ class Options:
 
 
 class Policy:
-    """What a Trainer's guards ask for together. For each kind, the first guard that covers it decides."""
+    """The combined options of a Trainer's guards. For each kind of finding, the first guard that covers it decides."""
 
     def __init__(self, guards: Sequence[Options]) -> None:
         self.guards = guards
@@ -58,16 +58,18 @@ class Policy:
         return self._by_kind.get(kind, self.guards[0])
 
     def wants(self, *kinds: str) -> bool:
+        """Return whether any of these kinds is covered by a guard and not ignored as a whole."""
         return any(kind in self._by_kind and (kind, None) not in self._by_kind[kind].ignore for kind in kinds)
 
     def ignores_name(self, kind: str, name: str) -> bool:
-        """Whether a glob matches this name, or a module that contains it."""
+        """Return whether an `ignore` glob for this kind matches the name, or a module that contains it."""
         parts = name.split(".")
         names = [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
         globs = [glob for ignored, glob in self.options(kind).ignore if ignored == kind and glob is not None]
         return any(fnmatchcase(candidate, glob) for glob in globs for candidate in names)
 
     def protects_from(self, finding: Finding) -> bool:
+        """Return whether a finding calls for an action: it is not ignored, and its guard does more than warn."""
         return not self.ignores(finding) and self.options(finding.kind).action != "warn"
 
     def ignores(self, finding: Finding) -> bool:
@@ -78,6 +80,7 @@ class Policy:
 
 
 def not_one_of(what: str, value: object, valid: Collection[str]) -> str:
+    """Return the error message for an invalid choice, with the closest match and the valid choices."""
     close = difflib.get_close_matches(str(value), valid, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
     return f"{value!r} is not {what}.{hint} Choose from: {', '.join(valid)}."

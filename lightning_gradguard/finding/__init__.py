@@ -1,4 +1,4 @@
-"""The record of one fault."""
+"""`Finding`, the description of one detected fault, and the exception that carries it."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Finding(FindingFields):
 
 
 class GradGuardError(RuntimeError):
-    """The guard stopped the run, because going on would harm it. ``finding`` says why."""
+    """Raised when the guard stops a run because continuing would harm it. ``finding`` says why."""
 
     def __init__(self, message: str, finding: Finding) -> None:
         super().__init__(message)
@@ -46,7 +46,7 @@ def with_evidence(finding: Finding, **evidence: object) -> Finding:
 
 
 def cause_key(finding: Finding) -> tuple[object, ...]:
-    """What two findings share when they have one cause."""
+    """Return a key that is equal for findings with the same cause."""
     if finding.origin is not None and finding.origin.line is not None:
         return finding.kind, finding.severity, finding.origin.file, finding.origin.line
     if finding.kind == "gradient_spike":  # its check picks those that are worth a report

@@ -9,9 +9,9 @@ from lightning_gradguard.finding import Finding
 
 
 class Advice(str):
-    """A finding's help or note. It is the text for plain PyTorch, and carries the one for a Lightning module.
+    """The text of a help or note for plain PyTorch, with the wording for Lightning in ``lightning``.
 
-    Joining it to another string loses the second wording, so each is written out as a whole sentence.
+    Joining it to another string loses the Lightning wording, so each wording is written out as a whole sentence.
     """
 
     lightning: str
@@ -23,7 +23,7 @@ class Advice(str):
 
 
 def worded(finding: Finding, *, for_lightning: bool) -> Finding:
-    """Replace each `Advice` in a finding by the plain string for one front end."""
+    """Return the finding with each `Advice` replaced by its wording for Lightning or for plain PyTorch."""
 
     def choose(text: str) -> str:
         return str(text.lightning if for_lightning and isinstance(text, Advice) else text)

@@ -1,4 +1,4 @@
-"""The data of a finding, apart from `Finding` itself so that the renderer need not import what imports it."""
+"""The data classes of a finding. They are separate from `Finding` to avoid an import cycle with the renderer."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Span:
 
 
 class Record(TypedDict):
-    """One blamed row, and the way back to it: ``dataset[index]``, where ``dataset`` is reached from the Trainer."""
+    """A batch row that a finding names, and its origin ``dataset[index]``. ``dataset`` is a path from the Trainer."""
 
     row: int | None
     index: int | None

@@ -1,4 +1,4 @@
-"""A finding as plain text: what, where, in which run state, why, and what to do."""
+"""Rendering a finding as plain text: what happened, where, when, why, and what to do."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def wants_colour(stream: TextIO) -> bool:
 
 
 def printable(text: str) -> str:
-    """Names and source stay text: nothing in them may move the cursor or start a line."""
+    """Escape unprintable characters and expand tabs, so that names and source cannot move the cursor or add lines."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text.replace("\t", _TAB))
 
 
@@ -47,6 +47,7 @@ def location(span: Span) -> str:
 
 
 def facts(finding: FindingFields) -> Iterator[tuple[str, str]]:
+    """Yield the label and text of each line that is shown below a finding's source, such as `when` and `note`."""
     for name, value in finding.evidence.items():
         text = value.get("text") if isinstance(value, dict) else value
         if isinstance(text, str) and name not in ("check", "reason", "field", "rows_are", "subject"):
@@ -70,7 +71,7 @@ def facts(finding: FindingFields) -> Iterator[tuple[str, str]]:
 
 
 def records(finding: FindingFields) -> list[str]:
-    """A line for each of the first few, and one for the rest."""
+    """Return a line for each of a finding's first few records, and one line that sums up the rest."""
     unit = "graph" if finding.evidence.get("rows_are") == "graphs" else "row"
     shown = finding.records if len(finding.records) <= _MOST_RECORDS else finding.records[: _MOST_RECORDS - 1]
     lines = []
@@ -84,13 +85,13 @@ def records(finding: FindingFields) -> list[str]:
 
 
 def name_of(record: Record) -> str:
-    """The expression that gives the record, and the values that identify it."""
+    """Return the expression that loads a record, followed by the field values that identify it."""
     way = [f"`{record['dataset']}[{record['index']}]`"] * (record["index"] is not None)
     return ", ".join([*way, *(f"`{name}={value!r}`" for name, value in record["fields"].items())])
 
 
 def cause(finding: FindingFields) -> str:
-    """The kind, with its line or its field."""
+    """Return a finding's kind with its source line or, failing that, its batch field."""
     origin = finding.origin
     if origin is not None and origin.file:
         return f"{finding.kind} at {location(dataclasses.replace(origin, column=None))}"
@@ -106,7 +107,10 @@ def when(finding: FindingFields) -> str:
 def render(
     finding: FindingFields, path: str | Path | None = None, *, colour: bool = False, ends_with_help: bool = False
 ) -> str:
-    """``ends_with_help`` is for an exception's text, of which a notebook or a job's mail may show only the end."""
+    """Return the full text of a finding. ``path`` is the report that the text points to.
+
+    ``ends_with_help`` puts the advice last, for exceptions, of which a notebook or a job's mail may show only the end.
+    """
     return _Renderer(finding, colour).render(path, ends_with_help)
 
 

@@ -1,1 +1,1 @@
-"""From the rows of a batch to the records of a dataset."""
+"""Mapping the rows of a batch back to the dataset records that they were loaded from."""

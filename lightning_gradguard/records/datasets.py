@@ -1,4 +1,4 @@
-"""Following an index into a dataset, without running its code."""
+"""Resolving an index to a record of a dataset, without running the dataset's own code."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _DEEPEST = 3  # objects that hand an index on
 
 @dataclass(frozen=True)
 class Address:
-    """``dataset[index]``, where ``way`` is the expression that reaches the dataset."""
+    """The location of a record, ``dataset[index]``. ``way`` is the Python expression that gives the dataset."""
 
     way: str
     dataset: Any
@@ -32,7 +32,7 @@ class Address:
 
 
 def address_of(way: str, dataset: Any, key: Any) -> Address | None:
-    """In the innermost dataset, through torch's `Subset` and `ConcatDataset`. None for a key that is no integer."""
+    """Resolve a key through `Subset` and `ConcatDataset` to the innermost dataset. Return None for a non-integer."""
     try:
         index = operator.index(key)
     except TypeError:
@@ -53,7 +53,7 @@ def innermost_datasets(dataset: Any) -> list[Any]:
 
 
 def fields_at(holder: Any, index: int, names: tuple[str, ...] = (), depth: int = _DEEPEST) -> Iterator[Field]:
-    """Yield an item's values from the lists and tables that `__getitem__` is seen to look its index up in."""
+    """Yield a record's values from the lists and tables that the source of `__getitem__` indexes with its argument."""
     if isinstance(holder, list | tuple | np.ndarray | Tensor):
         if getattr(holder, "ndim", 1) != 1 or not -len(holder) <= index < len(holder):
             return
@@ -73,7 +73,7 @@ def fields_at(holder: Any, index: int, names: tuple[str, ...] = (), depth: int =
 
 
 def _looked_up(cls: type) -> Iterator[tuple[str, bool]]:
-    """Each `name` of ``self.name[index]`` in `__getitem__`, and whether that is written ``self.name.iloc[index]``."""
+    """Yield each `name` of ``self.name[index]`` in a class's `__getitem__`, and whether it is indexed by ``.iloc``."""
     try:
         function: Any = parse(textwrap.dedent(inspect.getsource(inspect.getattr_static(cls, "__getitem__")))).body[0]
         owner, index = (argument.arg for argument in function.args.args[:2])

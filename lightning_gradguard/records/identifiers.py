@@ -72,7 +72,7 @@ def fields_in(record: object, names: tuple[str, ...] = (), depth: int = _DEEPEST
 
 
 def fields_in_row(batch: object, layout: BatchLayout, draw: Draw, row: int, size: int) -> Iterator[Field]:
-    """Yield a row's value of each field that has one for every row, and the values in the row's own item of a list."""
+    """Yield one row's value of each batched field, and the values inside that row's item of each per-row list."""
     for path, value in walk(batch, "batch"):
         if not path.startswith(draw.path) or re.search(r"\._\w", path):
             continue
@@ -113,7 +113,7 @@ def _is_existing_file(value: object) -> bool:
 
 
 def _as_plain(value: Any) -> str | int | None:
-    """Return a single value as a whole number or a text, and None for a collection or an object."""
+    """Return a scalar value as an int or a string, or None for a collection or another object."""
     if isinstance(value, Tensor | np.ndarray | np.generic):
         value = value.item() if np.prod(value.shape) == 1 else None
     if isinstance(value, str | bytes | PurePath):

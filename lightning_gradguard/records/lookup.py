@@ -1,4 +1,4 @@
-"""The record behind each blamed row. Where the way back is not certain, a record has no index."""
+"""Finding the dataset record behind each batch row that a finding names. An uncertain record gets no index."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ def with_records(
     *,
     has_failed: bool = True,
 ) -> Finding:
-    """``is_suspect`` marks the blamed values of the finding's field. Only a run that ``has_failed`` loads anything."""
+    """Return the finding with the dataset records of its rows, or with a note if the lookup fails.
+
+    ``is_suspect`` returns a mask of the bad values in the finding's field. Records are reloaded only if ``has_failed``.
+    """
     result = replayer.attempt(_with_records, replayer, step, finding, is_suspect, has_failed)
     return (
         with_notes(finding, f"its records could not be looked up: {result.reason}")
@@ -69,7 +72,7 @@ def _with_records(
 
 
 def all_records(step: Step, requested: Sequence[str]) -> tuple[Record, ...]:
-    """Return the records of a whole batch, from its indices alone. Their rows are given only where they are certain."""
+    """Return the records of a whole batch, from the sampler's indices alone. A row is given only if it is certain."""
     return tuple(
         _record(row if draw.is_stacked else None, draw, key, requested)
         for draw in step.draws
@@ -91,7 +94,7 @@ def _record(
 def _position(
     row: int, fields: Fields, layout: BatchLayout, field: str | None, is_suspect: Callable[[Tensor], Tensor]
 ) -> str | None:
-    """In the blamed field, or in the row's own item of the same list."""
+    """Describe where a row's bad values lie in ``field``, or in the row's own item if the field is a list item."""
     name = layout.axes[field].name if field in layout.axes else None
     own = ((path, axis) for path, axis in layout.axes.items() if axis.name == name and row in axis.rows)
     return next((position_in(is_suspect(fields[path]), axis, row) for path, axis in own if path in fields), None)
@@ -100,7 +103,7 @@ def _position(
 def _keys_of(
     rows: Sequence[int], axis: Axis, layout: BatchLayout, fields: Fields, reloaded: Reloaded | None
 ) -> list[object]:
-    """What the sampler drew for each row, or None."""
+    """Return the sampler's index for each row, or None for a row whose index is uncertain."""
     draw = axis.draw
     if draw.indices is None or not draw.is_batched:
         return [None if draw.may_be_edited else draw.indices] * len(rows)
@@ -108,7 +111,7 @@ def _keys_of(
     if draw.is_stacked or reloaded is None:
         return [draw.indices[row] if draw.is_stacked and is_whole else None for row in rows]
     live = [fields_of_row(fields, layout, draw, row) for row in range(axis.size)]
-    spoiled_rows, spoiled_records = _spoiled(live), _spoiled(reloaded.records)
+    bad_rows, bad_records = _nonfinite_positions(live), _nonfinite_positions(reloaded.records)
 
     def place_of(row: int) -> int | None:
         overlaps = [overlap(live[row], record) for record in reloaded.records]
@@ -118,20 +121,21 @@ def _keys_of(
                 return row
             return places[0] if len({repr(draw.indices[place]) for place in places}) == 1 else None
         # The dataset, the collate function or a hook changes the values.
-        if row in spoiled_rows and len(spoiled_rows) == len(spoiled_records) == 1:
-            return spoiled_records[0]
+        if row in bad_rows and len(bad_rows) == len(bad_records) == 1:
+            return bad_records[0]
         in_order = reloaded.keeps_order and not draw.may_be_edited and axis.size >= _LEAST_ORDERED
-        return row if is_whole and (in_order or (row in spoiled_rows and spoiled_rows == spoiled_records)) else None
+        return row if is_whole and (in_order or (row in bad_rows and bad_rows == bad_records)) else None
 
     return [None if (place := place_of(row)) is None else draw.indices[place] for row in rows]
 
 
-def _spoiled(records: Iterable[Fields]) -> list[int]:
+def _nonfinite_positions(records: Iterable[Fields]) -> list[int]:
+    """Return the positions of the records that contain a non-finite value."""
     return [place for place, fields in enumerate(records) if any(map(is_nonfinite, fields.values()))]
 
 
 def _with_candidates(finding: Finding, draws: Sequence[Draw]) -> Finding:
-    """The indices of the whole batch, where a row's own is not known."""
+    """Add the indices of the whole batch to a finding's evidence, for when a row's own index is unknown."""
     drawn = {f"{d.name}.dataset": [_plain(key) for key in d.indices] for d in draws if d.is_batched}
     if not drawn or not all(isinstance(key, int) for keys in drawn.values() for key in keys):
         return finding

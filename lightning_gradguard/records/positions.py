@@ -1,4 +1,4 @@
-"""Where in a record some values lie, in words."""
+"""Describing in words where some values lie within a record."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ _CHANNELS = range(1, 17)  # of an image
 
 
 def position_in(mask: Tensor, axis: Axis, row: int) -> str | None:
-    """``mask`` has the shape of a field. None if the record's part is one value, or none of it is set."""
+    """Describe where ``mask``, which has the shape of a batch field, is set within one row.
+
+    Return None if the row has only one value, or if none of its values is set.
+    """
     part = axis.part_of(mask, row)
     if axis.dim is not None and axis.unit is None:
         part = part.squeeze(axis.dim)
@@ -33,7 +36,7 @@ def position_in(mask: Tensor, axis: Axis, row: int) -> str | None:
 
 
 def _names_of_dims(axis: Axis, shape: tuple[int, ...]) -> list[str] | None:
-    """None where the shape does not tell, as between (time, column) and (channel, time)."""
+    """Return a name for each dimension, or None if the shape is ambiguous, as (time, column) or (channel, time) is."""
     if axis.unit is not None and len(shape) <= 2:
         return ["", axis.unit] if axis.dim else [axis.unit, "column"][: len(shape)]
     if axis.dim == 1 and len(shape) <= 2:

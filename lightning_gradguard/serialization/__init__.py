@@ -1,4 +1,4 @@
-"""A finding as strict JSON, and back. What is read is checked field by field, since files get damaged."""
+"""Converting a finding to strict JSON and back. Every field is checked on reading, since files get damaged."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _MOST_SPANS, _MOST_SOURCE_LINES, _LAST_COLUMN = 1000, 20_000, 10**6
 
 
 def strict(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become strings."""
+    """Return a value with each NaN and infinity in it replaced by a string, since JSON has neither."""
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""The one reader of stored JSON. It holds every file to limits of size and nesting, and to a declared shape."""
+"""The reader for all stored JSON. It enforces limits on size and nesting, and checks data against declared types."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _WHOLE_NUMBERS = range(-(2**63), 2**63 + 1)
 
 
 class UnreadableFile(ValueError):
-    """A file that this release did not write, or cannot open."""
+    """Raised for a file that cannot be read: it is damaged, too large, or in a format that this release lacks."""
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -77,9 +77,9 @@ def _is_too_deep(document: object) -> bool:
 
 
 def conform(value: Any, shape: Any, name: str = "") -> Any:
-    """Check parsed JSON against a type annotation, and return it with the tuples and dataclasses that this names.
+    """Check parsed JSON against a type annotation, and return it converted to the annotated tuples and dataclasses.
 
-    A `Literal` takes any text, since a later release may add choices. ``Annotated[int, range(...)]`` bounds a number.
+    A `Literal` accepts any string, since a later release may add choices. ``Annotated[int, range(...)]`` bounds an int.
     """
     origin, arguments = _parts_of(shape)
     if shape is Any:
@@ -116,7 +116,7 @@ def _parts_of(shape: Any) -> tuple[Any, tuple[Any, ...]]:
 
 @functools.cache
 def _fields_of(shape: Any) -> dict[str, tuple[Any, bool]] | None:
-    """Return the shape of each field of a dataclass or `TypedDict`, and whether it must be there."""
+    """Return the type of each field of a dataclass or `TypedDict` and whether it is required; None for other types."""
     if dataclasses.is_dataclass(shape):
         required = {f.name for f in dataclasses.fields(shape) if f.default is f.default_factory is dataclasses.MISSING}
     elif typing.is_typeddict(shape):

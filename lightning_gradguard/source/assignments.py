@@ -1,4 +1,4 @@
-"""What the user's classes change while they train, read from their bytecode."""
+"""Finding which attributes the user's classes change during training, from their bytecode."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _MUTATORS = {"append", "appendleft", "extend", "insert", "add", "update", "pop",
 
 
 class Assignments:
-    """The names that the user's classes use outside the methods that build the model."""
+    """The names that the user's classes use, assign or mutate, outside the methods that build the model."""
 
     def __init__(self, owners: Iterable[object], ownership: Ownership) -> None:
         self.assigned: set[str] = set()
@@ -58,10 +58,12 @@ class Assignments:
 
     @property
     def freezes(self) -> bool:
+        """Whether the classes may change a parameter's `requires_grad` during training."""
         return "requires_grad" in self.assigned or self._sets_flag or any("freeze" in name for name in self.used)
 
     @property
     def switches_modes(self) -> bool:
+        """Whether the classes may switch a module between train and eval mode during training."""
         return self.freezes or bool({"train", "eval"} & self.used)
 
 

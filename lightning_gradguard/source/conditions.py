@@ -1,4 +1,4 @@
-"""Which conditions in the user's source control a call, and whether they may turn out otherwise later."""
+"""Finding the conditions in the user's source that control a call, and whether they may change in later steps."""
 
 from __future__ import annotations
 
@@ -27,10 +27,10 @@ _PURE = ("isinstance", "hasattr")
 def variability(
     stack: Stack, ownership: Ownership, assigned: Collection[str], *, of_value: bool = False
 ) -> Variability:
-    """Whether a condition on the way to this call may turn out otherwise later, as that of a warm-up does.
+    """Return whether the conditions that lead to a call are fixed, may change (as in a warm-up), or are periodic.
 
-    ``assigned`` holds the attributes that the program sets while it trains. The question is ``of_value`` if it is only
-    what becomes of the call's result, and not whether gradients are on or a backward pass follows.
+    ``assigned`` holds the attributes that the program sets while it trains. With ``of_value``, only conditions on what
+    happens to the call's result count, not those on whether gradients are enabled or a backward pass follows.
     """
     result: Variability = "fixed"
     is_outside_training = False
@@ -58,14 +58,14 @@ def variability(
 
 
 def _without_launcher(frames: list[Frame]) -> list[Frame]:
-    """A spawned process begins in `python -c`, whose code has no source and decides nothing about a step."""
+    """Drop the `python -c` frames that start a spawned process. They have no source and do not affect a step."""
     if not frames or (frames[-1].code.co_filename, frames[-1].code.co_name) != (_COMMAND, "<module>"):
         return frames
     return list(itertools.dropwhile(lambda frame: frame.code.co_filename == _COMMAND, frames[::-1]))[::-1] or frames
 
 
 def _set_from_outside(file: str) -> Iterator[str]:
-    """The attributes that a file sets on something other than `self`, as a lambda callback or a script does."""
+    """Yield the attributes that a file sets on objects other than `self`, as a lambda callback or a script does."""
     for node in nodes_in(text_of(file)):
         if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
             yield from [node.attr] * (getattr(node.value, "id", None) != "self")
@@ -74,7 +74,7 @@ def _set_from_outside(file: str) -> Iterator[str]:
 
 
 def _conditions(scope: ast.AST, position: Position, of_value: bool) -> Iterator[ast.expr]:
-    """Those that can decide whether the position is reached, or what becomes of its result or of the loss."""
+    """Yield the conditions that can decide whether a position is reached, or what happens to its result or the loss."""
     statements = _statements_that_matter(scope, position)
     exits = [] if of_value else [node for node in ast.walk(scope) if isinstance(node, ast.Return | ast.Continue)]
     backwards = [node for node in statements if _calls_backward(node) and not contains(node, position)]
@@ -96,7 +96,7 @@ def _conditions(scope: ast.AST, position: Position, of_value: bool) -> Iterator[
 
 
 def _statements_that_matter(scope: ast.AST, position: Position) -> set[ast.AST]:
-    """The one at the position, those that run a backward or return a value, and all that those take a value from."""
+    """Return the statement at a position, those that run backward or return a value, and all that they depend on."""
     if isinstance(scope, ast.Lambda):
         return {scope.body}
     simple = [node for node in ast.walk(scope) if isinstance(node, ast.stmt) and not hasattr(node, "body")]
@@ -124,7 +124,7 @@ def _calls_backward(node: ast.AST) -> bool:
 
 
 def _written(statement: ast.AST) -> Iterator[str]:
-    """The variables and attributes that it assigns, or adds an item to."""
+    """Yield the variables and attributes that a statement assigns or adds an item to."""
     yield from _names(statement, ast.Store)
     for node in ast.walk(statement):
         is_store = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
@@ -133,7 +133,7 @@ def _written(statement: ast.AST) -> Iterator[str]:
 
 
 def _is_optional_argument(condition: ast.expr, scope: ast.AST, position: Position) -> bool:
-    """Whether it is a later test such as `labels is not None`, whose outcome the caller's conditions decide."""
+    """Return whether a condition after the position is like `labels is not None`, which the caller decides."""
     match condition, scope:
         case ast.Compare(ast.Name(name), [ast.Is() | ast.IsNot()], [ast.Constant(None)]), ast.FunctionDef(args=given):
             is_argument = any(each.arg == name for each in (*given.args, *given.kwonlyargs))
@@ -142,6 +142,7 @@ def _is_optional_argument(condition: ast.expr, scope: ast.AST, position: Positio
 
 
 def _may_change(condition: ast.expr, local: set[str], assigned: Collection[str]) -> bool:
+    """Return whether a condition calls a function, or reads a local, an ``assigned`` name or a step counter."""
     owners = [node.value for node in ast.walk(condition) if isinstance(node, ast.Attribute)]
     for node in ast.walk(condition):
         if isinstance(node, ast.Name) and node in owners:

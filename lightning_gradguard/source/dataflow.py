@@ -1,4 +1,4 @@
-"""Whether the user's source passes a value from one call to another, through variables, containers and functions."""
+"""A static analysis of whether a value passes from one call to another, by variables, containers and functions."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from lightning_gradguard.source.scopes import contains, scope_of
 from lightning_gradguard.source.stack import Frame
 
-# The parts of a value that are derived, each as the keys that lead to it. The empty path is the whole value.
+# The parts of a value that come from the followed call, each as a path of keys. The empty path is the whole value.
 Parts = frozenset[tuple[object, ...]]
 Variables = dict[str, Parts]  # attributes too, as `.name`, whatever object they are on
 
@@ -19,7 +19,10 @@ _ADDING = ("append", "extend", "insert", "add", "update", "setdefault")
 
 
 def flows(source: Sequence[Frame], entry: Sequence[Frame]) -> bool:
-    """Whether the result of one call goes into a later one. Each is given by the user's frames, innermost first."""
+    """Return whether the result of the call at ``source`` reaches the later call at ``entry``.
+
+    Each call is given as the user's frames, innermost first.
+    """
     source, entry = list(source), list(entry)
     while len(source) > 1 and len(entry) > 1 and source[-1] == entry[-1]:
         del source[-1], entry[-1]
@@ -42,7 +45,10 @@ def flows(source: Sequence[Frame], entry: Sequence[Frame]) -> bool:
 
 
 class _Walk:
-    """Follows one function in order. The call at ``source``, by default the frame's own, gives ``result``."""
+    """Follows a value through one function, statement by statement.
+
+    The value enters as ``result``, returned by the call at ``source``. By default that is the frame's own call.
+    """
 
     def __init__(self, frame: Frame, variables: Variables, source: Frame | None = None, result: Parts = _WHOLE) -> None:
         scope, self._variables, self._result = scope_of(frame), dict(variables), result
@@ -143,13 +149,13 @@ def _item(parts: Parts, key: object) -> Parts:
 
 
 def _parameters(frame: Frame) -> tuple[str, ...]:
-    """The positional ones, without a method's first."""
+    """Return the names of the positional parameters of a frame's function, without a method's first."""
     code = frame.code
     is_method = "." in code.co_qualname.rpartition("<locals>.")[2]
     return code.co_varnames[is_method : code.co_argcount]
 
 
 def _node_at(scope: ast.AST | None, frame: Frame) -> ast.AST | None:
-    """The smallest expression or statement around a frame's position."""
+    """Return the smallest expression or statement around a frame's position, or None."""
     around = [] if scope is None else [node for node in ast.walk(scope) if contains(node, frame.position)]
     return around[-1] if around else None

@@ -21,7 +21,7 @@ def _subclasses(cls: type) -> Iterator[type]:
 
 @functools.cache
 def _known_code() -> tuple[dict[int, CodeType], dict[int, CodeType]]:
-    """By id, the code of every `forward` and `setup_context`, and that of their decorators."""
+    """Return two tables by id: the code of every `forward` and `setup_context`, and the code of their decorators."""
     bodies, decorators = dict[int, CodeType](), dict[int, CodeType]()
     for method in (vars(cls).get(name) for cls in _subclasses(Function) for name in ("forward", "setup_context")):
         layers: list[object] = []
@@ -33,12 +33,12 @@ def _known_code() -> tuple[dict[int, CodeType], dict[int, CodeType]]:
 
 
 def forget_known_functions() -> None:
-    """Call before a trace, since classes may have been defined since the last one."""
+    """Clear the cache of autograd functions. Call it before each trace, since new classes may have been defined."""
     _known_code.cache_clear()
 
 
 def depth_of_application(codes: Sequence[CodeType]) -> int | None:
-    """Among frames, innermost first, the one that applied the innermost custom function that is running."""
+    """Return the index of the frame that applied the innermost running custom function. ``codes`` go outwards."""
     bodies, decorators = _known_code()
     body = next((depth for depth, code in enumerate(codes) if id(code) in bodies), None)
     if body is None:

@@ -1,4 +1,4 @@
-"""The layers that behave otherwise in eval mode, and the statements in the user's source that leave a module there."""
+"""Finding the layers that behave differently in eval mode, and the user's statements that leave a module in it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _UNDONE_BY_LIGHTNING = re.compile(r"(on_)?(validation|test|predict)_(step|(epoch
 
 
 class Switch(NamedTuple):
-    """A call of `eval()` that its own function does not undo."""
+    """A call that puts a module in eval mode, and that the function around it does not undo."""
 
     span: Span
     code: CodeType
@@ -27,14 +27,14 @@ class Switch(NamedTuple):
 
 
 def depends_on_mode(module: nn.Module) -> bool:
-    """Dropout that drops something, and normalization with running statistics."""
+    """Return whether eval mode changes a module: dropout with a rate above 0, or a norm with running statistics."""
     held = vars(module)
     rates = [held.get("dropout")] + [held.get(name) for name in ("p", "drop_prob") if _is_random(module)]
     return bool(held.get("track_running_stats")) or any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
 def switches_in(program: Program, *, builders: bool = False) -> Iterator[Switch]:
-    """With ``builders``, also those in the functions that set the model up."""
+    """Yield the calls that leave a module in eval mode. With ``builders``, also search `__init__`, `setup`, etc."""
     for code, statement, span in program.matching(_is_switch, builders=builders):
         call = next(node for node in ast.walk(statement) if _is_switch(node))
         assert isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute)
@@ -61,7 +61,7 @@ def _is_switch(node: ast.AST) -> bool:
 
 
 def _is_undone(statement: ast.stmt, around: list[ast.AST]) -> bool:
-    """Whether a call of `train()` is sure to follow in its function, or in the next turn of a loop around it."""
+    """Return whether a call of `train()` is sure to follow a statement, in its function or on a loop's next pass."""
     for node in reversed(around):
         for block in (getattr(node, name, None) for name in ("body", "orelse")):
             at = [at for at, each in enumerate(block) if statement in ast.walk(each)] if type(block) is list else []

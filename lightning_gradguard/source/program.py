@@ -1,4 +1,4 @@
-"""The user's functions that a run can reach, for the questions that only their source can answer."""
+"""Collecting the user's functions that a run can reach, and searching their source."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ _FIRST_LINE = operator.attrgetter("co_firstlineno")
 
 
 class Program:
-    """The methods of the ``owners`` and of their helpers, the functions that those name, and ``others``."""
+    """The user's code that a run can reach.
+
+    That is the methods of the ``owners`` and of the objects that they hold, the functions those name, and ``others``.
+    """
 
     def __init__(self, owners: Iterable[object], ownership: Ownership, others: Iterable[CodeType] = ()) -> None:
         self._ownership, self._seen = ownership, set[int]()
@@ -43,12 +46,12 @@ class Program:
 
     @property
     def reads_the_clock(self) -> bool:
-        """Whether what it does may depend on how far training has come."""
+        """Whether the code may depend on training progress: it reads a step or epoch counter, or has its own loop."""
         return self.mentions(*_CLOCKS) or any(map(_holds_training_loop, self.codes))
 
     @property
     def changes_over_time(self) -> bool:
-        """Whether it reads the clock for more than a message, or steps a number of its own in place."""
+        """Whether the code reads training progress for more than logging, or updates an attribute in place."""
         quoted = {part for node in self.nodes() if _only_reports(node) for part in ast.walk(node)}
         clocks = [node for node in self.nodes() if isinstance(node, ast.Attribute) and node.attr in _CLOCKS]
         is_read = any(node not in quoted for node in clocks) if clocks else self.reads_the_clock
@@ -56,11 +59,11 @@ class Program:
 
     @property
     def samples(self) -> bool:
-        """Whether it draws actions or targets from a model, so that its data moves as it learns."""
+        """Whether the code samples actions or targets from a model, so that its data changes as the model learns."""
         return self.mentions(*_SAMPLING)
 
     def tests(self, attributes: Container[str]) -> bool:
-        """Whether any condition reads one of these."""
+        """Return whether the condition of any `if` or `while` reads one of these attributes."""
         conditions = (node.test for node in self.nodes() if isinstance(node, ast.If | ast.IfExp | ast.While))
         parts = (part for condition in conditions for part in ast.walk(condition))
         return any(isinstance(part, ast.Attribute) and part.attr in attributes for part in parts)
@@ -69,11 +72,11 @@ class Program:
         return (node for code in self.codes for node in self._nodes_of(code))
 
     def statements(self, matches: Callable[[ast.AST], bool], *, builders: bool = False) -> list[Span]:
-        """The simple statements with a part that matches; with ``builders``, also those that set the model up."""
+        """Return the simple statements that contain a matching node. With ``builders``, also search `BUILDERS`."""
         return [span for _, _, span in self.matching(matches, builders=builders)]
 
     def matching(self, matches: Callable[[ast.AST], bool], *, builders: bool) -> list[tuple[CodeType, ast.stmt, Span]]:
-        """Like `statements`, with the function and the node of each."""
+        """Return the same statements as `statements`, each as its function's code, its node and its span."""
         # Each counts for the innermost function, since a hook that a builder defines runs later.
         functions = sorted(filter(_is_function, {i: None for c in self.codes for i in codes_in(c)}), key=_FIRST_LINE)
         found = {
@@ -88,7 +91,7 @@ class Program:
         ]
 
     def blocks(self, name: str) -> list[Span]:
-        """Each `with` block and decorator that calls a function of this name."""
+        """Return the span of each `with` item and decorator whose text contains ``name``."""
         parts = (
             (code, part)
             for code in self.codes
@@ -132,14 +135,14 @@ def names_in(code: CodeType) -> set[str]:
 
 
 def calls_after(code: CodeType, line: int, *, only_next: bool = False) -> set[str]:
-    """The names that a function calls after a line; or only on the next line that calls any."""
+    """Return the names that a function calls after a line. With ``only_next``, stop after the first line of calls."""
     calls = [node for node in nodes_of(code) if isinstance(node, ast.Call) and node.lineno > line]
     first = min((call.lineno for call in calls), default=0)
     return {last_name(call.func) or "" for call in calls if call.lineno == first or not only_next}
 
 
 def last_name(node: ast.AST) -> str | None:
-    """The `total` of ``total``, ``self.meter.total`` and ``self.total[key]``."""
+    """Return the last name in an expression: `total` for ``total``, ``self.meter.total`` and ``self.total[key]``."""
     while isinstance(node, ast.Subscript):
         node = node.value
     return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else None
@@ -150,7 +153,7 @@ def is_call_of(node: ast.AST, *names: str) -> bool:
 
 
 def stores_to(name: str) -> Callable[[ast.AST], bool]:
-    """Matches a part that assigns to an attribute or variable of this name, adds to it, or writes into it."""
+    """Return a predicate for nodes that assign to an attribute called ``name``, or add to or write into ``name``."""
 
     def matches(node: ast.AST) -> bool:
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
@@ -171,12 +174,13 @@ def stores_to(name: str) -> Callable[[ast.AST], bool]:
 
 
 def _holds_training_loop(code: CodeType) -> bool:
-    """Any variable of a plain loop may count its steps."""
+    """Return whether code has a loop that calls `step()`. Any variable of such a loop may count the steps."""
     loops = (node for node in nodes_of(code) if isinstance(node, ast.For | ast.While))
     return code.co_name != "training_step" and any(is_call_of(n, "step") for loop in loops for n in ast.walk(loop))
 
 
 def _only_reports(node: ast.AST) -> bool:
+    """Return whether a node only logs, prints or formats a string."""
     if isinstance(node, ast.If):
         return all(map(_only_reports, (*node.body, *node.orelse)))
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
@@ -185,14 +189,14 @@ def _only_reports(node: ast.AST) -> bool:
 
 
 def _steps_an_attribute(node: ast.AST) -> bool:
-    """As in ``self.weight.mul_(1.01)``."""
+    """Return whether a node updates an attribute in place, as ``self.weight.mul_(1.01)`` does."""
     if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _STEPPING):
         return False
     return bool(re.fullmatch(r"\w+\.(?!data|grad)\w+(\.data)?", ast.unparse(node.func.value)))
 
 
 def _is_function(code: CodeType) -> bool:
-    """As opposed to a class body or a comprehension. A script that trains at its top level counts as one."""
+    """Return whether code is a function, not a class body or comprehension. A script with a training loop counts."""
     if code.co_name == "<module>":
         return _holds_training_loop(code)
     is_named = not code.co_name.startswith("<") or code.co_name == "<lambda>"
@@ -200,7 +204,7 @@ def _is_function(code: CodeType) -> bool:
 
 
 def _is_bound(function: FunctionType) -> bool:
-    """Whether every variable of its closure has a value."""
+    """Return whether every variable in a function's closure has a value."""
     try:
         return all(cell.cell_contents is not cell for cell in function.__closure__ or ())
     except ValueError:
@@ -208,7 +212,7 @@ def _is_bound(function: FunctionType) -> bool:
 
 
 def nodes_of(code: CodeType) -> Iterator[ast.AST]:
-    """The syntax nodes on a function's lines, outermost first."""
+    """Return the syntax nodes on a function's lines, outermost first."""
     lines = [line for inner in codes_in(code) for *_, line in inner.co_lines() if line]
     first, last = code.co_firstlineno, max(lines, default=0)
     nodes = nodes_in(text_of(code.co_filename))

@@ -1,4 +1,4 @@
-"""The part of the user's source that a frame is running."""
+"""Finding the syntax node of the user's source that a frame is running."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
 def scope_of(frame: Frame) -> ast.AST | None:
-    """The innermost function around a frame's position; at module level, the outermost loop or else the statement.
+    """Return the innermost function around a frame's position; at module level, the outermost loop or the statement.
 
-    None without the source that ran.
+    Return None if the source is missing or has been edited.
     """
     if was_edited(frame.code, *frame.position[:2]):
         return None

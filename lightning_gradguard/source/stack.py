@@ -1,4 +1,4 @@
-"""Where in the program something happened: cheap to capture, and turned into spans only for a finding."""
+"""Call stacks that are cheap to capture, and their conversion to source spans when a finding needs them."""
 
 from __future__ import annotations
 
@@ -37,13 +37,13 @@ _is_loop_file: dict[str, bool] = {}
 
 
 def boundary(function: _F) -> _F:
-    """Mark a function as the root of the stacks captured below it."""
+    """Mark a function as the point where captured stacks end: its frame and its callers are left out."""
     _boundaries.add(id(function.__code__))
     return function
 
 
 class Frame(NamedTuple):
-    """One instruction of a function."""
+    """A code object, and the offset of the instruction that it was running."""
 
     code: CodeType
     offset: int
@@ -55,13 +55,14 @@ class Frame(NamedTuple):
 
 @dataclass(frozen=True)
 class Stack:
-    """Frames, innermost first, and for some of them the module that they run."""
+    """A call stack, innermost frame first, with the `nn.Module` that some of its frames were running."""
 
     frames: tuple[Frame, ...] = ()
     modules: tuple[tuple[int, nn.Module], ...] = ()
 
     @classmethod
     def here(cls, *, modules: bool = False) -> Stack:
+        """Capture the caller's stack, up to a Lightning loop or a `boundary`."""
         frames: list[Frame] = []
         running: list[tuple[int, nn.Module]] = []
         module_call = torch_private.module_call_code() if modules else None
@@ -83,7 +84,7 @@ class Stack:
 
     @classmethod
     def caller(cls) -> Stack:
-        """Only the innermost frame that is neither the guard's nor Dynamo's."""
+        """Capture only the innermost frame that belongs neither to this package nor to Dynamo."""
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and (
             frame.f_code.co_filename.startswith(_OWN) or "_dynamo" in frame.f_code.co_filename
@@ -93,7 +94,7 @@ class Stack:
 
     @classmethod
     def of_error(cls, error: BaseException, *, modules: bool = False) -> Stack:
-        """The frames between the handler and the `raise`."""
+        """Return the stack of an exception's traceback, from the `raise` to the handler."""
         entries: list[TracebackType] = []
         entry: TracebackType | None = error.__traceback__
         while entry is not None:
@@ -107,14 +108,14 @@ class Stack:
         return cls(tuple(Frame(entry.tb_frame.f_code, entry.tb_lasti) for entry in entries), running)
 
     def outside(self, depth: int) -> Stack:
-        """The stack without its ``depth`` innermost frames."""
+        """Return the stack without its ``depth`` innermost frames."""
         return Stack(self.frames[depth:], tuple((at - depth, module) for at, module in self.modules if at >= depth))
 
     def depth_of(self, matches: Callable[[CodeType], bool]) -> int | None:
         return next((depth for depth, frame in enumerate(self.frames) if matches(frame.code)), None)
 
     def function_call(self) -> Stack | None:
-        """Where the custom autograd function that is running was applied."""
+        """Return the stack at which the running custom autograd function was applied, or None outside of one."""
         depth = depth_of_application([frame.code for frame in self.frames])
         return None if depth is None else self.outside(depth)
 
@@ -123,7 +124,7 @@ class Stack:
 
 
 class SharedFrames:
-    """One copy of each chain of frames. A copy for every op would set off full garbage collections in a replay."""
+    """Interns equal tuples of frames. A copy for every op would set off full garbage collections in a replay."""
 
     def __init__(self) -> None:
         self._chains: dict[tuple[tuple[int, int], ...], tuple[Frame, ...]] = {}
@@ -141,13 +142,13 @@ def _runs_module(frame: FrameType, module_call: CodeType | None) -> bool:
 
 
 class Locator:
-    """Turns stacks into spans."""
+    """Converts captured stacks to the source spans that a finding shows."""
 
     def __init__(self, module_index: ModuleIndex, removal_of: Callable[[Iterable[Tensor]], Stack | None]) -> None:
         self.module_index, self.removal_of = module_index, removal_of
 
     def span(self, stack: Stack | None, label: str, *, op: str | None = None, role: str = "origin") -> Span | None:
-        """The innermost line of the user's code, with the innermost running module."""
+        """Return a span for the innermost line of the user's code, naming the innermost running module."""
         if stack is None:
             return None
         frame = stack.user_frame(self.module_index.ownership)
@@ -164,7 +165,7 @@ class Locator:
         return () if span is None else (span,)
 
     def library(self, stack: Stack) -> tuple[Span, ...]:
-        """The innermost library frame below the user's line, preferring any library to torch itself."""
+        """Return a span for the innermost library frame that the user's line called, if any. Torch's own rank last."""
         owns = self.module_index.ownership.owns_file
         below = [
             frame
@@ -185,7 +186,7 @@ def frame_span(frame: Frame) -> Span:
 def source_span(
     file: str, function: str, line: int | None, end_line: int | None, column: int | None, end_column: int | None
 ) -> Span:
-    """A span with its text. Columns arrive as byte offsets, and are stored as characters counted from 1."""
+    """Return a span with its source lines. The columns are byte offsets, and are stored as characters from 1."""
     lines = linecache.getlines(file)
     if line is None or end_line is None or end_line > len(lines):
         return Span(file=file, line=line, function=function, cell=cell_of(file))

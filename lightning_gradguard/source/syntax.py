@@ -1,4 +1,4 @@
-"""The few questions that only the source text can answer."""
+"""Searches of the source text for `no_grad` blocks, in-place operators and assignments to attributes."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def _edited(code: CodeType, node: ast.stmt) -> bool:
 
 
 def no_grad_block(frame: Frame) -> Span | None:
-    """The `with torch.no_grad()` that encloses this frame's line."""
+    """Return the span of a `with torch.no_grad()` or similar that encloses this frame's line, or None."""
     file = frame.code.co_filename
     for node in _statements_at(file, frame.position[0]):
         if isinstance(node, ast.With) and node.lineno >= frame.code.co_firstlineno:
@@ -41,7 +41,7 @@ def no_grad_block(frame: Frame) -> Span | None:
 
 
 def out_of_place(span: Span) -> str | None:
-    """The span's line with ``x += y`` rewritten as ``x = x + y``, if that is all that the span is."""
+    """Return the span's line with ``x += y`` rewritten as ``x = x + y``, or None if the span is anything else."""
     if span.file is None or span.line is None or span.source_start is None or span.column is None:
         return None
     for node in _statements_at(span.file, span.line):
@@ -55,7 +55,7 @@ def out_of_place(span: Span) -> str | None:
 
 
 def assignments_to(owner: type, attribute: str) -> list[Span]:
-    """The statements in a class and its bases that give ``self.attribute`` anything but a literal."""
+    """Return the statements in a class and its bases that assign anything but a literal to ``self.attribute``."""
     spans = []
     for cls in owner.__mro__:
         for name, member in vars(cls).items():

@@ -1,4 +1,4 @@
-"""The text of code that has run, as long as its file still says the same."""
+"""Reading the source of running code, and detecting that its file has been edited since it was compiled."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def text_of(file: str) -> str:
 
 
 def cell_of(file: str) -> str | None:
-    """The name that a notebook shows for the cell behind a file's name, such as `In[3]`."""
+    """Return the name of the notebook cell that a file name stands for, such as `In[3]`, or None."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     name = None if shell is None else shell.compile.format_code_name(file)
     return None if name is None else str(name[1])
@@ -39,7 +39,7 @@ def nodes_in(text: str) -> tuple[ast.AST, ...]:
 
 
 def was_edited(code: CodeType, line: int | None, end_line: int | None) -> bool:
-    """Whether these lines of the file no longer compile to the names and constants that the running code has there."""
+    """Return whether these lines of the file no longer compile to the names and constants of the running code."""
     text = text_of(code.co_filename)
     if not text or line is None:
         return False
@@ -59,7 +59,7 @@ def _compiled(text: str) -> frozenset[tuple[Position, object]]:
 
 
 def codes_in(code: CodeType) -> Iterator[CodeType]:
-    """A code object and those nested in it."""
+    """Yield a code object and all the code objects nested in it."""
     yield code
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
@@ -67,7 +67,10 @@ def codes_in(code: CodeType) -> Iterator[CodeType]:
 
 
 def _marks(code: CodeType) -> Iterator[tuple[Position, object]]:
-    """What the source itself spells out. Import hooks, such as pytest's, add names of their own."""
+    """Yield the position and text of each public name, binary operator and float in a code object.
+
+    Other names are left out, since import hooks such as pytest's add their own.
+    """
     for op in dis.get_instructions(code):
         named = op.opname.startswith("LOAD_") and isinstance(op.argval, str) and op.argval.isidentifier()
         spelled = (named and not op.argval.startswith("_")) or op.opname == "BINARY_OP" or type(op.argval) is float

@@ -1,7 +1,7 @@
-"""Keeping `ctc_loss` on its usual path while ops are traced.
+"""A patch that keeps `ctc_loss` working with lengths on the CPU while ops are traced.
 
-Torch reads lengths that come as tensors into lists, so a program may leave them on the CPU. Under a dispatch mode it
-hands them to the kernel as they are, and a GPU's kernel refuses them.
+Torch normally converts length tensors to lists, so a program may leave them on the CPU. Under a dispatch mode torch
+passes them to the kernel unchanged, and a GPU kernel rejects them.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
-"""Where the values of some parameters part from the graph on their way to the loss.
+"""Finding where values computed from some parameters are detached from the graph on their way to the loss.
 
-This needs only function calls, not ops, so it can also follow a live step.
+Those parameters are the "suspects". Only function calls are traced, not ops, so this can also run outside a replay.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ How = Literal["function", "no_grad", "custom function", "frozen", "unseen"]
 
 @dataclass(eq=False)
 class Cut:
-    """A call whose result has a suspect's values and not its graph."""
+    """A call whose result depends on a suspect parameter, but is not connected to it in the autograd graph."""
 
     order: int
     name: str
@@ -53,12 +53,12 @@ class Cut:
 
 @dataclass(frozen=True)
 class Flow:
-    """Which suspects fed a value, as bit sets: those still attached by the graph, and those severed, by cut."""
+    """The suspects that a value depends on, as bit sets: ``attached`` through the graph, or ``severed`` by a cut."""
 
     attached: int = 0
     severed: dict[Cut, int] = field(default_factory=dict)
     reentered: bool = False  # a Python number or an array went into it after a suspect's value had left torch
-    returned: frozenset[Escape] = frozenset()  # the values that are known to have come back so
+    returned: frozenset[Escape] = frozenset()  # the escapes whose values are known to have come back that way
 
     def __or__(self, other: Flow) -> Flow:
         if other is _NOTHING or self is _NOTHING:
@@ -79,7 +79,7 @@ _NOTHING = Flow()
 
 @dataclass
 class Loss:
-    """The root of a backward pass."""
+    """The root of a backward pass, and the suspects that it depends on."""
 
     flow: Flow
     value: Tensor
@@ -90,7 +90,10 @@ class Loss:
 
 @dataclass(eq=False)
 class Escape:
-    """A suspect's value that left torch. Whether it comes back is shown by the source, or by an experiment."""
+    """A call such as `item()` or `numpy()` that took a value computed from a suspect out of torch.
+
+    Whether the value comes back is decided by reading the source, or by a replay with `Nudge`.
+    """
 
     name: str
     frames: tuple[Frame, ...]
@@ -99,7 +102,7 @@ class Escape:
 
 
 class Cuts(Observer):
-    """Follows the values of the ``suspects`` to each loss. ``known`` tensors are older than the step."""
+    """Follows the values of the ``suspects`` to each loss. ``known`` lists tensors that existed before the step."""
 
     def __init__(self, tracer: Tracer, suspects: Sequence[Tensor], known: Iterable[Tensor], owner: Ownership) -> None:
         self._tracer, self.suspects, self._ownership = tracer, suspects, owner
@@ -119,6 +122,7 @@ class Cuts(Observer):
             self._flows.set(tensor, _NOTHING)
 
     def members(self, bits: int) -> list[Tensor]:
+        """Return the suspect parameters in a bit set."""
         return [parameter for index, parameter in enumerate(self.suspects) if bits >> index & 1]
 
     def before_function(self, call: FunctionCall) -> None:
@@ -171,25 +175,27 @@ class Cuts(Observer):
         self.steps.append(optimizer)
 
     def _is_from_outside(self, tensor: Tensor) -> bool:
-        """Whether it was made out of sight, as by `torch.Tensor(array)`."""
+        """Return whether a tensor was made by a call that is not traced, such as `torch.Tensor(array)`."""
         return self._flows.get(tensor) is None and self._made.get(storage_of(tensor)) is None
 
     def _returning(self, call: FunctionCall) -> frozenset[Escape]:
-        """The escapes whose very float this call is given, or whose result the source passes on to it."""
-        given, entry = {*map(id, (*call.args, *call.kwargs.values()))}, self._users(Stack.here().frames)
+        """Return the escapes whose value this call receives: as the same float object, or according to the source."""
+        given, entry = {*map(id, (*call.args, *call.kwargs.values()))}, self._user_frames(Stack.here().frames)
         return frozenset(
             escape
             for escape in self.escapes.values()
-            if not given.isdisjoint(map(id, escape.values)) or self._source_shows(self._users(escape.frames), entry)
+            if not given.isdisjoint(map(id, escape.values))
+            or self._source_shows(self._user_frames(escape.frames), entry)
         )
 
-    def _users(self, frames: Sequence[Frame]) -> tuple[Frame, ...]:
-        """The user's own, with a comprehension's in the place of its function's."""
+    def _user_frames(self, frames: Sequence[Frame]) -> tuple[Frame, ...]:
+        """Return the frames in the user's code. A comprehension's frame replaces that of the function around it."""
         own = [frame for frame in frames if self._ownership.owns_file(frame.code.co_filename)]
         inner = [None, *(frame.code.co_name for frame in own)]
         return tuple(frame for frame, name in zip(own, inner, strict=False) if name not in _COMPREHENSIONS)
 
     def _derive(self, name: str, result: Tensor, flow: Flow, *, in_place: bool) -> None:
+        """Store the `Flow` of a call's result, with a new cut if the result is detached from the graph."""
         if id(result) in self._bits:
             return
         # A view taken with gradients off claims to require them, but leads nowhere.
@@ -236,7 +242,7 @@ class Cuts(Observer):
 
 
 class Nudge(Observer):
-    """Changes the values that leave torch at one place, to see whether the loss moves."""
+    """Perturbs the values that leave torch at one `Escape`, to test whether the loss depends on them."""
 
     def __init__(self, escape: Escape) -> None:
         self._frames = escape.frames
@@ -255,7 +261,7 @@ class Nudge(Observer):
 
 
 def _own_depth() -> int:
-    """How many frames lie between an observer's method and the call that it observes."""
+    """Return the number of frames between an observer's method and the call that it observes."""
     depth, frame = 0, sys._getframe(1)
     while frame.f_back is not None and frame.f_code.co_name != "__torch_function__":
         depth, frame = depth + 1, frame.f_back
@@ -263,6 +269,7 @@ def _own_depth() -> int:
 
 
 def _value_inputs(call: FunctionCall) -> list[Tensor]:
+    """Return the tensor arguments whose values a call uses, without shape templates and the targets of losses."""
     name = call.name
     if name in _SHAPE_OF_FIRST or name.endswith("_like") or name.startswith("new"):
         return [] if name in _SHAPE_OF_FIRST else list(tensors_in((call.args[1:], call.kwargs)))
@@ -275,6 +282,7 @@ def _value_inputs(call: FunctionCall) -> list[Tensor]:
 
 
 def _takes_python_values(call: FunctionCall) -> bool:
+    """Return whether an arithmetic call or a constructor is given a list, a NumPy value or a non-literal number."""
     if not any(word in call.name for word in _ARITHMETIC) and call.name not in (*CONSTRUCTORS, "from_numpy"):
         return False
     values = [*call.args, *call.kwargs.values()]

@@ -1,4 +1,4 @@
-"""Whether an exception was raised because of a NaN, and not merely while one existed."""
+"""Deciding whether an exception was raised because of a NaN, and not merely while one existed."""
 
 from __future__ import annotations
 
@@ -17,18 +17,21 @@ _READS = ("_local_scalar_dense", "is_nonzero", "equal", "allclose")
 
 
 class ErrorCauseTracker(Observer):
-    """Follows non-finite values into booleans and integers, where checks and indices get them from."""
+    """Follows non-finite values into the boolean and integer tensors that assertions and indexing depend on."""
 
     def __init__(self, provenance: Provenance) -> None:
         self._provenance = provenance
         self._derived: IdentityMap[Cause] = IdentityMap()
         self._last_read: dict[CodeType, tuple[Frame, Cause | None]] = {}
         self._failed: tuple[Exception, Cause] | None = None
-        self._attached: set[Cause] = set()  # of those that were looked at in a tensor with a graph
-        self.tested: Cause | None = None  # the last of these that Python was told of
+        self._attached: set[Cause] = set()  # the causes seen in a tensor that requires grad
+        self.tested: Cause | None = None  # the last of those causes that Python code read, as by `item()`
 
     def cause_of(self, error: BaseException) -> Cause | None:
-        """The non-finite value that an op refused, or that the `raise` or `assert` had just looked at."""
+        """Return the cause of the non-finite value that led to an error, or None.
+
+        That is a value that the failing op rejected, or that the `raise` or `assert` had just read.
+        """
         if self._failed is not None and self._failed[0] is error:
             return self._failed[1]
         raiser = Stack.of_error(error).frames[0]
@@ -40,11 +43,11 @@ class ErrorCauseTracker(Observer):
         if call.signature.is_view:
             return
         if call.op.name in _READS:
-            cause = self._behind(call.inputs)
+            cause = self._cause_behind(call.inputs)
             self.tested = cause if cause in self._attached else self.tested
             self._last_read.update({frame.code: (frame, cause) for frame in call.op.stack.frames})
         elif (discrete := [t for t in call.outputs if not can_be_nonfinite(t)]) and (
-            cause := self._behind(call.inputs)
+            cause := self._cause_behind(call.inputs)
         ):
             for tensor in discrete:
                 self._derived.set(storage_of(tensor), cause)
@@ -55,10 +58,11 @@ class ErrorCauseTracker(Observer):
             suspects = [tensor for tensor in call.inputs if not can_be_nonfinite(tensor)]  # the indices
         else:
             suspects = [] if any(word in message for word in _TESTS_FOR_SHAPE) else call.inputs
-        if (cause := self._behind(suspects)) is not None:
+        if (cause := self._cause_behind(suspects)) is not None:
             self._failed = error, cause
 
-    def _behind(self, tensors: list[Tensor]) -> Cause | None:
+    def _cause_behind(self, tensors: list[Tensor]) -> Cause | None:
+        """Return the first cause, other than a mask, of a non-finite value that these tensors hold or derive from."""
         causes = (
             self._provenance.cause_of(tensor) if is_nonfinite(tensor) else self._derived.get(storage_of(tensor))
             for tensor in tensors

@@ -1,4 +1,4 @@
-"""What a step does to an optimizer's gradients between backward and the update."""
+"""Recording what a step does to an optimizer's gradients between backward and the update."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _CLIP_LIMITS = {
 
 @dataclass(frozen=True)
 class Clip:
-    """A call that bounds gradients."""
+    """A call that clips gradients."""
 
     stack: Stack
     limit: float
@@ -50,7 +50,7 @@ class Handling:
 
 
 class Gradients(Observer):
-    """Records each `Handling` of an optimizer's gradients. It needs only calls, so it can follow live steps."""
+    """Records a `Handling` for each step of one optimizer. It traces no ops, so it can run outside a replay."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer, self._parameters = optimizer, parameters_of(optimizer)
@@ -62,13 +62,13 @@ class Gradients(Observer):
 
     @property
     def handling(self) -> Handling:
-        """Up to the optimizer's first step, unless a later one is more notable."""
+        """The first `Handling` with an unscaled backward or a clip of scaled gradients, or else the first of all."""
         handlings = [*self._at_step, self._current]
         return next((h for h in handlings if h.plain_backward or h.clip_while_scaled), handlings[0])
 
     @property
     def has_stepped(self) -> bool:
-        """Whether the step has been seen to reach the optimizer."""
+        """Whether a step of the optimizer has been observed."""
         return bool(self._at_step)
 
     def on_scale(self, scaled: Tensor) -> None:
@@ -128,6 +128,7 @@ class Gradients(Observer):
 
 
 def _clip(call: FunctionCall) -> Clip | None:
+    """Return the `Clip` that an in-place call on gradients is part of, or None if no clipping limit is found."""
     bounds = [value for value in (*call.args, *call.kwargs.values()) if isinstance(value, int | float)]
     given: Any = max(reversed(bounds), key=abs) if bounds and call.name.startswith(("clamp", "clip")) else None
     frame: FrameType | None = sys._getframe()

@@ -1,4 +1,4 @@
-"""The backward passes of a step: what each one reached, ran and freed."""
+"""Walking the autograd graph, and recording which nodes each backward pass ran and freed."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ FREED_MESSAGE = "through the graph a second time"
 
 
 def walk(nodes: Iterable[Any]) -> Iterator[Any]:
-    """The nodes of a graph, nearest to the loss first."""
+    """Yield the autograd nodes that can be reached from ``nodes``, breadth first."""
     queue = deque(node for node in nodes if node is not None)
     seen = set(queue)
     while queue:
@@ -58,7 +58,7 @@ def reaches_a_parameter(loss: Tensor) -> bool:
 
 
 def hides_leaves(roots: Iterable[Any]) -> bool:
-    """Whether a reentrant checkpoint keeps some of the graph out of sight until backward runs."""
+    """Return whether the graph has a reentrant checkpoint, whose inner nodes do not exist until backward runs."""
     return any(map(is_checkpoint, nodes_of(roots)))
 
 
@@ -67,7 +67,7 @@ def is_checkpoint(node: Any) -> bool:
 
 
 def saved_tensor_error(tensor: Tensor, message: str) -> str | None:
-    """Torch's complaint about a saved tensor behind this one, if it has one with this text."""
+    """Return torch's error for a saved tensor in this tensor's graph, if there is one that contains ``message``."""
     errors = (error for node in nodes_of([tensor]) for _, error in torch_private.saved_tensor_errors(node))
     return next((error for error in errors if message in error), None)
 
@@ -114,7 +114,7 @@ class Passes(Observer):
             self.after_backward()
 
     def freed_by(self) -> tuple[Pass, Any] | None:
-        """The earlier pass that freed the failing node, and the node at which the failing pass entered its graph."""
+        """Return the earlier pass that freed the failing node, and the node where the failing pass joined its graph."""
         failing, number = self.unfinished, torch_private.node_number(self.node)
         earlier = next((p for p in self.passes if p is not failing and not p.retains and number in p.ran), None)
         if failing is None or earlier is None:

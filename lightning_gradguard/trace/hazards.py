@@ -1,4 +1,4 @@
-"""The inputs at which each op, or its derivative, stops being finite."""
+"""Rules for the inputs at which an op or its derivative is not finite, such as the log of 0."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from lightning_gradguard.trace.rows import Rows
 
 @dataclass(frozen=True)
 class Hazard:
-    """A condition that held when an op ran."""
+    """A condition on an op's inputs that can make its result or derivative non-finite, and that held when it ran."""
 
     topic: str  # the key of its advice
     condition: str  # such as "its input was exactly 0"
@@ -170,7 +170,7 @@ _RULES: dict[str, _Rule] = {
 
 
 def hazard_of(name: str, args: Sequence[Any], rows: Rows) -> Hazard | None:
-    """The first condition that holds for these arguments, which must not have been overwritten yet."""
+    """Return the first `Hazard` that holds for an op's arguments, or None. Call it before the op overwrites them."""
     rule = _RULES.get(name.removesuffix("_"))
     if rule is None or any(isinstance(arg, Tensor) and values_of(arg) is not arg for arg in args):
         return None

@@ -1,4 +1,4 @@
-"""The first non-finite value in a step that does harm: in a loss, or in a gradient that an optimizer will use."""
+"""Detecting the first non-finite value in a step that reaches a loss, or a gradient that an optimizer will use."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ Reached = Literal[
 
 @dataclass(frozen=True)
 class Harm:
-    """A non-finite value's cause, and how far it got."""
+    """The cause of a non-finite value, and what the value reached."""
 
     cause: Cause
     reached: Reached
 
 
 class NonFiniteDetector(Observer):
-    """Calls ``found`` once it knows, so that a replay can stop there."""
+    """Sets ``harm`` when a loss or gradient is non-finite, and calls ``found`` so that a replay can stop there."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class NonFiniteDetector(Observer):
                 self._conclude(Harm(cause, "the loss"))
 
     def before_backward(self, roots: Sequence[Tensor], *, accumulates: bool, retains: bool) -> None:
-        # A plain `loss.backward()` is the only sight of that loss. A checkpoint's inner roots are not losses.
+        # A plain `loss.backward()` sends no `on_loss`. A checkpoint's inner roots are not losses.
         losses = [root for root in roots if accumulates and isinstance(root, Tensor) and root.numel() == 1]
         if (cause := self._provenance.cause_of(*losses)) is not None:
             self.loss_causes.append(cause)
@@ -69,6 +69,7 @@ class NonFiniteDetector(Observer):
             self.inspect_gradients()
 
     def inspect_gradients(self) -> None:
+        """Look for a non-finite gradient, and record its cause in ``harm``."""
         parameters = [*self._borrowed, *(p for optimizer in self._optimizers for p in parameters_of(optimizer))]
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         # Under FSDP, this rank's own NaN may have left for another rank's shard.

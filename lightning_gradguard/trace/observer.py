@@ -1,4 +1,4 @@
-"""What an observer of a step is told: ops, calls of torch's Python API, and the events around them."""
+"""The `Observer` interface, and the descriptions of ops and function calls that an observer receives."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _GROUPS = {"process_group", "group_name"}
 
 @dataclass(frozen=True)
 class Signature:
-    """What an op's schema says about it."""
+    """The properties of an op that its schema and tags declare."""
 
     namespace: str
     name: str
@@ -36,7 +36,7 @@ class Signature:
 
     @property
     def is_collective(self) -> bool:
-        """Whether it talks to other ranks, in whichever namespace."""
+        """Whether the op communicates with other ranks, whatever its namespace."""
         return not _GROUPS.isdisjoint(self.arguments) or (self.namespace.startswith("c10d") and "tag" in self.arguments)
 
 
@@ -63,7 +63,7 @@ def signature_of(function: Any) -> Signature:
 
 @dataclass(eq=False)
 class Op:
-    """One op that ran. It holds no tensor."""
+    """The record of one op that ran. It holds no tensors."""
 
     index: int
     name: str
@@ -75,7 +75,7 @@ class Op:
 
     @property
     def source(self) -> tuple[Op, Stack]:
-        """The forward op that answers for this one, and the call to blame."""
+        """The forward op that this op derives from (itself, in a forward pass), and the stack to report for it."""
         if self.forward is None:
             return self, self.stack
         if self.custom_node and (applied := self.forward.stack.function_call()) is not None:
@@ -85,7 +85,7 @@ class Op:
 
 @dataclass
 class OpCall:
-    """An op with its tensors, for as long as it runs."""
+    """An op with its arguments and result. It is kept only while the op runs."""
 
     op: Op
     function: Any
@@ -111,7 +111,7 @@ class OpCall:
 
     @property
     def outputs(self) -> list[Tensor]:
-        """Results and overwritten arguments, each once."""
+        """The op's result tensors and the arguments that it overwrote, without duplicates."""
         return list({id(t): t for t in (*tensors_in(self.result), *self.written, *self.statistics)}.values())
 
 
@@ -126,7 +126,7 @@ class FunctionCall:
 
 
 class Observer:
-    """Told of what happens in a step. Its own tensor ops are not traced."""
+    """Base class for receivers of a traced step's events. An observer's own tensor ops are not traced."""
 
     def before_op(self, call: OpCall) -> None: ...
 
@@ -139,18 +139,18 @@ class Observer:
     def after_function(self, call: FunctionCall) -> None: ...
 
     def on_loss(self, loss: Tensor) -> None:
-        """A loss is handed to Lightning or a scaler, before any scaling."""
+        """Handle a loss that is passed to Lightning or to a gradient scaler, before any scaling."""
 
     def on_scale(self, scaled: Tensor) -> None:
-        """A scaler has multiplied a loss by its scale."""
+        """Handle a loss that a gradient scaler has just multiplied by its scale."""
 
     def before_backward(self, roots: Sequence[Tensor], *, accumulates: bool, retains: bool) -> None:
-        """The engine is entered: by `backward`, or by `grad`, which accumulates nothing."""
+        """Handle the start of a backward pass. ``accumulates`` is True for `backward` and False for `grad`."""
 
     def after_backward(self) -> None: ...
 
     def on_wrap(self, name: str, source: Tensor, wrapper: Tensor) -> None:
-        """`nn.Parameter(source)` or `Variable(source)`, which the function mode does not see."""
+        """Handle a call of `nn.Parameter(source)` or `Variable(source)`, which the function mode does not see."""
 
     def on_unscale(self, optimizer: Optimizer) -> None: ...
 

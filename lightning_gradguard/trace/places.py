@@ -18,7 +18,7 @@ Role = Literal["batch field", "parameter", "buffer", "attribute"]
 
 @dataclass(frozen=True)
 class Place:
-    """The name of a tensor that is older than the step."""
+    """The role and name of a tensor that existed before the step, such as a parameter or a batch field."""
 
     role: Role
     name: str
@@ -28,7 +28,7 @@ class Place:
 
 
 class Places:
-    """Looks a tensor up by its address, so that views, detached aliases and `from_numpy` find their owner."""
+    """Finds a tensor's `Place` by memory address, which also covers views, detached aliases and `from_numpy`."""
 
     def __init__(self, module_index: ModuleIndex, batch: Any, attributes: Iterable[tuple[str, Tensor]] = ()) -> None:
         groups: list[tuple[Role, Iterable[tuple[str, Any]]]] = [
@@ -40,8 +40,8 @@ class Places:
         # Each array is held, so that no new tensor can take its address.
         self._extents = [
             (extent, Place(role, name), array)
-            for role, members in groups
-            for name, array in members
+            for role, arrays in groups
+            for name, array in arrays
             if (extent := byte_extent(array)) is not None
         ]
 
@@ -52,7 +52,7 @@ class Places:
         return self._find(extent)[0]
 
     def owner_of(self, tensor: Tensor) -> Tensor | None:
-        """The values of the whole tensor of which this is a part."""
+        """Return the float values of the named tensor that this tensor is a part of, or None."""
         owner = self._find(byte_extent(tensor))[1]
         return floats_of(owner) if isinstance(owner, Tensor) else None
 
@@ -62,7 +62,7 @@ class Places:
 
 
 def byte_extent(array: Any) -> range | None:
-    """The addresses from an array's first element to its last."""
+    """Return the range of addresses from an array's first element to its last, or None if it has no memory."""
     if isinstance(array, np.ndarray):
         return range(array.ctypes.data, array.ctypes.data + array.nbytes)
     values = values_of(array)

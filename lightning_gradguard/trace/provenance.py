@@ -1,7 +1,7 @@
-"""Where each non-finite element came from.
+"""Tracking where each non-finite element came from.
 
 Every NaN and infinity carries a label that names its cause, and labels follow the data element by element. So a value
-that is masked away takes its label with it, and what reaches the loss names the op that really did harm.
+that is masked away takes its label with it, and the label that reaches the loss names the op that is really at fault.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from lightning_gradguard.trace.rows import Rows
 from lightning_gradguard.trace.taints import Taint, Taints, covers_storage
 
 _MOST_CAUSES = 2**15 - 1  # labels are int16
-_MOST_RIVALS = 4  # causes that one op is asked to tell apart
+_MOST_RIVALS = 4  # the most causes for which one op is run again
 
 
 @dataclass(eq=False)
@@ -58,17 +58,17 @@ class Provenance(Observer):
         self._hazards: dict[int, Hazard] = {}
         self._before: dict[int, Tensor] = {}  # what the running op is about to overwrite
         self.sent: Cause | None = None  # of the first non-finite gradient that was reduced and scattered
-        self._offered: Cause | None = None  # of what this rank brings to the running collective
+        self._contributed: Cause | None = None  # of what this rank brings to the running collective
         self._escaped: int | None = None  # the label of the last NaN that left as a Python number
 
     def cause_of(self, *tensors: Tensor) -> Cause | None:
-        """The earliest cause among these tensors' non-finite elements, real ones before masks."""
-        spoiled = [(t, values) for t in tensors if (values := floats_of(t)) is not None and not all_finite(values)]
-        labels = [label for t, values in spoiled for label in self._elements_by_label(_memory_of(t), values)]
+        """Return the earliest cause of these tensors' non-finite elements, or None. Deliberate masks rank last."""
+        bad = [(t, values) for t in tensors if (values := floats_of(t)) is not None and not all_finite(values)]
+        labels = [label for t, values in bad for label in self._elements_by_label(_memory_of(t), values)]
         return self._causes[min(labels, key=self._precedence)] if labels else None
 
     def writer_of(self, tensor: Tensor) -> Op | None:
-        """The op that first put a non-finite value into this tensor's memory."""
+        """Return the op that first put a non-finite value into this tensor's memory, or None."""
         taint = self._taints.of(tensor)
         return None if taint is None else taint.writer
 
@@ -77,10 +77,10 @@ class Provenance(Observer):
             return
         if call.signature.is_collective:
             # Those of `c10d` take their outputs first, unless they work in place.
-            brought = list(tensors_in(call.args[1:] if call.signature.namespace == "c10d" else call.args[:1]))
-            self._offered = self.cause_of(*(brought or call.inputs))
+            contributed = list(tensors_in(call.args[1:] if call.signature.namespace == "c10d" else call.args[:1]))
+            self._contributed = self.cause_of(*(contributed or call.inputs))
             if "reduce_scatter" in call.op.name:
-                self.sent = self.sent or self._offered
+                self.sent = self.sent or self._contributed
         if call.op.node is None and (hazard := hazard_of(call.op.name, call.args, self._rows)) is not None:
             self._hazards[call.op.index] = hazard
         written = (tensor for tensor in (*call.written, *call.statistics) if floats_of(tensor) is not None)
@@ -92,17 +92,18 @@ class Provenance(Observer):
         before, self._before = self._before, {}
         if isinstance(call.result, float) and math.isnan(call.result) and call.inputs:
             self._escaped = min(self._elements_by_label(call.inputs[0], call.inputs[0]), default=None)
-        spoiled = [t for t in call.outputs if (values := floats_of(t)) is not None and not all_finite(values)]
+        bad = [t for t in call.outputs if (values := floats_of(t)) is not None and not all_finite(values)]
         if call.signature.is_collective:
             self._receive(call)
-        elif call.op.name == "lift_fresh" and spoiled:
-            self._lift(call, spoiled[0])
-        elif call.op.name in uninitialised.ALLOCATIONS and spoiled:
-            self._allocate(call, spoiled[0])
-        elif spoiled:
-            self._attribute(call, spoiled, before)
+        elif call.op.name == "lift_fresh" and bad:
+            self._lift(call, bad[0])
+        elif call.op.name in uninitialised.ALLOCATIONS and bad:
+            self._allocate(call, bad[0])
+        elif bad:
+            self._attribute(call, bad, before)
 
-    def _attribute(self, call: OpCall, spoiled: list[Tensor], before: dict[int, Tensor]) -> None:
+    def _attribute(self, call: OpCall, bad: list[Tensor], before: dict[int, Tensor]) -> None:
+        """Label each non-finite element of an op's outputs, with an input's label or with a new cause."""
         sources: dict[int, dict[int, Tensor]] = {}  # for each label: for each input, the elements that carry it
         for tensor in _read_by(call):
             earlier = floats_of(before.get(id(tensor), tensor))
@@ -111,7 +112,7 @@ class Provenance(Observer):
                     sources.setdefault(label, {})[id(tensor)] = elements
         ranked = sorted(sources, key=self._precedence)
         reach = Reach(call, before, sources)
-        for output in spoiled:
+        for output in bad:
             values = floats_of(output)
             assert values is not None
             shares = self._share_out(output, values, ranked, reach)
@@ -128,7 +129,7 @@ class Provenance(Observer):
     def _share_out(
         self, output: Tensor, values: Tensor, ranked: list[int], reach: Reach
     ) -> list[tuple[int | None, Tensor]]:
-        """Split an output's non-finite elements among the labels that came in. None stands for the op's own."""
+        """Split an output's non-finite elements among its inputs' labels. None labels those that the op created."""
         left = ~values.isfinite()
         if not ranked:
             return [(None, left)]
@@ -151,7 +152,7 @@ class Provenance(Observer):
         return shares
 
     def _begin(self, call: OpCall, values: Tensor, elements: Tensor, before: dict[int, Tensor]) -> int:
-        """Name the cause of elements that no input explains."""
+        """Add a cause for non-finite elements that no input explains, and return its label."""
         literals = [v for v in (*call.args, *call.kwargs.values()) if isinstance(v, float) and not math.isfinite(v)]
         made_nan = bool(values[elements].isnan().any())
         if any(math.isnan(literal) for literal in literals) and self._escaped is not None:
@@ -166,6 +167,7 @@ class Provenance(Observer):
     def _follow_mask(
         self, call: OpCall, label: int, values: Tensor, elements: Tensor, before: dict[int, Tensor]
     ) -> int:
+        """Return the label for elements that come from a deliberate infinity: a new one if this op misused it."""
         mask, carried = self._causes[label], values[elements]
         if carried.isnan().any():
             if mask.how == "computed" and mask.mask is None and "softmax" not in call.op.name:
@@ -176,9 +178,9 @@ class Provenance(Observer):
             # Still infinite. Should it reach the loss so, the op to name is the one that stopped using it as a mask.
             had_negative = bool(mask.values.negative_inf)
             flipped = not values.is_complex() and bool((carried < 0).any()) != had_negative
-            swamped = bool(elements.all()) and mask.mask is None
+            fills_output = bool(elements.all()) and mask.mask is None
             spent = mask.mask is not None and mask.values.nonfinite == mask.values.size
-            if (mask.how == "computed" and mask.mask is None) or spent or not (flipped or swamped):
+            if (mask.how == "computed" and mask.mask is None) or spent or not (flipped or fills_output):
                 return label
             cause = self._computed(call, values, elements, before)
             cause.is_mask = True
@@ -199,7 +201,7 @@ class Provenance(Observer):
         )
 
     def _lift(self, call: OpCall, tensor: Tensor) -> None:
-        """Values that come in from Python or NumPy."""
+        """Label the non-finite values of a tensor that was just made from Python or NumPy data."""
         summary = Summary.of(tensor)
         if self._places.of(tensor) is not None:
             return
@@ -216,8 +218,8 @@ class Provenance(Observer):
         self._taints.replace(values, Taint(label, call.op, unfilled=True))
 
     def _receive(self, call: OpCall) -> None:
-        """After a collective, what this rank did not bring itself came from a peer."""
-        own, self._offered = self._offered, None
+        """Label a collective's non-finite results. If this rank contributed none, they came from another rank."""
+        own, self._contributed = self._contributed, None
         if own is not None and own.how == "allocated":
             own = None  # the target of a broadcast
         for values in (values for tensor in (*call.inputs, *call.outputs) if (values := floats_of(tensor)) is not None):
@@ -255,13 +257,13 @@ class Provenance(Observer):
 
 
 def _memory_of(tensor: Tensor) -> Tensor:
-    """What labels are kept by. For float8, `floats_of` gives only a copy."""
+    """Return the tensor whose storage the labels are keyed by. `floats_of` would give only a copy for float8."""
     values = values_of(tensor)
     return tensor if values is None else values
 
 
 def _read_by(call: OpCall) -> list[Tensor]:
-    """The inputs whose values count: not an `out=`, the target of a copy, or the model of an `empty_like`."""
+    """Return the inputs whose values the op reads: not `out=`, a copy's target or the template of `empty_like`."""
     name = call.op.name
     if name.endswith("_like") or name.startswith("new_"):
         return []
@@ -277,7 +279,7 @@ def _is_additive_mask(values: Tensor) -> bool:
 
 
 def _looks_deliberate(values: Summary, place: Any) -> bool:
-    """Whether infinities that the step did not compute are a mask or a starting bound."""
+    """Return whether infinities that the step did not compute look like a mask or an initial minimum or maximum."""
     if values.nan:
         return False
     if place is not None and place.role == "batch field":

@@ -1,4 +1,4 @@
-"""The values that each op accepts as a label, an index or a target, and which of an operand's lie outside them."""
+"""The ranges that ops accept for class labels, indices and targets, and the values that lie outside them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _ALONG_DIM = ("gather", "index_select", "index_add", "index_copy", "index_fill",
 
 
 class Violation(NamedTuple):
-    """Some of an operand's values, which an op refuses."""
+    """The elements of an operand that lie outside the range that an op accepts."""
 
     operand: Tensor
     mask: Tensor
@@ -27,7 +27,7 @@ def violation_in_op(call: OpCall) -> Violation | None:
 
 
 def violation_in_function(call: FunctionCall) -> Violation | None:
-    """For the functions that test their input before any op runs."""
+    """Return the out-of-range classes in a call of `one_hot`, which checks its input before any op runs."""
     if call.name != "one_hot" or not call.args:
         return None
     classes = call.args[1] if len(call.args) > 1 else call.kwargs.get("num_classes", -1)
@@ -36,7 +36,7 @@ def violation_in_function(call: FunctionCall) -> Violation | None:
 
 
 def violation_of_support(error: BaseException) -> Violation | None:
-    """A value that one of `torch.distributions` has refused, from the frame that raised."""
+    """Return the values that a `torch.distributions` class rejected, read from the frame that raised ``error``."""
     entry = error.__traceback__
     while entry is not None and entry.tb_next is not None:
         entry = entry.tb_next
@@ -51,6 +51,7 @@ def violation_of_support(error: BaseException) -> Violation | None:
 
 
 def _below(operand: Tensor, size: int, role: str, *, lowest: int = 0, but: Any = None) -> Violation:
+    """Return the elements of ``operand`` that are outside ``range(lowest, size)`` and are not equal to ``but``."""
     mask = (operand < lowest) | (operand >= size)
     also = "" if but is None else f", or `ignore_index` ({but})"
     return Violation(operand, mask if but is None else mask & (operand != but), role, f"from 0 to {size - 1}{also}")

@@ -1,6 +1,6 @@
-"""Which output elements of one op depend on which of its non-finite inputs.
+"""Finding which output elements of one op depend on which of its non-finite inputs.
 
-No table of ops could stay complete, so this asks the op itself: it is run again with the other inputs made harmless.
+No table of ops could stay complete, so the op is run again with the other non-finite inputs replaced by finite values.
 """
 
 from __future__ import annotations
@@ -20,7 +20,10 @@ _SELECTING = ("where", "masked_fill", "masked_fill_")
 
 
 class Reach:
-    """``sources`` maps each label to the elements that carry it, by the id of the input."""
+    """Works out which of an op's output elements each label of its inputs makes non-finite.
+
+    ``sources`` maps each label to the elements that carry it, keyed by the id of the input.
+    """
 
     def __init__(self, call: OpCall, before: dict[int, Tensor], sources: dict[int, dict[int, Tensor]]) -> None:
         self._call, self._before, self._sources = call, before, sources
@@ -29,7 +32,7 @@ class Reach:
         self._runs: dict[frozenset[int], list[Tensor] | None] = {}
 
     def of_labels(self, output: Tensor, labels: Collection[int]) -> Tensor | None:
-        """The elements that these labels spoil alone; None if that cannot be told."""
+        """Return a mask of the output elements that these labels alone make non-finite, or None if unknown."""
         if self._pointwise:
             reached = torch.zeros_like(output, dtype=torch.bool)
             for label in labels:
@@ -40,12 +43,12 @@ class Reach:
         return None if rerun is None else ~rerun.isfinite()
 
     def of_op_itself(self, output: Tensor) -> Tensor | None:
-        """The elements that would be non-finite even if every input were finite."""
+        """Return a mask of the output elements that would be non-finite even with finite inputs, or None if unknown."""
         if self._pointwise:
             reached = self.of_labels(output, self._sources)
             return None if reached is None else ~reached
-        swamped = any(elements.all() for inputs in self._sources.values() for elements in inputs.values())
-        if "linalg" in self._call.op.name or (swamped and self._call.op.name not in _SELECTING):
+        all_nonfinite = any(elements.all() for inputs in self._sources.values() for elements in inputs.values())
+        if "linalg" in self._call.op.name or (all_nonfinite and self._call.op.name not in _SELECTING):
             return None  # stand-in values would decide the outcome, and may well make a singular matrix
         rerun = self._rerun(output, ())
         if rerun is None or (values := floats_of(output)) is None:
@@ -61,6 +64,7 @@ class Reach:
         return floats_of(outputs[position]) if outputs is not None and outputs[position].shape == output.shape else None
 
     def _run(self, keep: frozenset[int]) -> list[Tensor] | None:
+        """Run the op again, with finite values in place of the elements whose label is not in ``keep``."""
         call = self._call
         stand_ins = {id(t): self._before.get(id(t), t).clone() for t in (*call.written, *call.statistics)}
         for tensor in call.inputs:

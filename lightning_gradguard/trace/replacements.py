@@ -1,4 +1,4 @@
-"""Where parameters were replaced, through the hooks that torch calls when a module is given a part."""
+"""Recording where a module's parameters were replaced, through torch's parameter and module registration hooks."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from lightning_gradguard.support.tensors import IdentityMap, storage_of
 
 
 class _Calls:
-    """A call for each parameter. They go by its storage, since torch cannot swap a tensor that has a weak reference."""
+    """A stack for each parameter, keyed by storage, since torch cannot swap a tensor that has a weak reference."""
 
     def __init__(self) -> None:
         self._by_storage: IdentityMap[dict[int, Stack]] = IdentityMap()
@@ -31,7 +31,7 @@ class _Calls:
 
 
 class Replacements:
-    """Knows each call for as long as the parameter that it took out, or put in, is alive."""
+    """Remembers the stack of each assignment that removed or added a parameter, while that parameter is alive."""
 
     def __init__(self) -> None:
         self._removed, self._added = _Calls(), _Calls()
@@ -45,7 +45,7 @@ class Replacements:
         return next(filter(None, map(self._removed.get, parameters)), None)
 
     def arrival_of(self, parameters: Iterable[Tensor]) -> Stack | None:
-        """Where one of these took the place of another."""
+        """Return the stack at which one of these parameters replaced another, or None."""
         return next(filter(None, map(self._added.get, parameters)), None)
 
     def _note(self, module: nn.Module, name: str, part: object) -> None:

@@ -1,4 +1,4 @@
-"""Which batch row an element belongs to, for as long as that is certain, and which fields a value comes from."""
+"""Tracking the batch row that each element belongs to, while that is certain, and the batch fields behind a value."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _KEEPS_FIRST = {
 
 
 class _Pattern(NamedTuple):
-    """A storage as blocks of ``length`` elements from ``start``, whose rows repeat those listed."""
+    """The batch rows of a storage: from ``start``, blocks of ``length`` elements cycle through ``rows``."""
 
     start: int
     length: int
@@ -43,14 +43,14 @@ class _Pattern(NamedTuple):
 
 
 class _Along(NamedTuple):
-    """A tensor's row at each position of one dimension. With no dimension, all of it is in one row."""
+    """The batch row at each position along one dimension of a tensor. If ``dim`` is None, it is all in one row."""
 
     dim: int | None
     rows: Numbers
 
 
 class Rows(Observer):
-    """Keeps both by storage, so that views need no tracking."""
+    """Follows batch rows and batch fields from op to op. Both are stored per storage, so views need no tracking."""
 
     def __init__(self, batch: Any, layout: BatchLayout) -> None:
         self._patterns: IdentityMap[_Pattern] = IdentityMap()
@@ -64,14 +64,14 @@ class Rows(Observer):
                     self._mark(field, _Along(axis.dim, axis.rows))
 
     def of(self, tensor: Tensor, mask: Tensor) -> tuple[int, ...]:
-        """The rows in which ``mask`` is set, if it is known how ``tensor`` lies along the batch."""
+        """Return the batch rows in which ``mask`` is set, or () if the rows of ``tensor`` are unknown."""
         if mask.shape != tensor.shape or (along := self._along(tensor)) is None:
             return ()
         lines = mask.reshape(1, -1) if along.dim is None else mask.movedim(along.dim, 0).reshape(len(along.rows), -1)
         return tuple(np.unique(along.rows[lines.any(1).cpu().numpy()]).tolist())
 
     def fields_of(self, tensors: Iterable[Tensor]) -> frozenset[str]:
-        """The batch's fields that went into these."""
+        """Return the paths of the batch fields that these tensors were computed from."""
         return frozenset().union(*(self._fields.get(storage_of(tensor)) or () for tensor in tensors))
 
     def fields_behind(self, op: Op) -> frozenset[str]:
@@ -88,6 +88,7 @@ class Rows(Observer):
                 self._pass_on(call, outputs[0])
 
     def _pass_on(self, call: OpCall, output: Tensor) -> None:
+        """Record the batch rows of an op's output, if its inputs agree on them."""
         name = call.op.name
         given = call.inputs if call.signature.pointwise else call.argument((_KEEPS_ALL | _KEEPS_FIRST).get(name, ""))
         sources = [] if given is None else given if isinstance(given, list) else [given]
@@ -105,6 +106,7 @@ class Rows(Observer):
             self._patterns.set(storage_of(tensor), _Pattern(start, tensor.stride(dim), along.rows))
 
     def _along(self, tensor: Tensor) -> _Along | None:
+        """Return how the batch rows lie in a tensor, from its strides and its storage's pattern, or None."""
         pattern = self._patterns.get(storage_of(tensor))
         if pattern is None or not tensor.numel() or (offset := int(tensor.storage_offset()) - pattern.start) < 0:
             return None
@@ -125,7 +127,7 @@ class Rows(Observer):
 
 
 def _in_result(call: OpCall, source: Tensor, along: _Along, output: Tensor) -> _Along | None:
-    """Where the rows of one input lie in the op's result; None if the op mixes them."""
+    """Return where the batch rows of one input lie in the op's result, or None if the op mixes rows."""
     dim, name = along.dim, call.op.name
     if dim is None:
         return along

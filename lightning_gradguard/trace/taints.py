@@ -1,4 +1,4 @@
-"""The labels of non-finite elements, kept by storage so that views share them."""
+"""Labels that tie each non-finite element to its cause. They are stored per storage, so that views share them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from lightning_gradguard.trace.observer import Op
 
 @dataclass
 class Taint:
-    """The labels of one storage: one for all of it, until a second cause needs one for each element."""
+    """The labels of one storage: a single label until there is a second cause, and then one for each element."""
 
     label: int
     writer: Op | None
@@ -21,13 +21,14 @@ class Taint:
     unfilled: bool = False  # `label` is that of an allocation, and no op has computed with it in place
 
     def split(self, tensor: Tensor, elements: Tensor) -> dict[int, Tensor]:
-        """These elements of a tensor on this storage, by label."""
+        """Split the mask ``elements`` of a tensor on this storage into one mask for each label."""
         labels = self.labels_like(tensor)
         if labels is None:
             return {self.label: elements}
         return {label: elements & (labels == label) for label in labels[elements].unique().tolist()}
 
     def labels_like(self, tensor: Tensor) -> Tensor | None:
+        """Return a view of the per-element labels with the tensor's shape and strides, or None if there is none."""
         storage = storage_of(tensor)
         if self.labels is None or storage is None or len(self.labels) != storage.nbytes() // tensor.element_size():
             return None  # one label for all, or the memory is being read as another type
@@ -68,4 +69,5 @@ class Taints:
 
 
 def covers_storage(tensor: Tensor) -> bool:
+    """Return whether a tensor has as many bytes as its whole storage."""
     return tensor.numel() * tensor.element_size() >= tensor.untyped_storage().nbytes()

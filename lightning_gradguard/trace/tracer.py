@@ -1,4 +1,4 @@
-"""The two ways of following a step, op by op and call by call, behind one observer interface."""
+"""The tracer, which reports a step's ATen ops and its calls of torch's Python API to a list of observers."""
 
 from __future__ import annotations
 
@@ -25,20 +25,20 @@ MOST_NODES = 30_000
 
 
 class GraphTooLarge(Exception):
-    """The step builds more autograd nodes than can be looked at safely."""
+    """Raised when a step builds more autograd nodes than can be inspected safely."""
 
     def __init__(self) -> None:
         super().__init__(f"its graph has more than {MOST_NODES:,} nodes")
 
 
 class Aborted(BaseException):
-    """Ends a step that must not go on unobserved. Not an `Exception`, which the step might catch."""
+    """Raised to end a step whose observer has failed. It is not an `Exception`, which the step might catch."""
 
 
 class Tracer:
-    """Runs observers over whatever executes inside `following`.
+    """Reports whatever runs inside the `following` context to its observers.
 
-    When an observer fails, a live step goes on unobserved. With ``aborts``, as in a replay, the step is ended.
+    If an observer fails, the step continues untraced. With ``aborts``, as in a replay, `Aborted` is raised instead.
     """
 
     def __init__(self, execute: Callable[[OpCall], Any] | None = None, *, aborts: bool = False) -> None:
@@ -57,6 +57,7 @@ class Tracer:
 
     @contextlib.contextmanager
     def following(self, *, ops: bool, functions: bool) -> Iterator[None]:
+        """Trace the block's ATen ops (``ops``), its calls of torch's Python API (``functions``), or both."""
         with torch_private.without_modes():  # if a name that the modes need is gone, fail here and not in the step
             torch_private.running_node()
         with contextlib.ExitStack() as modes:
@@ -68,19 +69,21 @@ class Tracer:
                 modes.enter_context(_op_mode_class()(self))
             if functions:
                 patches, variable_type = modes.enter_context(Patches()), type(torch.autograd.Variable)
-                patches.set_for_thread(torch, "from_numpy", self._following(torch.from_numpy))
-                patches.set_for_thread(nn.Parameter, "__new__", self._wrapping("nn.Parameter", nn.Parameter.__new__))
-                patches.set_for_thread(variable_type, "__call__", self._wrapping("Variable", type.__call__))
+                patches.set_for_thread(torch, "from_numpy", self._traced_from_numpy(torch.from_numpy))
+                patches.set_for_thread(
+                    nn.Parameter, "__new__", self._traced_constructor("nn.Parameter", nn.Parameter.__new__)
+                )
+                patches.set_for_thread(variable_type, "__call__", self._traced_constructor("Variable", type.__call__))
                 mode = _FunctionMode(self)
                 (inner := modes.enter_context(contextlib.ExitStack())).enter_context(mode)
                 if not self._aborts and (entry := torch_private.compiled_entry()) is not None:
-                    patches.set_for_thread(*entry, self._giving_way(getattr(*entry), mode, inner))
+                    patches.set_for_thread(*entry, self._stopping_at_compiled_code(getattr(*entry), mode, inner))
             yield
 
-    def _giving_way(
+    def _stopping_at_compiled_code(
         self, enter: Callable[[Any], Any], mode: object, stack: contextlib.ExitStack
     ) -> Callable[[Any], Any]:
-        """Stop following a live step where it enters compiled code, which Dynamo would compile for the mode too."""
+        """Wrap the entry to compiled code so that tracing stops there, or Dynamo would compile for the mode too."""
 
         @torch_private.transparent
         def entered(compiler: Any) -> Any:
@@ -91,8 +94,8 @@ class Tracer:
 
         return entered
 
-    def _following(self, function: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
-        """For a function that no mode sees."""
+    def _traced_from_numpy(self, function: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
+        """Wrap `torch.from_numpy`, which no torch mode sees, so that the observers are told of its calls."""
 
         def followed(source: Any, /) -> Tensor:
             if torch.compiler.is_dynamo_compiling() or self.paused or self.inside_function:
@@ -104,8 +107,8 @@ class Tracer:
 
         return followed
 
-    def _wrapping(self, name: str, constructor: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """For a constructor that starts a new graph on a tensor's values."""
+    def _traced_constructor(self, name: str, constructor: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """Wrap a constructor that starts a new graph on a tensor's values, so that it sends `on_wrap`."""
 
         def wrap(cls: type, *args: Any, **kwargs: Any) -> Tensor:
             wrapper = constructor(cls, *args, **kwargs)
@@ -117,10 +120,12 @@ class Tracer:
         return wrap
 
     def announce(self, event: str, *args: Any, **kwargs: Any) -> None:
+        """Send an event to the observers with torch's modes turned off, so that their own ops are not traced."""
         with torch_private.without_modes():
             self.tell(event, *args, **kwargs)
 
     def tell(self, event: str, *args: Any, **kwargs: Any) -> None:
+        """Call the method named ``event`` on every observer. After an observer has failed, do nothing."""
         if self.failure is None:
             try:
                 if torch_private.next_node_number() - self.first_node > MOST_NODES:
@@ -136,7 +141,7 @@ class Tracer:
             raise Aborted
 
     def maker_of(self, node: Any) -> Op | None:
-        """The op for which autograd made a node; None if that was before this trace began."""
+        """Return the op that created an autograd node, or None if the node is older than this trace."""
         number = torch_private.node_number(node)
         position = bisect.bisect_right(self._node_numbers, number)
         if number < self.first_node:
@@ -152,6 +157,7 @@ class Tracer:
         return next(iter(named or nearby), None)
 
     def record(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run one op, add it to ``ops``, and tell the observers before and after."""
         try:
             call = self._begin(function, args, kwargs) if self.failure is None else None
         except Exception as error:
@@ -190,7 +196,7 @@ def run_op(call: OpCall) -> Any:
 
 
 def _is_recomputation(stack: Stack) -> bool:
-    """Whether an op inside backward belongs to a checkpoint's second forward pass."""
+    """Return whether an op that runs during backward belongs to a checkpoint's second forward pass."""
     for frame in stack.frames:
         if frame.code is torch_private.engine_entry().__code__:
             return False
@@ -201,7 +207,7 @@ def _is_recomputation(stack: Stack) -> bool:
 
 @functools.cache
 def _op_mode_class() -> Any:
-    """Defined on first use, since its base class is private."""
+    """Return the dispatch mode class. It is defined on first use, since its base class is private to torch."""
 
     class OpMode(torch_private.dispatch_mode_class()):  # type: ignore[misc]
         """Hands each op to the tracer."""
@@ -219,7 +225,10 @@ def _op_mode_class() -> Any:
 
         @classmethod
         def is_infra_mode(cls) -> bool:
-            """Releases without the method above give up compiling, on every thread, while any other mode is on."""
+            """Claim to be an infrastructure mode on torch releases that lack `ignore_compile_internals`.
+
+            Those releases stop compiling, on every thread, while any other kind of mode is active.
+            """
             return not hasattr(torch_private.dispatch_mode_class(), "ignore_compile_internals")
 
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

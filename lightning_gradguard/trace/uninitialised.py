@@ -1,7 +1,7 @@
-"""Telling what `torch.empty` left in memory from what was written there since.
+"""Distinguishing the NaNs that `torch.empty` found in memory from NaNs that were written there later.
 
-A replay is often handed the failed step's memory, with its NaNs. A Triton kernel or an extension then fills it out of
-the tracer's sight, perhaps with the same NaNs. So the leftovers are given a bit pattern that no arithmetic makes.
+A replay is often allocated the failed step's memory, with its NaNs. A Triton kernel or an extension may then fill it,
+unseen by the tracer and perhaps with the same NaNs. So the old values get a bit pattern that no arithmetic produces.
 """
 
 from __future__ import annotations
@@ -16,13 +16,14 @@ _MARKS = {2: (torch.int16, 0x7FFD), 4: (torch.int32, 0x7FFD5555), 8: (torch.int6
 
 
 def mark(values: Tensor) -> None:
+    """Overwrite each non-finite element with a NaN whose bit pattern marks it as uninitialised."""
     parts = _real(values)
     dtype, bits = _MARKS[parts.element_size()]
     parts.view(dtype).masked_fill_(~parts.isfinite(), bits)
 
 
 def is_untouched(values: Tensor) -> bool:
-    """Whether every one of these non-finite values still bears the mark."""
+    """Return whether every non-finite element still has the bit pattern that `mark` wrote."""
     parts = _real(values)
     dtype, bits = _MARKS[parts.element_size()]
     return bool((parts.isfinite() | (parts.view(dtype) == bits)).all())

@@ -1,4 +1,4 @@
-"""Which ops used a piece of memory, and which wrote to it afterwards."""
+"""Tracking in-place writes, to find the one that overwrote a tensor that autograd had saved for backward."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")
 
 @dataclass(frozen=True)
 class Complaint:
-    """What torch's own error says about the tensor."""
+    """The shape and versions given in torch's "modified by an inplace operation" error."""
 
     shape: tuple[int, ...] | None
     saved_version: int | None
@@ -41,7 +41,7 @@ class Complaint:
 
 @dataclass(frozen=True)
 class Write:
-    """One change of a tensor in place."""
+    """One in-place modification of a tensor."""
 
     time: int  # ops that had begun before it
     name: str
@@ -53,12 +53,13 @@ class Write:
 
     @property
     def is_silent(self) -> bool:
+        """Whether the write bypasses autograd's version counter, so that torch raises no error."""
         return self.route in ("data", "fused optimizer")
 
 
 @dataclass
 class _Memory:
-    """The writes to one storage, and its readers."""
+    """The writes to one storage, its last read, and the tensors through which it was used."""
 
     extent: range | None
     writes: list[Write] = field(default_factory=list)
@@ -80,7 +81,7 @@ class _Use:
 
 @dataclass(frozen=True)
 class Conflict:
-    """A write, and the op whose saved tensor it spoiled."""
+    """An in-place write, and the op whose saved tensor it overwrote."""
 
     saver: Op
     saved_at: Stack
@@ -91,7 +92,10 @@ class Conflict:
 
 
 class Writes(Observer):
-    """With ``audit``, ``silent`` collects the overwritten tensors that backward read with no complaint."""
+    """Records the tensors that each op used, and every in-place write to them.
+
+    With ``audit``, ``silent`` collects the overwritten tensors that backward read without an error from torch.
+    """
 
     def __init__(self, tracer: Tracer, places: Places, *, audit: bool = False) -> None:
         self._tracer, self._places, self._audit = tracer, places, audit
@@ -103,7 +107,7 @@ class Writes(Observer):
         self.silent: list[Conflict] = []
 
     def conflict_at(self, node: Any, complaint: Complaint) -> Conflict | None:
-        """The write that spoiled what this node saved."""
+        """Return the write that overwrote a tensor saved by this autograd node, or None if none was seen."""
         saver = self._tracer.maker_of(node)
         if saver is None:
             return None
@@ -205,11 +209,12 @@ class Writes(Observer):
         )
 
     def _check_read(self, call: OpCall) -> None:
+        """Add to ``silent`` each input of a backward op that a silent write has changed since the forward op."""
         assert call.op.forward is not None
         saver, saved_at = call.op.source
         for tensor in call.inputs:
             writes = self.writes_to(tensor)
-            if call.signature.is_view:  # taking a view reads nothing, but is the last sight of a rebound tensor
+            if call.signature.is_view:  # a view reads nothing, but hides that its base's `.data` was reassigned
                 writes = [write for write in writes if write is self._rebound.get(tensor)]
             for write in writes:
                 if write.is_silent and write.time > call.op.forward.index and _overlaps(write, tensor):

@@ -1,4 +1,4 @@
-"""Where a gradient turns to exactly zero on its way to some parameters, seen by hooks on one backward pass."""
+"""Finding the op at which the gradient of some parameters becomes exactly zero, with hooks on one backward pass."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from lightning_gradguard.support.tensors import values_of
 from lightning_gradguard.trace.graph import nodes_of
 from lightning_gradguard.trace.observer import FunctionCall, Observer
 
-# What a loss is summed up with.
+# The ops that combine the terms of a loss.
 _REDUCING = re.compile(
     r"Mean|Sum|Amax|Max$|LinalgVectorNorm|Add$|Mul$|Div$|Neg|"
     r"Stack|Cat|ToCopy|.*View|.*queeze|Reshape|Select|Slice|Clone|Alias"
@@ -27,7 +27,7 @@ _REDUCING = re.compile(
 
 @dataclass
 class Zeroing:
-    """An op that got a gradient, and passed on zeros."""
+    """An op whose backward received a nonzero gradient and passed on zeros."""
 
     name: str  # of its derivative, such as `Relu`
     stack: Stack | None
@@ -38,14 +38,14 @@ class Zeroing:
 
 
 class Zeros(Observer):
-    """As a listener to backward it finds the ops. As an observer of the forward calls it also knows their lines."""
+    """Finds the ops that zero the gradients of the ``suspects``. If it also observes forward, it knows their lines."""
 
     def __init__(self, suspects: Sequence[Tensor]) -> None:
         self._suspects = {id(parameter) for parameter in suspects}
         self._numbers: list[int] = []
         self._stacks: list[Stack] = []
         self.found: list[Zeroing] = []
-        self.passes = 0  # that reached a suspect
+        self.passes = 0  # the backward passes that reached a suspect
 
     def before_function(self, call: FunctionCall) -> None:
         self._next = torch_private.next_node_number()
@@ -56,6 +56,7 @@ class Zeros(Observer):
             self._stacks.append(Stack.here(modules=True))
 
     def listen(self, roots: Sequence[Any]) -> Callable[[], None]:
+        """Hook each node between the ``roots`` and a suspect, and return a function that removes the hooks."""
         nodes, parents = list(nodes_of(roots)), defaultdict[Any, list[Any]](list)
         for node in nodes:
             for child, _ in node.next_functions:
@@ -90,6 +91,7 @@ class Zeros(Observer):
         return self._stacks[position - 1] if position else None
 
     def _compare(self, known: Zeroing, edges: list[set[int]], given: Any, got: Any) -> None:
+        """Record a `Zeroing` if a node ``got`` a nonzero gradient, but has ``given`` zeros toward a suspect."""
         with torch_private.without_modes():
             if any(_is_zero(gradient) is False for gradient in got):
                 lost = [behind for behind, gradient in zip(edges, given, strict=False) if behind and _is_zero(gradient)]
@@ -101,6 +103,7 @@ def _name_of(node: Any) -> str:
 
 
 def _is_floor(node: Any) -> bool:
+    """Return whether a node's op is flat on one side of a threshold, as ReLU and `maximum` are."""
     if node.name() == "ClampBackward1":  # its bounds are numbers, so reading one unpacks no saved tensor
         return getattr(node, "_saved_max", 0) is None
     return _name_of(node) in ("Relu", "Threshold", "ClampMin", "Softplus", "Maximum", "Minimum")
