@@ -22,7 +22,10 @@ _PATIENCE = 7 * 86400.0  # seconds; the sandbox's clock runs on while the prompt
 
 
 class _Search(Observer):
-    """Picks among the ops of one line, which may run many times. A derivative stands for its forward op."""
+    """An observer that picks the op to blame among those of one source line, which may run many times.
+
+    A backward op counts as its forward op.
+    """
 
     def __init__(self, context: Context, span: Span) -> None:
         self._context, self._span = context, span
@@ -45,7 +48,7 @@ class _Search(Observer):
 
 
 class _Breakpoint(Observer):
-    """Opens the debugger before one op."""
+    """An observer that opens the debugger before one op."""
 
     def __init__(self, context: Context, index: int, terminal: TextIO) -> None:
         self._owns, self._index, self._terminal = context.module_index.ownership.owns_file, index, terminal
@@ -68,7 +71,7 @@ class _Breakpoint(Observer):
 
 
 def stop_at(context: Context, finding: Finding) -> bool:
-    """Open pdb in the user's frame, just before the op to blame. False if the finding leads to no op."""
+    """Open pdb in the user's frame, just before the op to blame. Return False if the finding leads to no op."""
     spans = [span for span in (finding.origin, *finding.related) if span and span.line and span.role != "library"]
     steps = [step for step in context.step_buffer.steps if step.moment.batch_idx == finding.batch_idx]
     if not spans or not steps:

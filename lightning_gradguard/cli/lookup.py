@@ -1,4 +1,4 @@
-"""From the path that the user typed to findings and repros."""
+"""Finding and reading the findings and repros at the path that the user typed."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _LONGEST_REASON = 400  # characters; it may quote the file
 
 
 class BadCall(Exception):
-    """Something that the user can put right; said in one line, with no traceback."""
+    """An error that the user can fix. It is printed in one line, with no traceback."""
 
 
 class Stored(NamedTuple):
@@ -36,7 +36,7 @@ def unreadable(path: Path, reason: object) -> BadCall:
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Turn whatever keeps a stored file from being read into one line that names the file."""
+    """Turn a failure to read a stored file into a one-line `BadCall` that names the file."""
     try:
         yield
     except (UnreadableFile, OSError) as error:
@@ -50,7 +50,7 @@ def complain(message: object) -> None:
 
 
 class Reader:
-    """Reads the stored files at or under a path. Each damaged one is named in one line, and the rest are still read."""
+    """A reader of the stored files at or under a path. It reports each damaged file in one line, and reads on."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -67,7 +67,7 @@ class Reader:
         return sorted(found, key=lambda stored: (stored.path.parent.parent, stored.finding.global_step or 0))
 
     def skipped_batches(self, take: Callable[[Path, skipped.Entry], object]) -> None:
-        """Give ``take`` each sound line of each list of skips, with the list's folder."""
+        """Call ``take`` with the folder and each valid entry of every list of skipped batches."""
         for file in self._named(skipped.PATTERN, is_the_file=self.names_a_list):
             with self._or_complain(file):
                 for entry in skipped.read(file):

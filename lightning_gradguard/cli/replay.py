@@ -70,7 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _build(target: str) -> tuple[Any, Sequence[Any] | None]:
-    """The module that the factory makes, and its callbacks if it names any."""
+    """Call the factory that ``target`` names, and return its LightningModule and its callbacks, if it gives any."""
     source, _, name = target.rpartition(":")
     if not source or not name:
         raise BadCall(f"--model takes `package.module:factory` or `file.py:factory`, not {target!r}")

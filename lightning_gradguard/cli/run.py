@@ -1,4 +1,4 @@
-"""`gradguard run`: start a script or module as Python would, with its loops marked."""
+"""`gradguard run`: start a script or module as Python would, with its training loops instrumented."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _split(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[dict[str, str], str, list[str], bool]:
-    """The guard's options, the script or module, its arguments, and whether it is a module."""
+    """Parse ``argv`` into the guard's options, the script or module, its arguments, and whether it is a module."""
     parsed = vars(parser.parse_args(argv))
     module, script = parsed.pop("module"), parsed.pop("script")
     command = argv[len(argv) - len(module or ()) - len(script) :]
@@ -162,7 +162,7 @@ def _find_module(name: str) -> ModuleSpec:
 
 
 def _finish(program: Program, options: Options, *, is_complete: bool) -> int:
-    """1 if the last checks find the weights poisoned."""
+    """Close the guard, or defer that to exit while threads still run. Return 1 if its last checks fail, else 0."""
     if program.is_forked:
         return 0
     if any(not (thread.daemon or thread is threading.current_thread()) for thread in threading.enumerate()):
@@ -186,7 +186,7 @@ def _close(program: Program, options: Options, *, is_complete: bool) -> int:
 
 
 def _print(error: BaseException) -> None:
-    """As Python would, without the guard's own frames."""
+    """Print an uncaught exception as Python would, without the guard's own frames."""
     seen: set[int] = set()
     pending: list[BaseException | None] = [error]
     while pending:

@@ -1,1 +1,1 @@
-"""The ranks' own channel."""
+"""Communication among the ranks, kept apart from the training process group."""

@@ -1,4 +1,4 @@
-"""The guard's corner of the job's key-value store, where no rank can be left waiting."""
+"""Non-blocking access to the guard's keys in the job's key-value store."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ _PAUSES = 0.002, 0.25  # seconds between looks at the store: the first and the l
 
 
 def wait_until(condition: Callable[[], object], seconds: float) -> bool:
-    """Ask at doubling intervals, so that many ranks that wait long do not swamp the store."""
+    """Poll until ``condition`` holds, and return False on timeout.
+
+    The interval doubles, so that many ranks that wait long do not swamp the store.
+    """
     end, (pause, longest) = time.monotonic() + seconds, _PAUSES
     while not condition():
         if time.monotonic() > end:
@@ -27,7 +30,7 @@ def wait_until(condition: Callable[[], object], seconds: float) -> bool:
 
 
 class _Connection:
-    """The job's store, for as long as the guard has a use for it and its host is there."""
+    """A handle on the job's store, valid until the guard closes it or the store's host exits."""
 
     def __init__(self, store: Any) -> None:
         self.store, self._last_used = store, time.monotonic()
@@ -36,7 +39,10 @@ class _Connection:
         self.address: tuple[str, int] | None = (store.host, store.port) if isinstance(store, dist.TCPStore) else None
 
     def get(self) -> Any:
-        """A request to a store whose host has exited makes torch print C++ stack traces, so knock first."""
+        """Return the store, or raise `RuntimeError` if it is gone.
+
+        After a pause, probe the port first: a request to a host that has exited makes torch print C++ stack traces.
+        """
         before, self._last_used = self._last_used, time.monotonic()
         if self.store is not None and self.address is not None and self._last_used - before > _TRUSTED:
             try:
@@ -51,9 +57,10 @@ class _Connection:
 
 
 class Board:
-    """Keys under one prefix. No call waits for a key, and each raises `RuntimeError` once the store's host has gone.
+    """A view of the store's keys under one prefix.
 
-    ``traffic`` counts its requests, and the bytes of the values in them.
+    No request blocks on a missing key, and each raises `RuntimeError` once the store's host has gone. ``traffic``
+    counts the requests, and the bytes of the values in them.
     """
 
     def __init__(self, store: Any, prefix: str = "lightning_gradguard", traffic: Counter[str] | None = None) -> None:
@@ -66,11 +73,11 @@ class Board:
 
     @property
     def host(self) -> str | None:
-        """That of a store on the network."""
+        """The host name of the store, or None if it is not a `TCPStore`."""
         return None if self._connection.address is None else self._connection.address[0]
 
     def close(self) -> None:
-        """Let go of the store, for this board and all that share its root."""
+        """Release the store, for this board and all that share its connection."""
         self._connection.store = None
 
     def under(self, name: str) -> Board:
@@ -86,18 +93,18 @@ class Board:
         return self.add(key, 0)
 
     def delete(self, key: str) -> bool:
-        """Whether it was there."""
+        """Delete a key, and return whether it existed."""
         return bool(self.store.delete_key(self._request(key)))
 
     def post(self, key: str, value: str | bytes = "") -> None:
         self.store.set(self._request(key), self._packed(value))
 
     def post_first(self, key: str, value: str | bytes) -> bytes:
-        """Post it unless another rank has; return the value that stands."""
+        """Set a key unless it is already set, and return the value that it then has."""
         return self._unpacked(self.store.compare_set(self._request(key), "", self._packed(value)))
 
     def read(self, key: str) -> bytes | None:
-        """The value, if there is one. No other rank may delete the key meanwhile."""
+        """Return a key's value, or None if it is not set. No other rank may delete the key meanwhile."""
         return self._unpacked(self.store.get(self._request(key))) if self.has(key) else None
 
     def await_value(self, key: str, seconds: float) -> bytes | None:

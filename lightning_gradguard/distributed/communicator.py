@@ -1,4 +1,4 @@
-"""What a process can ask of the job's other ranks. On its own, it answers for itself."""
+"""The interface to the job's other ranks, with defaults for a process that runs alone."""
 
 from __future__ import annotations
 
@@ -11,22 +11,22 @@ from lightning_gradguard.replay.replayable import Moment
 
 
 class ChannelLost(Exception):
-    """The ranks can no longer agree. Each goes on by itself."""
+    """The guards of the ranks can no longer communicate, so each goes on by itself."""
 
 
 class PeerLeft(ChannelLost):
-    """Another rank has closed its guard while this one trains on, which is no fault."""
+    """Another rank has closed its guard while this one trains on, which is not an error."""
 
 
 class PeerFailed(Exception):
-    """Another rank has stopped on its own, for this reason."""
+    """Another rank has stopped on its own, for the reason given in ``finding``."""
 
     def __init__(self, finding: Finding) -> None:
         self.finding = finding
 
 
 class Communicator:
-    """The channel to the other ranks. This one has none, and answers for itself."""
+    """The channel to the other ranks. This base class has no connection, and decides everything locally."""
 
     def __init__(self, rank: int = 0, world_size: int = 1) -> None:
         self.rank, self.world_size = rank, world_size
@@ -34,76 +34,79 @@ class Communicator:
 
     @property
     def in_agreement(self) -> bool:
-        """Whether a decision taken here is the whole job's."""
+        """Whether decisions taken on this rank hold for the whole job."""
         return self.world_size == 1
 
     @property
     def is_exchanging(self) -> bool:
-        """Whether this rank waits for its peers' numbers. Any thread may ask."""
+        """Whether this rank is waiting for its peers' numbers. Safe to read from any thread."""
         return False
 
     @property
     def exchanges(self) -> int:
-        """How many times this rank has begun to exchange numbers. Any thread may ask."""
+        """The number of exchanges that this rank has begun. Safe to read from any thread."""
         return 0
 
     @property
     def has_outlived_group(self) -> bool:
-        """Whether the program has destroyed the process group that this channel was opened beside."""
+        """Whether the program has destroyed the default process group that existed when this channel was opened."""
         return False
 
     def collectives_begun(self) -> int:
-        """How many this rank has begun on that group. Any thread may ask."""
+        """Return how many collectives this rank has begun on the default process group. Safe from any thread."""
         return 0
 
     def give_up(self, why: str) -> None:
-        """From any thread: have every rank that waits for numbers, now or later, raise `ChannelLost`."""
+        """Make every rank that waits for an exchange, now or later, raise `ChannelLost`. Safe from any thread."""
 
     def from_first(self, text: str) -> str:
-        """Rank 0's text, or without a channel this rank's own. All ranks call this, once."""
+        """Return rank 0's ``text``, or this rank's own if there is no channel. All ranks must call this, once."""
         return text
 
     def total(self, values: Sequence[float], exchange_id: int) -> Sequence[float]:
-        """Sum over all ranks, which must all call this for the same ``exchange_id``."""
+        """Return the sums of ``values`` over all ranks, which must all call this with the same ``exchange_id``."""
         return values
 
     def begin_round(self) -> None:
-        """All ranks have agreed on a fault, and begin to look into it."""
+        """Start the joint diagnosis of a fault that all ranks have agreed on."""
 
     def gather_for(self, moment: Moment) -> Gather | None:
-        """Between `begin_round` and `choose`: how a replay of this batch gets its peers' share of a collective."""
+        """Return the function by which a replay of this batch gets the peers' inputs to a collective, or None.
+
+        It is available only between `begin_round` and `choose`.
+        """
         return None
 
     def choose(self, finding: Finding | None) -> Finding | None:
-        """The best of all ranks' explanations of a fault that they have agreed on."""
+        """Return the best of all ranks' findings for a fault that they have agreed on."""
         return finding
 
     def settle(self) -> None:
         """Wait until every rank has the chosen finding on disk."""
 
     def claim(self, finding: Finding) -> bool:
-        """Whether this rank is the first to report something that others may see too."""
+        """Claim a finding that other ranks may see too, and return whether this rank is the first to do so."""
         return True
 
     def all_say(self, statement: str, seconds: float | None) -> bool:
-        """Whether every rank makes this statement in time. None is as long as a rank ever waits."""
+        """Post ``statement``, and return whether every rank posts it in time. None means the channel's own timeout."""
         return True
 
     def begin_failure(self) -> None:
-        """This rank has met an exception, and is looking into it."""
+        """Tell the other ranks that this one has caught an exception and is diagnosing it."""
 
     def cancel_failure(self) -> None:
-        """This rank goes on after all."""
+        """Withdraw `begin_failure`, because this rank goes on after all."""
 
     def end_failure(self, finding: Finding | None) -> Finding | None:
-        """Offer an explanation of why this rank stops; return the job's, which is the first one offered."""
+        """Post this rank's reason for stopping, and return the job's, which is the first one that was posted."""
         return finding
 
     def release(self, *, abort: bool) -> None:
-        """Just before raising. With ``abort``, free the peers that would wait for this rank for ever."""
+        """Announce that this rank is about to raise. With ``abort``, free the peers that would wait for it for ever."""
 
     def abort(self) -> None:
-        """From any thread: make the training group's collectives raise, those under way too."""
+        """Make the training group's collectives raise, including those under way. Safe from any thread."""
 
     def leave(self) -> None:
         """Tell the other ranks that this one's fit has ended well."""

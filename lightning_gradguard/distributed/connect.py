@@ -1,4 +1,4 @@
-"""Opening the ranks' channel."""
+"""Opening the guard's channel between the ranks."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ def _has_peers(world_size: int) -> bool:
 
 
 def announce(world_size: int) -> bool:
-    """Say that this rank has the guard, where a barrier will follow before `connect`. Returns whether it could."""
+    """Record in the store that this rank has the guard, and return whether that worked.
+
+    A barrier must follow before `connect`.
+    """
     with contextlib.suppress(RuntimeError, MissingName):
         if _has_peers(world_size):
             roll_call.announce(
@@ -38,7 +41,7 @@ def announce(world_size: int) -> bool:
 def connect(
     policy: Policy, rank: int, world_size: int, *, announced: bool = False
 ) -> tuple[Communicator, Exception | None]:
-    """The channel, and why it leads nowhere if it could not be opened."""
+    """Open the channel to the other ranks. Return the communicator, and the error if it could not be connected."""
     peers = Communicator(rank, world_size)
     if _has_peers(world_size):
         from lightning_gradguard.distributed.gloo import GlooCommunicator
@@ -52,7 +55,7 @@ def connect(
 
 
 def connect_loop(policy: Policy, *, with_peers: bool, announced: bool) -> tuple[Communicator, Exception | None]:
-    """Like `connect`, for a plain loop, which has no barrier before its first step."""
+    """Open the channel as `connect` does, for a plain loop, which has no barrier before its first step."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return Communicator(), None
     rank, world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()

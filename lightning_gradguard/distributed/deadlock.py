@@ -1,4 +1,4 @@
-"""Agreeing, through the store, that every rank waits and that two of them wait for different things."""
+"""Deadlock detection through the store: every rank is waiting, and two of them wait for different things."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ _CONFIRMATION = 1.5  # seconds for which a rank must go on waiting, once it has 
 
 
 class DeadlockVote:
-    """One rank's part. Each of its calls makes a few requests, whatever the world's size.
+    """One rank's part in the vote on whether the job is deadlocked.
 
-    Votes are counted by round, and a rank that moves again begins a new one. So a deadlock needs a time at which all
-    ranks were waiting, and a rank that is busy with anything else, or has left, never votes.
+    Votes are counted by round, and a rank that makes progress begins a new round. So a deadlock needs a time at which
+    all ranks were waiting, and a rank that is busy with anything else, or has left, never votes. Each call makes a few
+    store requests, whatever the world size.
     """
 
     def __init__(self, board: Board, size: int) -> None:
@@ -25,7 +26,10 @@ class DeadlockVote:
         self.has_confirmed = False
 
     def cast(self, wait: Wait) -> tuple[Wait, Wait] | None:
-        """Call it again and again while this rank waits. Returns two waits in conflict, once that is certain."""
+        """Vote that this rank is waiting, and return two conflicting waits once a deadlock is certain.
+
+        Call this repeatedly for as long as the rank waits.
+        """
         board = self._board
         if self.has_confirmed and (pair := self.outcome()) is not None:
             return pair
@@ -48,7 +52,10 @@ class DeadlockVote:
         return None
 
     def outcome(self) -> tuple[Wait, Wait] | None:
-        """What the round that this rank has confirmed came to. A peer may have learnt it first, and acted on it."""
+        """Return the conflicting waits of the round that this rank has confirmed, or None if it is undecided.
+
+        A peer may have learnt the result first, and acted on it.
+        """
         text = self._board.read(f"{self._round}/outcome") if self.has_confirmed else None
         if text is None:
             return None
@@ -56,7 +63,7 @@ class DeadlockVote:
         return Wait(*one), Wait(*other)
 
     def withdraw(self) -> None:
-        """This rank has moved."""
+        """Withdraw this rank's vote because it has made progress, which begins a new round."""
         if self._round is not None:
             number, self._round, self.has_confirmed = self._round, None, False
             self._board.add("round")
@@ -68,7 +75,7 @@ class DeadlockVote:
         return None if text is None else _load(text)
 
     def leave(self, wait: Wait) -> bool:
-        """This rank's fit is over. Returns whether it is the first."""
+        """Record that this rank's fit is over, and return whether it is the first rank to finish."""
         self.withdraw()
         return _load(self._board.post_first("first to leave", _dump(wait))) == wait
 

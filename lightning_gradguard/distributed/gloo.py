@@ -33,7 +33,10 @@ _CHOOSING, _POSTING, _SETTLING = -1, -2, -3  # exchange ids
 
 
 class GlooCommunicator(Communicator):
-    """``patience`` is how long, in seconds, a rank waits for the others before it goes on alone."""
+    """A communicator over gloo links and the job's store.
+
+    ``patience`` is how long, in seconds, a rank waits for the others before it goes on alone.
+    """
 
     def __init__(self, patience: float) -> None:
         super().__init__(dist.get_rank(), dist.get_world_size())
@@ -51,7 +54,10 @@ class GlooCommunicator(Communicator):
         self._watchdog: Watchdog | None = None
 
     def open(self, *, announced: bool = False) -> None:
-        """``announced`` says that the ranks have been through `roll_call.announce`, and a barrier since."""
+        """Connect to the other ranks, or raise `ChannelLost`.
+
+        ``announced`` says that the ranks have called `roll_call.announce`, and passed a barrier since.
+        """
         excuse = None
         try:
             way = route.Route(self._board)
@@ -118,6 +124,7 @@ class GlooCommunicator(Communicator):
             raise
 
     def _look_up(self) -> None:
+        """Raise if the store says that another rank has failed or given up, or if the store is gone."""
         try:
             failure, why = self._board.read("failure"), self._board.read("lost")
         except RuntimeError:
@@ -161,7 +168,7 @@ class GlooCommunicator(Communicator):
             raise ChannelLost("another rank did not finish its diagnosis") from error
 
     def _best_of(self, finding: Finding | None, shared: sharing.Sharing | None) -> Finding | None:
-        has_none, *_, winner = self._reduce([finding is None, *_merit(finding), self.rank], _CHOOSING, _least)
+        has_none, *_, winner = self._reduce([finding is None, *_sort_key(finding), self.rank], _CHOOSING, _least)
         # Every rank has now left the last round and this one's replays, so their keys can go.
         if shared is not None:
             shared.clear()
@@ -285,8 +292,8 @@ def _least(mine: Sequence[float], theirs: Sequence[float]) -> list[float]:
     return min(list(mine), list(theirs))
 
 
-def _merit(finding: Finding | None) -> tuple[float, ...]:
-    """Lower is better: located, from real data, early, and upstream."""
+def _sort_key(finding: Finding | None) -> tuple[float, ...]:
+    """Return a sort key under which the best finding is lowest: located, from real data, early, and upstream."""
     if finding is None:
         return (0,) * 8
     loss = finding.evidence.get("loss")

@@ -23,7 +23,7 @@ Combine = Callable[[Sequence[float], Sequence[float]], Sequence[float]]
 
 # gloo aborts the process when two ranks send different sizes, so the first message always has this many numbers.
 _FRAME = 32
-_HEAD = 3  # of them: the exchange_id, the row's length, and a mismatch that some rank has met
+_HEAD = 3  # leading numbers: the exchange_id, the row's length, and a mismatch that some rank has met
 _MISMATCHES = {
     1: "the ranks' numbers differ in length, as they do when their modules or their guards' options differ",
     2: "the ranks do not step their optimizers at the same points",
@@ -32,7 +32,10 @@ _SLICES = timedelta(seconds=0.5), timedelta(seconds=2)  # of a wait: the first a
 
 
 def partners(rank: int, size: int) -> list[int]:
-    """The ranks that one has a link to. One beyond the largest power of two has a single partner, which stands in."""
+    """Return the ranks that ``rank`` has a link to.
+
+    A rank beyond the largest power of two has a single partner, which takes part in the reduction on its behalf.
+    """
     core = 1 << (size.bit_length() - 1)
     if rank >= core:
         return [rank - core]
@@ -40,7 +43,7 @@ def partners(rank: int, size: int) -> list[int]:
 
 
 class _Buffers:
-    """What a rank sends and receives in one hop, as arrays and as tensors over the same memory."""
+    """The send and receive buffers of one hop, as arrays and as tensors over the same memory."""
 
     def __init__(self, length: int) -> None:
         self.sent, self.received = array("d", [0.0] * 2 * length), array("d", [0.0] * 2 * length)
@@ -48,7 +51,10 @@ class _Buffers:
 
 
 class Links:
-    """``look_up`` is called while a partner is late, and raises if there is no point in waiting."""
+    """One rank's gloo connections to its partners.
+
+    ``look_up`` is called while a partner is late, and raises if there is no point in waiting.
+    """
 
     def __init__(self, board: Board, rank: int, size: int, patience: float, look_up: Callable[[], None]) -> None:
         self._board, self._rank, self._size, self._look_up = board, rank, size, look_up
@@ -69,7 +75,10 @@ class Links:
             self._groups[peer] = distributed_private.gloo_pair(store, int(self._rank == high), device, seconds)
 
     def reduce(self, values: Sequence[float], exchange_id: int, combine: Combine) -> list[float]:
-        """Give every rank the same numbers, bit for bit. All raise `ChannelLost` if their ids or lengths differ."""
+        """Combine ``values`` over all ranks, and return a result that is the same on each, bit for bit.
+
+        All ranks raise `ChannelLost` if their exchange ids or lengths differ.
+        """
         room = _FRAME - _HEAD
 
         def checked(mine: Sequence[float], theirs: Sequence[float]) -> Sequence[float]:
@@ -83,7 +92,7 @@ class Links:
         return first[: len(values)] if len(values) <= room else [*first, *self._spread(values[room:], combine)]
 
     def close(self) -> None:
-        """A group waits for its pending work before it ends, so that is cut short."""
+        """Drop the groups. Break their connections first if an exchange is pending, or they would wait for it."""
         groups, self._groups = self._groups, {}
         for group in groups.values() if self.is_waiting else ():
             distributed_private.break_connections(group)

@@ -11,7 +11,7 @@ import uuid
 from lightning_gradguard.distributed.board import Board, wait_until
 from lightning_gradguard.distributed.communicator import ChannelLost
 
-ANNOUNCED = "announced"  # the keys of such a roll call, which a late rank must not take for those of another
+ANNOUNCED = "announced"  # key prefix of an announced roll call, so that a late rank cannot mistake it for another
 
 _ALL = b"all"
 _SILENT = "some ranks did not answer"
@@ -19,7 +19,7 @@ _UNGUARDED = "only some ranks have the guard, so each of them decides alone"
 
 
 class Refused(ChannelLost):
-    """Some rank cannot take part. Those that can may still have a ``session`` in common."""
+    """Some rank cannot join the channel. The ranks that can may still have a ``session`` in common."""
 
     def __init__(self, why: str, session: Board | None) -> None:
         super().__init__(why)
@@ -31,16 +31,17 @@ class TimedOut(Refused):
 
 
 def announce(board: Board, rank: int) -> None:
-    """Say that this rank has the guard. All ranks must pass a barrier between this and `call_roll`."""
+    """Record that this rank has the guard. All ranks must pass a barrier between this and `call_roll`."""
     board.post(f"present/{rank}")
     if rank == 0:
         board.post("session", uuid.uuid4().hex)
 
 
 def call_roll(board: Board, rank: int, size: int, seconds: float, *, announced: bool, excuse: str | None) -> Board:
-    """The session's own board. All ranks get it, or all raise `Refused`, as they do if one has an ``excuse``.
+    """Check that all ranks have the guard, and return a board with fresh keys for this session.
 
-    Unless the ranks have ``announced`` themselves, a missing one shows only after ``seconds``.
+    Either all ranks get the board or all raise `Refused`, as they do if one passes an ``excuse``. Unless the ranks have
+    ``announced`` themselves, a missing one is noticed only after ``seconds``.
     """
     # Each announcement has one reader, which removes it so that a later fit cannot take it for its own.
     if announced and not board.delete(f"present/{(rank + 1) % size}"):
@@ -55,7 +56,7 @@ def call_roll(board: Board, rank: int, size: int, seconds: float, *, announced: 
         newest = None if name is None else board.under(name.decode())
         if newest is None or (session is not None and newest.prefix == session.prefix):
             return
-        # One that is complete without this rank is an earlier fit's. An announced one may have been refused already.
+        # A session that is complete without this rank is an earlier fit's. An announced one may be refused already.
         if (verdict := newest.read("verdict")) is None or (announced and verdict != _ALL):
             session = newest
             if excuse is not None or session.add("present") == size:

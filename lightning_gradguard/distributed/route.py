@@ -17,7 +17,7 @@ from lightning_gradguard.distributed.board import Board, wait_until
 
 
 def device_for(address: str | None) -> Any:
-    """gloo's device on the interface that the user has named, or else at this address."""
+    """Create a gloo device on the interface that `GLOO_SOCKET_IFNAME` names, or else at ``address``."""
     if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
         return dist.ProcessGroupGloo.create_device(interface=interface)
     if address is None:
@@ -26,7 +26,7 @@ def device_for(address: str | None) -> Any:
 
 
 class Route:
-    """This host's way to the job's store, which every rank can reach."""
+    """The network route from this host to the job's store, which every rank can reach."""
 
     def __init__(self, board: Board) -> None:
         self._ends = None if board.host is None else _ends_of_route(board.host)
@@ -37,11 +37,11 @@ class Route:
 
     @property
     def is_loopback(self) -> bool:
-        """The store's own host may know it by such an address, though other hosts do not."""
+        """Whether the route uses a loopback address, as it may on the store's own host. Other hosts cannot use it."""
         return self._ends is not None and ipaddress.ip_address(self._ends[0]).is_loopback
 
     def agree(self, session: Board, size: int, seconds: float) -> str | None:
-        """The address to listen on. All ranks call this."""
+        """Return the address on which this rank should listen. All ranks must call this."""
         if self._ends is not None and not self.is_loopback:
             session.post_first("store address", self._ends[1])
         session.add("routed")
@@ -53,7 +53,7 @@ class Route:
 
 
 def _ends_of_route(host: str) -> tuple[str, str] | None:
-    """This host's address and the other's. Connecting a datagram socket sends nothing."""
+    """Return the local and remote addresses of the route to ``host``. Connecting a datagram socket sends nothing."""
     with contextlib.suppress(OSError):
         # gloo cannot pair ranks of two address families, so all prefer the same one.
         for family, kind, _, _, target in sorted(socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)):

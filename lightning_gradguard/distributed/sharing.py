@@ -13,13 +13,16 @@ from lightning_gradguard.distributed.board import Board, wait_until
 from lightning_gradguard.replay.collectives import Gather
 from lightning_gradguard.replay.replayable import Moment
 
-MOST_RANKS = 16  # each reads every other's part, so beyond this a rank's own stands in for them
+MOST_RANKS = 16  # each rank reads every other's tensor, so in larger jobs it uses its own in their place
 _LARGEST, _MOST = 2**22, 2**26  # bytes of one tensor, and of all that a rank shares in one diagnosis
 _DONE = 2**62
 
 
 class Sharing:
-    """One diagnosis's shared tensors, under the keys of its ``round``. Waits end once the ``session`` is over."""
+    """The tensors that the ranks share during one diagnosis, stored under the keys of its ``round``.
+
+    A wait for a peer's tensor ends once the ``session`` has been lost or a rank has failed.
+    """
 
     def __init__(self, session: Board, round: int, rank: int, patience: float) -> None:
         self._session, self._board = session, session.under(f"shared/{round}")
@@ -34,13 +37,13 @@ class Sharing:
         return partial(self._gather, moment, Counter[str]())
 
     def finish(self) -> None:
-        """This rank will share no more."""
+        """Tell the peers that this rank will share no more tensors."""
         self._parts = {}
         with contextlib.suppress(RuntimeError):
             self._post(f"at/{self._rank}", str(_DONE))
 
     def clear(self) -> None:
-        """Once every rank has finished."""
+        """Delete this rank's keys from the store. Call this only after every rank has finished."""
         for key in self._keys:
             self._board.delete(key)
 

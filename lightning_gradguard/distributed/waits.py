@@ -1,4 +1,4 @@
-"""What a rank is waiting for, read from its thread's frames; and which two waits can never both end."""
+"""Reading from a thread's frames what a rank is waiting for, and telling which two waits can never both end."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ _SLOWEST_NETWORK = 1e6  # bytes a second
 
 
 class Wait(NamedTuple):
-    """One rank's. ``begun`` counts its collectives on the default group, which pair up with the peers' by number."""
+    """What one rank is waiting for.
+
+    ``begun`` counts its collectives on the default group, which pair up with the peers' by number.
+    """
 
     rank: int
     what: str  # a collective's name, or one of the two above
@@ -36,7 +39,7 @@ class Wait(NamedTuple):
 
 
 def conflict(one: Wait, other: Wait) -> bool:
-    """Whether these cannot both be stages of one sequence of collectives, however slow a rank or the network is."""
+    """Return whether two waits cannot belong to one sequence of collectives, however slow a rank or the network is."""
     if one.what == other.what:
         return False
     if one.is_collective and other.is_collective:
@@ -46,13 +49,16 @@ def conflict(one: Wait, other: Wait) -> bool:
 
 
 def is_communicating(thread: int) -> bool:
-    """Whether the thread is inside any of torch's functions that may wait for another rank."""
+    """Return whether the thread is inside a torch function that may wait for another rank."""
     frame = _running_frame(thread)
     return frame is not None and any(folder in frame.f_code.co_filename for folder in (_DISTRIBUTED, _DDP, _AUTOGRAD))
 
 
 def blocking_call(thread: int, stalled: float) -> str | None:
-    """A collective on the default group that has had time to move its data, or `BACKWARD`; else None."""
+    """Return the name of the collective that blocks the thread, or `BACKWARD`, or None.
+
+    A collective counts only if it is on the default group, and ``stalled`` seconds were enough to move its data.
+    """
     if (frame := _running_frame(thread)) is None:
         return None
     file, name = frame.f_code.co_filename, frame.f_code.co_name
@@ -70,7 +76,7 @@ def blocking_call(thread: int, stalled: float) -> str | None:
 
 
 def failed_call(stack: Stack) -> str:
-    """What a rank was waiting for, from the stack of the error that ended its wait."""
+    """Return the name of what a rank was waiting for, given the stack of the error that ended its wait."""
     code = stack.frames[0].code
     return (
         code.co_name if code.co_filename.endswith(_C10D) else BACKWARD if _AUTOGRAD in code.co_filename else "forward"
@@ -79,13 +85,13 @@ def failed_call(stack: Stack) -> str:
 
 def _running_frame(thread: int) -> FrameType | None:
     frame = innermost_frames().get(thread)
-    while frame is not None and frame.f_code.co_filename.startswith(_OWN_TRACER):  # of a step that is being followed
+    while frame is not None and frame.f_code.co_filename.startswith(_OWN_TRACER):  # the step is being traced
         frame = frame.f_back
     return frame
 
 
 def stack_of(thread: int, outer: Collection[Frame] = ()) -> Stack:
-    """Another thread's frames, without the ``outer`` ones."""
+    """Return another thread's stack, without the ``outer`` frames."""
     frames = []
     frame = innermost_frames().get(thread)
     while frame is not None:

@@ -1,4 +1,4 @@
-"""Threads that act while this rank's own thread is stuck."""
+"""A background thread that acts while this rank's training thread is stuck."""
 
 from __future__ import annotations
 
@@ -16,9 +16,10 @@ def _weakly(method: Any) -> Callable[..., Any]:
 
 
 class Watchdog:
-    """Calls ``on_stall`` with the seconds for which ``progress`` has not changed, once they exceed ``stall``.
+    """A thread that calls ``on_stall`` once the result of ``progress`` has not changed for ``stall`` seconds.
 
-    It does so again at growing intervals, until that returns True; and calls ``on_progress`` when the stall is over.
+    It passes the length of the stall, and repeats at growing intervals until ``on_stall`` returns True. It calls
+    ``on_progress`` when a stall is over.
     """
 
     def __init__(
@@ -35,7 +36,7 @@ class Watchdog:
 
     @classmethod
     def for_methods(cls, progress: Callable[[], object], stall: float, *actions: Callable[..., Any]) -> Watchdog:
-        """One that does not keep the methods' owner alive, and ends once that is freed."""
+        """Create a watchdog that holds its bound methods weakly, and ends once their owner is freed."""
         return cls(_weakly(progress), stall, *map(_weakly, actions))
 
     def stop(self) -> None:

@@ -12,7 +12,7 @@ _DIAGNOSIS = 4  # times as much
 
 
 class Budget(NamedTuple):
-    """In bytes: for the steps that a healthy run keeps, and on top of that for the copies that a replay makes."""
+    """Memory limits in bytes: for the steps that a healthy run keeps, and on top of that for a replay's copies."""
 
     healthy: int
     diagnosis: int

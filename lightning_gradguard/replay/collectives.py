@@ -31,7 +31,7 @@ _REDUCTIONS: dict[object, Callable[[Tensor], Tensor]] = {
 
 
 class Collectives:
-    """Computes each collective locally: from the peers' own replays if they share them, else from this rank's data."""
+    """A local emulation of collectives. It uses the peers' replayed tensors if they are shared, else this rank's."""
 
     def __init__(self, gather: Gather | None) -> None:
         self._gather = gather
@@ -49,7 +49,8 @@ class Collectives:
         name = f"{call.signature.namespace}.{call.op.name}"
         return containment.end_replay(f"calls the collective `{name}`")
 
-    def _everyones(self, tensor: Tensor, group: Any) -> list[Tensor]:
+    def _all_gather(self, tensor: Tensor, group: Any) -> list[Tensor]:
+        """Return each rank's tensor in the group's order, or copies of this rank's if the peers' cannot be had."""
         size, parts = group.size(), None
         if self._gather is not None and size > 1:
             with containment.lifted():  # the guard's own way to its peers
@@ -58,7 +59,7 @@ class Collectives:
         return parts or [tensor.clone()] * size
 
     def _reduced(self, tensor: Tensor, group: Any, reduction: object) -> Tensor:
-        return _REDUCTIONS.get(reduction, _REDUCTIONS[0])(torch.stack(self._everyones(tensor, group))).to(tensor.dtype)
+        return _REDUCTIONS.get(reduction, _REDUCTIONS[0])(torch.stack(self._all_gather(tensor, group))).to(tensor.dtype)
 
     def _in_place(self, call: OpCall) -> Any:
         name, first = call.op.name.strip("_"), call.args[0]
@@ -70,15 +71,15 @@ class Collectives:
         if name.startswith(("allreduce", "reduce")) and not sources:
             results = [self._reduced(tensor, group, reduction) for tensor in targets]
         elif name == "broadcast":
-            results = [self._everyones(tensor, group)[call.argument("root_rank")] for tensor in targets]
+            results = [self._all_gather(tensor, group)[call.argument("root_rank")] for tensor in targets]
         elif sources:
             mine = torch.cat([source.flatten() for source in sources])
             if "reduce" in name:
                 results = [self._reduced(mine, group, reduction).chunk(size)[rank]]
             elif "gather" in name:
-                results = self._everyones(mine, group)
+                results = self._all_gather(mine, group)
             else:
-                results = [part.chunk(size)[rank] for part in self._everyones(mine, group) if part.numel() >= size]
+                results = [part.chunk(size)[rank] for part in self._all_gather(mine, group) if part.numel() >= size]
         else:
             results = []
             self.guessed |= "barrier" not in name
@@ -93,9 +94,9 @@ class Collectives:
 
         def result(tensor: Tensor) -> Tensor:
             if "all_gather" in name:
-                return torch.cat(self._everyones(tensor, group))
+                return torch.cat(self._all_gather(tensor, group))
             if "broadcast" in name:
-                return self._everyones(tensor, group)[int(call.argument("src"))].clone()
+                return self._all_gather(tensor, group)[int(call.argument("src"))].clone()
             if "reduce" not in name:
                 self.guessed = True
                 return tensor.clone()

@@ -1,4 +1,4 @@
-"""Keeping a replay inside its own thread and memory. Its writes go nowhere, and any other way out ends it."""
+"""Keeping a replay inside its own thread and memory. File writes are discarded, and other outside effects end it."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _AUDIT_EVENTS = {
     "os.chdir": "changes the working directory",
 }
 # What raises no audit event: each module's or class's methods, and what they do. Only imported ones are patched.
-_ENDING = {
+_ENDS_REPLAY = {
     "socket:socket": ("send sendall recv recv_into", _CONNECTS),
     "ssl:SSLSocket": ("send sendall recv recv_into", _CONNECTS),
     "multiprocessing.connection:Connection": ("send send_bytes recv recv_bytes", _CONNECTS),
@@ -69,14 +69,17 @@ _running: dict[int, Containment] = {}  # by thread
 
 
 class _Escape(BaseException):
-    """Ends a replay. It is no `Exception`, which the step might catch."""
+    """The exception that ends a replay. It is no `Exception`, which the step might catch."""
 
 
 class Containment:
-    """Runs the user's code with no effect outside memory."""
+    """A runner of the user's code that allows no effect outside memory."""
 
     def __init__(self, patches: Patches, *, files_only: bool = False) -> None:
-        """The ``patches`` do nothing outside `run`. With ``files_only`` they act at once, and end nothing."""
+        """Install ``patches`` that act only inside `run`.
+
+        With ``files_only`` they act at once, but only discard writes and never end anything.
+        """
         self._patches = patches
         self._root: FrameType | None = None
         self._attempt: str | None = None
@@ -90,7 +93,7 @@ class Containment:
             self._close_exits()
 
     def run(self, action: Callable[[], object]) -> None:
-        """Raises `ReplayRefused` if the action has tried to get out, even if it went on after that."""
+        """Run ``action``. Raise `ReplayRefused` if it attempted an outside effect, even if it went on after that."""
         self._root, _running[threading.get_ident()] = sys._getframe(), self
         try:
             with contextlib.suppress(_Escape):
@@ -111,7 +114,7 @@ class Containment:
 
     def _close_exits(self) -> None:
         _add_audit_hook()
-        for path, (names, what) in _ENDING.items():
+        for path, (names, what) in _ENDS_REPLAY.items():
             for name in names.split():
                 self._divert(_imported(path), name, partial(self._end, what))
         authorize_writes(self._patches, self._may_write)
@@ -128,7 +131,10 @@ class Containment:
             self._patches.set_for_thread(owner, name, diverted)
 
     def _is_exempt(self) -> bool:
-        """An import happens once in any case, and one that is cut short leaves its module half made."""
+        """Return whether the current call may have its real effect: it is outside `run`, or inside an import.
+
+        An import happens once in any case, and one that is cut short leaves its module half made.
+        """
         frame: FrameType | None = sys._getframe()
         while frame is not None and frame is not self._root:
             if frame.f_code.co_filename.startswith("<frozen importlib"):
@@ -141,7 +147,7 @@ class Containment:
         raise _Escape
 
     def _may_write(self) -> bool:
-        """For a callback of C code, through which nothing can be raised."""
+        """Return whether SQLite may write, and record a refusal. C code calls this, so it cannot raise."""
         if _running.get(threading.get_ident()) is not self or self._is_exempt():
             return True
         self._attempt = self._attempt or _WRITES
@@ -155,13 +161,16 @@ class Containment:
         return build(file, name, mode, *args, **more) if mode == "r" else self._end(_WRITES)
 
     def _iterate(self, iterate: Original, loader: Any) -> Any:
-        """Persistent workers would be reset before the first call that could end the replay."""
+        """Iterate over a `DataLoader`, or end the replay if it has workers.
+
+        Persistent workers would be reset before any other patched call could end the replay.
+        """
         return self._end(_DELEGATES) if loader.num_workers else iterate(loader)
 
 
 @contextlib.contextmanager
 def lifted() -> Iterator[None]:
-    """Let this thread out of its containment for a while, for the guard's own work or a debugger's prompt."""
+    """Suspend this thread's containment, for the guard's own work or a debugger's prompt."""
     containment = _running[threading.get_ident()]
     root, containment._root = containment._root, None
     try:
@@ -176,7 +185,7 @@ def end_replay(what: str) -> NoReturn:
 
 
 def _write_no_archive(writer: Original, target: object, *args: Any) -> Any:
-    """`torch.save` hands a path to C++."""
+    """Point the writer of `torch.save` at the null device. It opens a path in C++, where no other patch reaches."""
     return writer(os.devnull if isinstance(target, str) else target, *args)
 
 
@@ -186,7 +195,7 @@ def _imported(path: str) -> object:
 
 @functools.cache
 def _add_audit_hook() -> None:
-    """Python cannot remove an audit hook. So this one is added by the first replay, and is idle between replays."""
+    """Add the audit hook, on the first replay only. Python cannot remove one, so it stays idle between replays."""
 
     @torch_private.transparent
     def hook(event: str, arguments: tuple[Any, ...]) -> None:

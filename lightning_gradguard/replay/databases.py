@@ -16,7 +16,10 @@ _HEADER = b"SQLite format 3"
 
 
 def authorize_writes(patches: Patches, may_write: Callable[[], bool]) -> None:
-    """Have SQLite ask before any statement that does more than read. It writes in C, where no patch reaches."""
+    """Make open SQLite connections ask ``may_write`` before any statement that does more than read.
+
+    SQLite writes in C, where no patch reaches.
+    """
     if (sqlite3 := sys.modules.get("sqlite3")) is None or not _has_database_open():
         return
     reading = sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE
@@ -34,7 +37,7 @@ def authorize_writes(patches: Patches, may_write: Callable[[], bool]) -> None:
 
 
 def _has_database_open() -> bool:
-    """It spares most programs a search of the heap."""
+    """Return whether the process has an SQLite file open. This check spares most programs a search of the heap."""
     for descriptor in map(int, os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ()):
         with contextlib.suppress(OSError):
             if stat.S_ISREG(os.fstat(descriptor).st_mode) and os.pread(descriptor, len(_HEADER), 0) == _HEADER:

@@ -18,11 +18,11 @@ _POLL = 0.05  # seconds between looks at the clock, and between attempts to brea
 
 
 class Expired(BaseException):
-    """Not an `Exception`, so that the step's own `except Exception` lets it through."""
+    """The time limit has passed. This is no `Exception`, so that the step's own `except Exception` lets it through."""
 
 
 class Deadline(Observer):
-    """Ends a replay once its time is up, or a signal asks the program to end."""
+    """An observer that ends a replay once its time is up, or a signal asks the program to end."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
@@ -37,7 +37,7 @@ class Deadline(Observer):
             raise Expired
 
     def failure(self) -> ReplayFailed:
-        """The error that says why the time is up."""
+        """Return the error that says why the time is up."""
         if signals.is_interrupted():
             return ReplayRefused("the diagnosis gave way to a signal")
         return ReplayFailed(f"the replay passed its time limit of {self.seconds:g} s")
@@ -46,7 +46,10 @@ class Deadline(Observer):
         self.check()
 
     def run(self, action: Callable[[], None]) -> None:
-        """Break into the action's sleeps and Python loops too. The user's own timer is left running."""
+        """Run ``action``, and raise `Expired` in it once the time is up, even inside a sleep or a Python loop.
+
+        The user's own timer is left running.
+        """
         armed, done, turn = [True], threading.Event(), threading.Lock()
 
         def ring(interrupt: Callable[[], object]) -> None:
@@ -82,7 +85,10 @@ class Deadline(Observer):
 
     @contextlib.contextmanager
     def _by_exception(self) -> Iterator[Callable[[], object]]:
-        """An exception from another thread lands only between bytecodes, so waits are cut short to let it in."""
+        """Yield a function that interrupts this thread with an asynchronous exception.
+
+        Such an exception is delivered only between bytecodes, so sleeps and waits are cut short to let it in.
+        """
         sleep, wait = time.sleep, threading.Condition.wait
 
         def bounded(seconds: float | None) -> float:
@@ -96,5 +102,5 @@ class Deadline(Observer):
 
 
 def has_signals() -> bool:
-    """Whether this thread can be woken from any wait."""
+    """Return whether a signal can wake this thread from any wait, which holds only for the main thread on POSIX."""
     return hasattr(signal, "pthread_kill") and threading.current_thread() is threading.main_thread()

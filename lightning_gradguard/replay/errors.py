@@ -1,4 +1,4 @@
-"""The ways in which a replay can come to nothing."""
+"""The errors that end a replay without a result."""
 
 
 class ReplayFailed(Exception):
@@ -6,4 +6,4 @@ class ReplayFailed(Exception):
 
 
 class ReplayRefused(ReplayFailed):
-    """The replay was given up for the program's sake. That is no fault of the guard's, so only the finding says it."""
+    """The replay was given up to protect the program. This is no internal error, so only the finding mentions it."""

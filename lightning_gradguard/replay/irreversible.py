@@ -10,7 +10,7 @@ from lightning_gradguard.support import words
 
 
 def why_irreversible(host: Replayable, present: Reachable) -> str | None:
-    """Name such state among what a step can reach; None if there is none."""
+    """Return why the sandbox could not undo a replay, given what a step can reach, or None if it could."""
     if streams := [name for name, stream in present.streams.items() if not host.stands_in_for(stream)]:
         return f"a replay could use up items of {words.names(streams)}"
     if present.too_large:
@@ -23,6 +23,9 @@ def why_irreversible(host: Replayable, present: Reachable) -> str | None:
 
 
 def _keeps_fp8_scales(module: nn.Module) -> bool:
-    """Its kernels write to them unseen, and so does a registry of the whole process."""
+    """Return whether a module holds transformer-engine's fp8 scales.
+
+    That library's kernels write to them unseen, and so does its process-wide registry.
+    """
     is_from_library = any(cls.__module__.startswith("transformer_engine") for cls in type(module).__mro__)
     return (is_from_library or "fp8_meta" in vars(module)) and bool(vars(module).get("fp8", True))

@@ -1,4 +1,4 @@
-"""Sending one thread's writes to files nowhere, while every other thread's go through."""
+"""Discarding one thread's writes to files, while those of every other thread go through."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _CREATING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 
 
 def discard_writes(patches: Patches, divert: Divert) -> None:
-    """Make files that are opened for writing null files, and mute those that are open already."""
+    """Redirect files that get opened for writing to the null device, and mute those that are open already."""
     open_files = files_open_for_writing()
     for module in (builtins, io):
         divert(module, "open", _open)
@@ -31,7 +31,7 @@ def discard_writes(patches: Patches, divert: Divert) -> None:
         divert(os, name, do_nothing)
     for file in open_files:
         if isinstance(file, io.TextIOWrapper):
-            # Text that comes past the wrapper below, through a method that was bound earlier, then meets the buffer's.
+            # A `write` that was bound earlier bypasses the patch below. Its text then reaches the muted buffer at once.
             with contextlib.suppress(OSError, ValueError):
                 patches.on_undo(partial(_set_write_through, file, file.write_through))
                 file.reconfigure(write_through=True)
@@ -55,7 +55,7 @@ def _open_descriptor(original: Original, path: Any, flags: int, *args: Any, **kw
 
 
 class _Cursor:
-    """Keeps the position in a null file, from which formats such as zip compute their offsets."""
+    """The position in a null file, from which formats such as zip compute their offsets."""
 
     def __init__(self) -> None:
         self._position = self._end = 0

@@ -23,7 +23,7 @@ _UNSET = object()
 
 
 class Variable(NamedTuple):
-    """One variable of a namespace whose other variables are none of our business."""
+    """One variable of a namespace, saved without the namespace's other variables."""
 
     namespace: dict[str, Any]
     name: str
@@ -43,7 +43,7 @@ class ClassVariables(NamedTuple):
 
 
 class _Kind(NamedTuple):
-    """How objects of one type are copied, put back and compared."""
+    """The functions that copy, restore and compare objects of one type."""
 
     save: Callable[[Any], Any]
     load: Callable[[Any, Any], object]
@@ -158,19 +158,19 @@ _PLAIN_DICT = _KINDS[dict]._replace(save=dict.copy)  # a module's attributes, co
 
 
 class Holder(NamedTuple):
-    """A mutable object, with the means to save it."""
+    """A mutable object, with the functions that save and restore it."""
 
     target: Any
     kind: _Kind
 
     @property
     def size(self) -> int:
-        """About how many bytes a copy takes."""
+        """The approximate size of a copy, in bytes."""
         return self.kind.size(self.target)
 
     @property
     def key(self) -> object:
-        """The same for two holders of one thing."""
+        """An identity that is equal for two holders of the same object or variable."""
         return tuple(map(id, self.target)) if type(self.target) in (Variable, Slot, ClassVariables) else id(self.target)
 
 
@@ -188,7 +188,7 @@ def holder_of(target: Any) -> Holder | None:
 
 
 def _is_writable_memory(array: Any) -> bool:
-    """False for a view of a mapped file, which a copy would read from the disk."""
+    """Return whether an array is writable and in memory. Copying a view of a mapped file would read the disk."""
     owner = array
     while type(owner.base) is np.ndarray:
         owner = owner.base
@@ -200,12 +200,12 @@ def holders_of(targets: Iterable[object]) -> list[Holder]:
 
 
 def global_generators() -> list[Holder]:
-    """Python's and NumPy's global streams, reached through their bound methods."""
+    """Return holders for Python's and NumPy's global random generators, reached through their bound methods."""
     return holders_of(getattr(function, "__self__", None) for function in (random.random, np.random.rand))
 
 
 class ObjectSnapshot:
-    """Shallow copies of some holders, as they were when it was made."""
+    """Shallow copies of some mutable objects, as they were when the snapshot was made."""
 
     def __init__(self, holders: Iterable[Holder]) -> None:
         self._saved: list[tuple[Holder, Any]] = []
@@ -216,11 +216,11 @@ class ObjectSnapshot:
         return [holder for holder, _ in self._saved]
 
     def differences(self) -> list[tuple[Holder, Any]]:
-        """The holders that have changed since, each with its copy."""
+        """Return the holders whose objects have changed since the snapshot, each with its saved copy."""
         return [(h, saved) for h, saved in self._saved if not h.kind.same(h.kind.save(h.target), saved)]
 
     def restore(self, spared: Collection[object] = ()) -> None:
-        """``spared`` holds the keys of those to leave as they are."""
+        """Restore every object that has changed, except those whose keys are in ``spared``."""
         with contextlib.ExitStack() as each:  # one that fails must not keep the others from being put back
             for holder, saved in self.differences():
                 if holder.key not in spared:

@@ -18,9 +18,10 @@ _last_search: tuple[set[object] | None, list[weakref.ref[Any]]] = None, []
 
 
 def files_open_for_writing() -> list[Any]:
-    """Search the heap, since a logging handler or a `csv.writer` hides its file.
+    """Return the file objects that are open for writing.
 
-    That takes a tenth of a second, so the answer stands until a file is opened or closed.
+    This searches the heap, since a logging handler or a `csv.writer` hides its file. That takes a tenth of a second, so
+    the result is cached until a file is opened or closed.
     """
     global _last_search
     (before, known), descriptors = _last_search, _descriptors()
@@ -36,7 +37,7 @@ def files_open_for_writing() -> list[Any]:
 
 
 def _descriptors() -> set[object] | None:
-    """What each descriptor other than a socket leads to; None where the system does not list them."""
+    """Return each open descriptor but sockets, with its device and inode, or None if the system does not list them."""
     if not os.path.isdir("/dev/fd"):
         return None
     found: set[object] = set()

@@ -46,12 +46,15 @@ _FOREIGN = frozenset(
     | {"wandb", "mlflow", "comet_ml", "neptune", "tensorboard", "tensorboardX", "tqdm", "rich", "matplotlib"}
 )
 _THREADING = (threading.Thread, threading.Condition, LOCK, type(threading.RLock()))
-_PASSING_ON = ("AcceleratedOptimizer", "_FabricOptimizer")  # they decide whether the optimizer inside them steps
+_OPTIMIZER_WRAPPERS = (
+    "AcceleratedOptimizer",
+    "_FabricOptimizer",
+)  # they decide whether the optimizer inside them steps
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
 class Limits(NamedTuple):
-    """How far one survey goes."""
+    """The limits on one search for reachable state."""
 
     objects: int  # visited in all
     width: int  # items looked into, in one container
@@ -83,7 +86,7 @@ class Reachable:
 
 
 def is_stream(value: Any) -> bool:
-    """Whether reading from this uses it up, as with an iterator or an open file, in a way that no patch can see."""
+    """Return whether reading uses a value up in a way that no patch can see, as with an iterator or an open file."""
     if issubclass(type(value), io.IOBase):
         return value is not sys.stdin and not value.closed and value.readable() and not value.writable()
     return type(value) is queue.SimpleQueue or hasattr(type(value), "__next__")
@@ -94,7 +97,7 @@ def reachable(roots: Mapping[str, object], ownership: Ownership, limits: Limits 
 
 
 class _Survey:
-    """One breadth-first walk."""
+    """One breadth-first search for the state that is reachable from some roots."""
 
     def __init__(self, roots: Mapping[str, object], ownership: Ownership, limits: Limits) -> None:
         self._ownership, self._limits, self._room = ownership, limits, limits.total
@@ -116,7 +119,7 @@ class _Survey:
             found.tensors[id(value)] = path, value
         elif issubclass(cls, GradScaler):
             found.scalers.append(value)
-        elif issubclass(cls, Optimizer) and is_a(value, *_PASSING_ON):
+        elif issubclass(cls, Optimizer) and is_a(value, *_OPTIMIZER_WRAPPERS):
             self._hold(path, namespace := nested.namespace_of(value))
             self._add(((path, item) for item in namespace.values() if issubclass(type(item), Optimizer)), depth)
         elif issubclass(cls, Optimizer):
@@ -149,7 +152,7 @@ class _Survey:
             self._object(path, value, layout, 1 if issubclass(cls, Dataset) else depth)
 
     def _hold(self, path: str, target: object) -> bool:
-        """Whether this is something that a snapshot can save."""
+        """Add ``target`` to the objects to save, if there is room. Return whether a snapshot can save its type."""
         if (holder := holder_of(target)) is None:
             return False
         if (size := holder.size) <= min(self._limits.largest, self._room):

@@ -33,7 +33,7 @@ _MOST_DATASETS = 64  # wrapped in one another
 
 
 class Reloaded(NamedTuple):
-    """What the loader makes of the same indices now. Random transforms make it differ from the failed batch."""
+    """The result of loading a batch's indices again. Random transforms make it differ from the failed batch."""
 
     records: list[Fields]  # each collated alone
     dims: dict[str, int]  # by field, the one that counts the records
@@ -41,14 +41,17 @@ class Reloaded(NamedTuple):
 
 
 def reload(draw: Draw, sandbox: Sandbox, seconds: float) -> Reloaded | None:
-    """In a worker if the loader has workers, and else here, with generators and state put back. None if it fails."""
+    """Load a batch's records again, and collate them together and one by one. Return None if that fails.
+
+    This runs in a worker if the loader has workers, and otherwise here. Random generators and state are restored.
+    """
     loader, indices = draw.loader, list(draw.indices)
     if loader.batch_sampler is not None:
         options: dict[str, Any] = {"batch_sampler": [indices], "collate_fn": partial(_collate_apart, loader.collate_fn)}
     else:  # the dataset takes a list of indices
         groups = [indices, *([index] for index in indices)]
         options = {"sampler": groups, "batch_size": None, "collate_fn": partial(_collate_one, loader.collate_fn)}
-    if not (made := _drain(partial(_like, loader, seconds, options), loader, sandbox, seconds)):
+    if not (made := _drain(partial(_loader_like, loader, seconds, options), loader, sandbox, seconds)):
         return None
     whole, *singles = (batch for parcel in made for batch in pickle.loads(parcel))
     records = [tensor_fields(single, draw.path) for single in singles]
@@ -59,7 +62,7 @@ def reload(draw: Draw, sandbox: Sandbox, seconds: float) -> Reloaded | None:
 
 
 def load_batch(draw: Draw, position: int, sandbox: Sandbox) -> Any:
-    """One batch again: by its indices, or else by going through its loader up to its position. None if that fails."""
+    """Load one batch again, by its indices or else by iterating up to its position. Return None if that fails."""
     loader, seconds = draw.loader, sandbox.deadline.remaining
     if draw.indices is None:
         is_reusable = isinstance(loader, DataLoader | list) and not getattr(loader, "persistent_workers", False)
@@ -72,11 +75,11 @@ def load_batch(draw: Draw, position: int, sandbox: Sandbox) -> Any:
             if loader.batch_sampler
             else {"sampler": [draw.indices], "batch_size": None}
         )
-        source = partial(_like, loader, seconds, options | {"collate_fn": loader.collate_fn})
+        source = partial(_loader_like, loader, seconds, options | {"collate_fn": loader.collate_fn})
     return next(iter(_drain(source, loader, sandbox, seconds)), None)
 
 
-def _like(loader: Any, seconds: float, options: dict[str, Any]) -> Iterable[Any]:
+def _loader_like(loader: Any, seconds: float, options: dict[str, Any]) -> Iterable[Any]:
     if loader.num_workers:
         options = options | {
             "num_workers": 1,
@@ -109,7 +112,7 @@ def _drain(source: Callable[[], Iterable[Any]], loader: Any, sandbox: Sandbox, s
 
 
 def fields_of_row(fields: Mapping[str, Tensor], layout: BatchLayout, draw: Draw, row: int) -> Fields:
-    """Without the indices of a graph's nodes, which depend on the graphs before it."""
+    """Return one row of each field of a batch, except a graph's node indices, which depend on the graphs before it."""
     return {
         axis.name: axis.part_of(fields[path], row)
         for path, axis in layout.axes.items()
@@ -119,12 +122,12 @@ def fields_of_row(fields: Mapping[str, Tensor], layout: BatchLayout, draw: Draw,
 
 
 def overlap(row: Fields, record: Fields) -> int:
-    """How many values a row shares with a record, if it is that record but for padding; otherwise 0."""
+    """Return how many values a row shares with a record, if it equals that record apart from padding; otherwise 0."""
     pairs = [(row[name].cpu(), record[name].cpu()) for name in row.keys() & record.keys()]
-    return sum(alone.numel() for _, alone in pairs) if all(_pads(*pair) for pair in pairs) else 0
+    return sum(alone.numel() for _, alone in pairs) if all(_equal_but_for_padding(*pair) for pair in pairs) else 0
 
 
-def _pads(padded: Tensor, alone: Tensor) -> bool:
+def _equal_but_for_padding(padded: Tensor, alone: Tensor) -> bool:
     if padded.ndim != alone.ndim or any(map(int.__lt__, padded.shape, alone.shape)):
         return False
     starts = tuple(slice(size) for size in alone.shape)
@@ -142,7 +145,7 @@ def _batch_dims(whole: Mapping[str, Any], records: list[Fields]) -> Iterator[tup
 
 
 def _collate_apart(collate: Callable[[Any], Any], items: list[Any]) -> bytes:
-    """All of them together, then each alone. As bytes, since a worker would open a file for every tensor."""
+    """Collate all items together, then each alone. Pickle the batches, or a worker would open a file per tensor."""
     batches = [collate(list(map(_copy, items)))]
     for item in items:
         try:
@@ -157,7 +160,7 @@ def _collate_one(collate: Callable[[Any], Any], item: Any) -> bytes:
 
 
 def _copy(item: Any) -> Any:
-    """Collate functions write to what they are given, and a view would be pickled with all of its base."""
+    """Copy an item's arrays. Collate functions write to their input, and a view would be pickled with all its base."""
     return map_arrays(item, lambda array: array.copy() if isinstance(array, np.ndarray) else array.detach().clone())
 
 

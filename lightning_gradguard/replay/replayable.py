@@ -54,19 +54,19 @@ class Replayable(Protocol):
 
     @property
     def may_hold_another_threads(self) -> bool:
-        """Whether some optimizers may be another thread's. Reading a `.grad` that one is writing can crash torch."""
+        """Whether some optimizers may belong to another thread. Reading a `.grad` that it writes can crash torch."""
 
     @property
     def compiled(self) -> bool:
-        """Whether the step itself is, and so whatever it calls."""
+        """Whether the step itself is compiled, and with it whatever it calls."""
 
     @property
     def unreplayable(self) -> str | None:
-        """Why its steps cannot be run again, if they cannot."""
+        """The reason why the program's steps cannot be run again, or None if they can."""
 
     @property
     def scaler(self) -> GradScaler | None:
-        """The framework's own, if it has one that is enabled."""
+        """The framework's own `GradScaler`, if it has one that is enabled."""
 
     @property
     def optimizers(self) -> list[Optimizer]: ...
@@ -74,16 +74,16 @@ class Replayable(Protocol):
     def moment(self) -> Moment: ...
 
     def stateful(self) -> dict[str, object]:
-        """The objects through which a step reaches its state, by name."""
+        """Return the objects through which a step reaches its state, by name."""
 
     def stands_in_for(self, stream: object) -> bool:
-        """Whether a replay gets what it draws from this iterator from a recording."""
+        """Return whether a replay gets this iterator's items from a recording, and so leaves the iterator alone."""
 
     def framework_attributes(self) -> set[str]:
-        """The names of the module's attributes that are the framework's own bookkeeping."""
+        """Return the names of the module's attributes that are the framework's own bookkeeping."""
 
     def isolate(self, patches: Patches, actions: Actions, moment: Moment, *, hooks: bool) -> None:
-        """Mute logging and checkpoints, turn the clock to ``moment``, and send backward and step to ``actions``."""
+        """Mute logging and checkpoints, set the counters to ``moment``, and send backward and step to ``actions``."""
 
     def replay_step(self, arguments: tuple[Any, ...], actions: Actions, *, hooks: bool, plain: bool) -> None:
         """Run one training step, inside `isolate`; if ``plain``, outside the precision plugin's context."""

@@ -35,9 +35,9 @@ _LOCK_PATIENCE = 0.5  # seconds
 
 
 class Sandbox:
-    """Opens stages, one at a time in the process, with signal handlers held back.
+    """The place where steps are replayed, one at a time in the process, with signal handlers deferred.
 
-    Where the run may go on afterwards, it refuses a replay that could change what it cannot put back.
+    If the run may go on afterwards, it refuses a replay that could change state that it cannot restore.
     """
 
     def __init__(self, host: Replayable, budget: Budget, gather_for: Callable[[Moment], Gather | None]) -> None:
@@ -49,7 +49,10 @@ class Sandbox:
 
     @contextlib.contextmanager
     def open(self, step: Step, *, alone: bool = False) -> Iterator[Stage]:
-        """``alone`` is for an experiment, whose values are not to be mixed with those of the peers' replays."""
+        """Rewind the program to before ``step``, yield a `Stage` to run it on, and restore everything afterwards.
+
+        Pass ``alone`` for an experiment, whose values must not be mixed with those of the other ranks' replays.
+        """
         host, state, context = self._host, step.state, step.context
         self.was_interrupted = False
         if state is None or context is None:
@@ -71,7 +74,10 @@ class Sandbox:
 
     @contextlib.contextmanager
     def taking_turn(self) -> Iterator[set[object]]:
-        """Get the right to rewind the process's generators. Yields the keys of what other threads may be writing to."""
+        """Take the lock for rewinding the process's random generators.
+
+        Yield the ids of the objects that other threads may be writing to.
+        """
         with signals.held():
             if signals.is_interrupted():
                 raise self.deadline.failure()
@@ -151,7 +157,10 @@ def _named(threads: list[str]) -> str:
 
 
 def _require_free_locks(present: Reachable) -> None:
-    """Without signals, nothing could end a replay's wait for a lock that the live step holds."""
+    """Raise `ReplayFailed` if a reachable lock stays held and signals cannot interrupt this thread.
+
+    Nothing could then end a replay's wait for a lock that the live step holds.
+    """
     end = time.monotonic() + _LOCK_PATIENCE
     for name, lock in () if has_signals() else present.locks.items():
         while lock.locked():

@@ -33,7 +33,7 @@ from lightning_gradguard.trace.tracer import Aborted, GraphTooLarge, Tracer
 
 
 class Enough(BaseException):
-    """Raised by an observer that has seen what it came for."""
+    """Raised by an observer to end the replay early, once it has seen what it needs."""
 
 
 def stop() -> None:
@@ -45,7 +45,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class _WideFactories(Observer):
-    """Makes new tensors in a wider type, as a default dtype would, which other threads would see too."""
+    """An observer that casts new tensors to a wider dtype. Changing the default dtype would affect other threads."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
@@ -98,7 +98,7 @@ class Stage:
         return Places(self._host.module_index, self.arguments[0], self.attributes.tensors.values())
 
     def rows(self, layout: BatchLayout | None = None) -> Rows:
-        """With no layout, it knows only which fields a value comes from."""
+        """Attach and return an observer that traces values to batch rows, or only to fields if there is no layout."""
         rows = Rows(self.arguments[0], layout or BatchLayout(None))
         self.observe(rows)
         return rows
@@ -122,9 +122,9 @@ class Stage:
         return self._perform(action, False)
 
     def widen(self, dtype: torch.dtype) -> dict[int, Tensor]:
-        """Run in this type, with no autocast. Returns each tensor's stand-in, by the original's id.
+        """Make the step run in ``dtype``, with no autocast. Return each tensor's cast copy, by the original's id.
 
-        The modules get twins. Changing a parameter's own type would drop the hooks that DDP has put on it.
+        The modules get the copies, since changing a parameter's own dtype would drop the hooks that DDP has put on it.
         """
         self._widened, twins, room = True, dict[int, Tensor](), self._budget.diagnosis // 4
         self.observe(_WideFactories(dtype))
@@ -149,7 +149,7 @@ class Stage:
         return twins
 
     def finish(self, look: Callable[[], None]) -> None:
-        """Let an observer take a last look, which may end in `Enough` like any other."""
+        """Call an observer's final check, which may raise `Enough` like its other callbacks."""
         with contextlib.suppress(Enough):
             look()
 

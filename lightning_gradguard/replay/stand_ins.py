@@ -21,7 +21,7 @@ from lightning_gradguard.trace.tracer import Tracer
 
 
 class StandIns:
-    """Updates move no weight and scalers keep no record, but observers still learn of both."""
+    """Replacements for optimizer, scaler and backward calls, which notify observers but change no weight or scaler."""
 
     def __init__(self, host: Replayable, tracer: Tracer, detacher: OldGraphDetacher) -> None:
         self._host, self._tracer, self._detacher = host, tracer, detacher

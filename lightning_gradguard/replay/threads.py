@@ -18,9 +18,9 @@ _PATIENCE = 0.25  # seconds, in which a prefetching thread usually fills its que
 
 
 def busy_threads(ownership: Ownership, waiting_in: CodeType | None = None) -> list[str]:
-    """The names of the other threads that are running the user's code, after a moment for them to come to rest.
+    """Return the names of the other threads that are running the user's code, after a moment for them to go idle.
 
-    A thread is at rest while it waits with no time-out, or in the function ``waiting_in``.
+    A thread is idle while it waits with no timeout, or in the function ``waiting_in``.
     """
     end, names = time.monotonic() + _PATIENCE, {thread.ident: thread.name for thread in threading.enumerate()}
     while True:
@@ -36,9 +36,9 @@ def busy_threads(ownership: Ownership, waiting_in: CodeType | None = None) -> li
 
 
 def shared_with_other_threads(ownership: Ownership) -> set[object]:
-    """The ids of the objects that the user's functions on other threads hold in variables, or name as attributes.
+    """Return the ids of the objects that the user's functions on other threads hold in variables or use as attributes.
 
-    Their writes cannot be told from a replay's, so taking back the one would erase the other.
+    Those threads' writes cannot be told from a replay's, so undoing the replay's would erase theirs too.
     """
     shared: set[object] = set()
     for frame in (frame for _, frames in _other_stacks() for frame in frames):

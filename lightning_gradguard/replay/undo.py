@@ -1,4 +1,4 @@
-"""Taking back what a replay does to tensors that existed before it."""
+"""Undoing what a replay does to tensors that existed before it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ from lightning_gradguard.trace.tracer import Tracer
 
 
 class UndoLog(Observer):
-    """Copies memory just before its first write, up to ``room`` bytes. Weights that nothing writes to cost nothing."""
+    """An observer that copies memory just before its first write, up to ``room`` bytes.
+
+    Weights that nothing writes to cost no memory.
+    """
 
     def __init__(self, known: Iterable[Tensor], room: int) -> None:
         self._room = room
@@ -78,12 +81,12 @@ class UndoLog(Observer):
 
 
 def _inside_fsdp(stack: Stack) -> bool:
-    """FSDP refills memory that it frees again by itself."""
+    """Return whether an op was called by FSDP, whose writes need no undoing: it frees that memory again itself."""
     return stack.depth_of(lambda code: in_package(code.co_filename, "torch.distributed.fsdp")) is not None
 
 
 class OldGraphDetacher(Observer):
-    """Keeps a replay out of graphs that were built before it, which its backward would otherwise run and free."""
+    """An observer that detaches tensors from earlier graphs, which the replay's backward would run and free."""
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer

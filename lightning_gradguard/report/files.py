@@ -25,7 +25,7 @@ def load(path: Path) -> Finding:
 
 
 def named_in(message: str) -> list[Finding]:
-    """The findings whose files a diagnostic's text points to, as far as they can be read."""
+    """Load the findings whose files a printed diagnostic names, and skip those that cannot be read."""
     findings = []
     for path in dict.fromkeys(re.findall(rf"^ *report: +(.+{re.escape(FILE_NAME)})$", message, re.MULTILINE)):
         with contextlib.suppress(OSError, UnreadableFile):

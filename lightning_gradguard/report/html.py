@@ -47,7 +47,7 @@ def _section(finding: Finding) -> dict[str, Any]:
 
 
 def _source_lines(span: Span) -> Iterator[tuple[int, str, str, str]]:
-    """Each line's number, and its text before, inside and after the span."""
+    """Yield each source line's number, and its text before, inside and after the span."""
     for number, line in enumerate(span.source, span.source_start or 0):
         if (span.line or 0) <= number <= (span.end_line or 0):
             start = span.column - 1 if number == span.line and span.column else len(line) - len(line.lstrip())

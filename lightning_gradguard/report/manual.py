@@ -1,4 +1,4 @@
-"""The page on each kind of fault. They ship in the package, for `gradguard explain`."""
+"""The manual page on each kind of fault. The pages ship in the package, for `gradguard explain`."""
 
 from importlib import resources
 

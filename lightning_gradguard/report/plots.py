@@ -1,4 +1,4 @@
-"""The geometry of the report's plots. The template draws it, so that every name passes through its escaping."""
+"""The geometry of the report's plots. The template does the drawing, so that every name is HTML-escaped."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _MOST_STEPS, _MOST_SERIES = 1000, 256  # several times what the guard stores
 
 @dataclass(frozen=True)
 class Mark:
-    """A step that is singled out on a plot."""
+    """One step's point on a plot, with its event, if any."""
 
     x: float
     y: float | None  # None for a value that is not finite, or not known
@@ -48,7 +48,7 @@ class HeatMap:
 
 
 def number(value: Any) -> float | None:
-    """JSON spells the non-finite ones as strings."""
+    """Convert a stored value to a float, or to None if it is no number. JSON holds non-finite ones as strings."""
     try:
         return None if value is None else float(value)
     except (TypeError, ValueError, OverflowError):
@@ -121,7 +121,7 @@ def _plot(title: str, rows: Sequence[dict[str, Any]], key: str) -> Plot:
 
 
 def heat_map(module_norms: Any) -> HeatMap | None:
-    """One row for each module, shaded by the logarithm of its gradient norm."""
+    """Build a heat map with one row for each module, shaded by the logarithm of its gradient norm."""
     if not isinstance(module_norms, dict) or not (module_norms.get("norms") and module_norms.get("global_step")):
         return None
     steps = module_norms["global_step"]

@@ -1,4 +1,4 @@
-"""Saying each cause once: on disk, on the terminal, and in `guard.findings`."""
+"""Reporting each cause once: on disk, on the terminal, and in `guard.findings`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _MOST_REPEATS = 3
 
 
 def say(message: str) -> None:
-    """One write, so that ranks and progress bars cannot cut into it."""
+    """Write a message to stderr in a single call, so that other ranks and progress bars cannot cut into it."""
     with contextlib.suppress(OSError, ValueError, AttributeError):  # a closed pipe must not end the run
         sys.stderr.write(message)
         sys.stderr.flush()
@@ -31,7 +31,7 @@ def _in_one_line(finding: Finding) -> str:
 
 
 class Publisher:
-    """Writes and prints findings, up to a limit for the run. ``record`` is given each one."""
+    """A writer and printer of findings, up to a limit for the run. It passes each finding to ``record``."""
 
     def __init__(self, policy: Policy, default_dir: str, record: Callable[[Finding], None]) -> None:
         self._policy, self._default_dir, self._record = policy, default_dir, record
@@ -48,9 +48,10 @@ class Publisher:
         return self._paths.get(cause_key(finding))
 
     def publish(self, finding: Finding, *, show: bool, save: bool, final: bool) -> None:
-        """A ``final`` finding ends the run, unless the program catches its error, and is published though known.
+        """Record, save and print a finding, unless its cause has been published before.
 
-        If it cannot be saved it is still shown, and the error is then raised.
+        A ``final`` finding ends the run, unless the program catches its error, and is published even if its cause is
+        known. A finding that cannot be saved is still shown, and the error is then raised.
         """
         key = cause_key(finding)
         if final and self._final[key] < _MOST_REPEATS and len(self._final) < _MOST_FINDINGS:
@@ -79,7 +80,7 @@ class Publisher:
                 self.after_save(finding, local)
 
     def list_skipped(self, finding: Finding) -> None:
-        """Ranks that share a disk share the list, since each line is one write."""
+        """Append a line to the list of skipped batches. It takes one write, so ranks on one disk can share the list."""
         folder, line = self._folder_for(finding), skipped.line_for(finding)
         if isinstance(folder, Path):
             folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""A `report_dir` that is a URL, through fsspec. Object stores can neither rename a folder nor append to a file."""
+"""Writing to a `report_dir` URL through fsspec. Object stores can neither rename a folder nor append to a file."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from lightning_gradguard.serialization import to_json
 
 
 def save(finding: Finding, report_dir: str) -> str:
-    """Like `files.save`."""
+    """Write a finding below a URL, as `files.save` does on disk, and return the file's URL."""
     data = to_json(finding).encode()
     for name in itertools.islice(files.folder_names(finding), 10_000):
         url = f"{report_dir.rstrip('/')}/{name}/{files.FILE_NAME}"
@@ -28,13 +28,13 @@ def save(finding: Finding, report_dir: str) -> str:
 
 
 def append(url: str, data: bytes) -> None:
-    """By writing the file anew, so only one process may."""
+    """Append to a remote file by rewriting all of it. Only one process may do so for each file."""
     _write(url, (_read(url) or b"") + data)
 
 
 @contextlib.contextmanager
 def uploading(url: str) -> Iterator[Path]:
-    """A local folder, whose files go below the URL afterwards."""
+    """Yield a temporary local folder, and upload its files below ``url`` afterwards."""
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "finding")).mkdir()
         yield folder

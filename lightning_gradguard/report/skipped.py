@@ -1,4 +1,4 @@
-"""The list of skipped batches: one line of JSON for each, and their sum by record."""
+"""The list of skipped batches, with one line of JSON for each, and its summary by dataset record."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def line_for(finding: Finding) -> bytes:
 
 
 def read(path: Path) -> Iterator[Entry]:
-    """Yield the sound lines of a list one at a time. If any was damaged, then raise one error for the file."""
+    """Yield the valid entries of a list one at a time. If any line was damaged, then raise one error for the file."""
     damaged, passed_over, first = 0, 0, ""
     for number, line in read_lines(path, _LARGEST, _LONGEST_LINE):
         try:
@@ -53,7 +53,7 @@ def read(path: Path) -> Iterator[Entry]:
 
 
 class Tally:
-    """Sums up skipped batches by record, without keeping their lines."""
+    """A count of skipped batches by dataset record, which does not keep their lines."""
 
     def __init__(self) -> None:
         self._batches = 0

@@ -1,4 +1,4 @@
-"""Keeping the guard's own failures from the run: each becomes one `internal_error`."""
+"""Keeping the guard's own failures from ending the run: each becomes one `internal_error` finding."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Resettable(Protocol):
 
 
 class Supervisor:
-    """Runs the guard's parts. One that fails is reported once, and runs again the next time."""
+    """A runner of the guard's parts. A part that fails is reported once, and runs again the next time."""
 
     def __init__(self, device: torch.device, report: Callable[[Finding], None]) -> None:
         self._device, self._report = device, report

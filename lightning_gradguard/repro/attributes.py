@@ -21,7 +21,7 @@ _HELPER_DEPTH = 3
 
 
 def owners_of(host: Replayable) -> dict[str, Any]:
-    """The modules, the user's callbacks, and the user's helper objects inside those, by dotted name."""
+    """Return the modules, the user's callbacks, and the user's helper objects inside them, by dotted name."""
     owners: dict[str, Any] = {
         name: module for name, module in host.module_index.modules if not isinstance(module, Metric)
     }
@@ -48,7 +48,7 @@ def _is_helper(value: object, ownership: Ownership) -> bool:
 
 
 def plain_attributes(owners: dict[str, Any], of_framework: set[str]) -> Iterator[tuple[str, str, Any]]:
-    """Owner, name and value of each attribute that is not torch's or Lightning's own bookkeeping."""
+    """Yield the owner, name and value of each attribute that is not torch's or Lightning's own bookkeeping."""
     of_module, listed = set(vars(nn.Module())), set(map(id, owners.values()))
     for path, owner in owners.items():
         internal = of_framework if is_a(owner, "LightningModule") else of_module if isinstance(owner, nn.Module) else ()

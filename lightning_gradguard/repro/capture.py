@@ -34,7 +34,7 @@ _PACKAGES = ("lightning-gradguard", "torch", "lightning", "numpy")
 
 
 class Settings(NamedTuple):
-    """What only the front end knows."""
+    """The settings for a repro that only the framework's front end knows."""
 
     trainer: dict[str, Any]
     guard: dict[str, Any]
@@ -56,7 +56,7 @@ def save(
 
 
 class _Capture:
-    """Fills one manifest, and collects its tensors."""
+    """A builder that fills one manifest and collects its tensors."""
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ class _Capture:
         self.tensors: dict[str, Tensor] = {}
 
     def manifest(self) -> files.Manifest:
-        """Parts are offered room in the order of their worth, so the weights never crowd out the batch."""
+        """Build the manifest. The most useful parts are packed first, so the weights never crowd out the batch."""
         steps, state = self._failing_steps(), {}
         if stored := self._batches(steps):
             with self._replayer.open(steps[0]):
@@ -92,10 +92,11 @@ class _Capture:
         }
 
     def _leave_out(self, what: str, why: str, names: Sequence[str] = (), *, needed: bool = True) -> None:
-        """Without a ``needed`` part, a replay that passes proves nothing."""
+        """Record that the repro lacks a part. If the part is ``needed``, a replay that passes proves nothing."""
         self._left_out.append({"what": what, "why": why, "names": list(names), "needed": needed})
 
     def _pack(self, parcel: Parcel, what: str, names: Sequence[str] = (), *, needed: bool = True) -> bool:
+        """Add a parcel's tensors if they fit the size cap, or else record the omission. Return whether they fit."""
         if parcel.size > self._room:
             cap = f"`repro_megabytes={self._options.repro_megabytes:g}`"
             self._leave_out(what, f"{parcel.size / 1e6:.3g} MB more would pass {cap}", names, needed=needed)
@@ -105,13 +106,13 @@ class _Capture:
         return True
 
     def _failing_steps(self) -> list[Step]:
-        kept, finding = self._step_buffer, self._finding
-        if (why := self._host.unreplayable) is not None or not kept.steps:
+        buffer, finding = self._step_buffer, self._finding
+        if (why := self._host.unreplayable) is not None or not buffer.steps:
             self._leave_out("the batches and the state", why or "no step had been recorded")
             return []
-        steps, began = list(kept.steps), Moment(finding.epoch or 0, finding.batch_idx or 0, finding.global_step or 0)
-        if kept.previous is not None and kept.previous.moment == began and steps[0].moment != began:
-            steps.insert(0, kept.previous)
+        steps, began = list(buffer.steps), Moment(finding.epoch or 0, finding.batch_idx or 0, finding.global_step or 0)
+        if buffer.previous is not None and buffer.previous.moment == began and steps[0].moment != began:
+            steps.insert(0, buffer.previous)
         if any(step.arguments is None for step in steps):
             steps = [step for step in steps if step.arguments is not None]
             self._leave_out("some of the batches", "they were given up to stay within the memory budget")
@@ -177,7 +178,7 @@ class _Capture:
         return {name: node for name, node in nodes.items() if name not in parcel.unstorable}
 
     def _poisoned(self, parameters: dict[str, Tensor]) -> list[str]:
-        """Putting these back would make any model fail, however well it was mended."""
+        """Return the names of the non-finite parameters. Restoring them would make even a fixed model fail."""
         if self._finding.weights != POISONED:
             return []
         names = [name for name, parameter in parameters.items() if is_nonfinite(parameter)]

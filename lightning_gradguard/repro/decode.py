@@ -43,11 +43,11 @@ _LEAVES: dict[str, Callable[[Any], Any]] = {
 
 
 class StandIn(SimpleNamespace):
-    """An object whose class is not at hand: it has the attributes, but not the methods."""
+    """A substitute for an object whose class is not available. It has the attributes, but not the methods."""
 
 
 class Decoder:
-    """Builds values again from the nodes of a manifest, with no code from the file."""
+    """A decoder that rebuilds values from the nodes of a manifest, and runs no code from the file."""
 
     def __init__(self, tensors: Mapping[str, Tensor], ownership: Ownership, device: torch.device) -> None:
         self._tensors, self._ownership, self._device = tensors, ownership, device
@@ -60,7 +60,7 @@ class Decoder:
         return [name for (_, name), cls in self._classes.items() if cls is None]
 
     def decode(self, node: Node) -> Any:
-        """A fresh copy, which the caller may write to."""
+        """Return a fresh copy of the value that ``node`` describes, which the caller may modify."""
         try:
             with blaming_the_file("a stored value is damaged"):
                 return self._value(node)
@@ -170,7 +170,7 @@ class Decoder:
         return own[0] if len(own) == 1 else None
 
     def _joined(self, name: str, names: Sequence[Sequence[str]]) -> type | None:
-        """A class that adds nothing to its bases, as PyTorch Geometric makes for a batch of graphs."""
+        """Recreate a class that only combines its bases, as PyTorch Geometric makes for a batch of graphs."""
         bases = tuple(base for module, base_name in names if (base := _loaded(module, base_name)) is not None)
         if not bases or len(bases) < len(names) or not all(map(_is_graph_data, bases)):
             return None
@@ -189,7 +189,7 @@ def _is_graph_data(cls: type) -> bool:
 
 
 class _AttributeDict(dict[Any, Any]):
-    """Stands in for a mapping whose keys read as attributes."""
+    """A substitute for a mapping whose keys can be read as attributes."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -198,7 +198,7 @@ class _AttributeDict(dict[Any, Any]):
 
 
 class _MappingStandIn(UserDict[Any, Any]):
-    """For a `UserDict`, such as a tokenizer's output, whose keys often double as attributes."""
+    """A substitute for a `UserDict`, such as a tokenizer's output, whose keys often double as attributes."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in vars(self).get("data", {}):
@@ -207,7 +207,7 @@ class _MappingStandIn(UserDict[Any, Any]):
 
 
 def _loaded(module: str, name: str) -> type | None:
-    """Through `__dict__` alone, since a lazy module imports what it is asked for."""
+    """Return a class of an imported module, or None. Read only `__dict__`, as `getattr` makes lazy modules import."""
     found: Any = sys.modules.get(module)
     for part in name.split("."):
         try:
@@ -218,7 +218,7 @@ def _loaded(module: str, name: str) -> type | None:
 
 
 def _named_tuple(fields: list[str]) -> type:
-    """Not `collections.namedtuple`, which compiles its field names."""
+    """Create a tuple class with named fields. `collections.namedtuple` would compile names that the file chose."""
     getters = {name: property(operator.itemgetter(i)) for i, name in enumerate(fields) if not name.startswith("__")}
     return type("StandInTuple", (tuple,), {**getters, "_fields": tuple(fields)})
 

@@ -1,6 +1,6 @@
-"""Python values as JSON nodes, with their tensors set aside for a safetensors file.
+"""Encoding Python values as JSON nodes, with their tensors set aside for a safetensors file.
 
-A node is a JSON scalar, a list of nodes, or an object whose "type" says how `repro_decode` rebuilds it.
+A node is a JSON scalar, a list of nodes, or an object whose "type" says how `repro.decode` rebuilds it.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _HEADER_BYTES = 120  # what safetensors spends on one entry, about
 
 
 class Parcel:
-    """Values that are stored together or not at all. No tensor is copied until the parcel is known to fit."""
+    """A group of values that are stored together or not at all. No tensor is copied until the group is known to fit."""
 
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
@@ -149,7 +149,7 @@ def _leaf(value: object) -> Node:
 
 
 def _class_of(value: object) -> dict[str, Any]:
-    """With its bases, if it has several: a library may have joined them at run time."""
+    """Describe a value's class, with its bases if it has several: a library may have combined them at run time."""
     cls = type(value)
     bases = [[base.__module__, base.__qualname__] for base in cls.__bases__]
     return {"module": cls.__module__, "class": cls.__qualname__} | ({"bases": bases} if len(bases) > 1 else {})

@@ -1,4 +1,4 @@
-"""The two ways in which a replay is refused in one line: a damaged file, and a model that does not fit it."""
+"""The errors that refuse a replay with a one-line message: a damaged file, and a model that does not fit it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ class CannotReplay(Exception):
 
 @contextlib.contextmanager
 def blaming_the_file(what: str) -> Iterator[None]:
-    """Turn any error into an `UnreadableFile`. For code that hands stored values to torch, NumPy or Lightning."""
+    """Turn errors into `UnreadableFile`, around code that hands stored values to torch, NumPy or Lightning."""
     try:
         yield
     except (CannotReplay, UnreadableFile):

@@ -50,7 +50,7 @@ def write(finding_folder: Path, manifest: Manifest, tensors: dict[str, Tensor]) 
 
 
 def _prune(newest: Path) -> None:
-    """Remove the oldest repros of a report_dir. Their findings stay."""
+    """Remove the oldest repros of a `report_dir`, and keep their findings."""
     others = []
     for manifest in newest.parent.parent.glob(f"*/{FOLDER}/{MANIFEST}"):
         with contextlib.suppress(OSError, UnreadableFile):  # another rank got there first, or it is not ours
@@ -95,7 +95,7 @@ def omissions(manifest: Manifest) -> list[str]:
 
 
 def _checksum_of_values(manifest: Manifest) -> int:
-    """A batch or a weight may have any shape, so only a checksum shows that one was swapped for another."""
+    """Return the CRC-32 of the steps and state. A tensor may have any shape, so nothing else would reveal a swap."""
     return zlib.crc32(json.dumps([manifest.get("steps"), manifest.get("state")]).encode())
 
 

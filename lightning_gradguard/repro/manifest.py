@@ -1,4 +1,4 @@
-"""The shape of `repro.json`, as its reader checks it. A `Node` is checked later, when it is decoded."""
+"""The schema of `repro.json`, as its reader checks it. A `Node` is checked later, when it is decoded."""
 
 from typing import Annotated, Any, TypedDict
 
@@ -69,7 +69,7 @@ class _Omission(TypedDict):
 
 
 class Whole(TypedDict):
-    """A manifest. Its ``state`` is empty if it has no steps."""
+    """The top level of a manifest. Its ``state`` is empty if it has no steps."""
 
     kind: str
     rank: _Count
@@ -93,14 +93,14 @@ class _Attribute(TypedDict):
 
 
 class _Flags(TypedDict):
-    """`requires_grad` or `training` by name, and whether the user's code changes it in training."""
+    """The values of `requires_grad` or `training` by name, and whether the user's code changes them in training."""
 
     changes: _Flag
     values: dict[str, _Flag]
 
 
 class _Optimizer(_OfClass):
-    """One optimizer."""
+    """One optimizer's learning rates and state."""
 
     learning_rates: list[Node]
     scheduled: _Flag

@@ -1,4 +1,4 @@
-"""Putting a repro's state into a freshly built model, and saying where the two disagree."""
+"""Loading a repro's state into a freshly built model, and noting where the two differ."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _ABSENT = object()
 
 
 class Restorer:
-    """``keep`` holds globs of the names that stay as the user's code made them."""
+    """A loader of a repro's state. ``keep`` holds globs of the names that stay as the user's code made them."""
 
     def __init__(self, manifest: Manifest, decoder: Decoder, keep: Sequence[str]) -> None:
         self._manifest, self._state, self._decoder, self._keep = manifest, manifest["state"], decoder, keep
@@ -107,7 +107,7 @@ class Restorer:
             if isinstance(current, torch.amp.GradScaler) and stored:
                 current.load_state_dict(stored)
         elif role == "generator":
-            if (holder := holder_of(current)) is not None and _takes(current, stored):
+            if (holder := holder_of(current)) is not None and _accepts_state(current, stored):
                 holder.kind.load(current, stored.cpu() if isinstance(stored, Tensor) else stored)
         elif not (name.startswith("__") or callable(getattr(type(owner), name, None))):
             if differs:
@@ -151,7 +151,10 @@ class Restorer:
 
 
 def _refilled(current: Any, stored: Any) -> Any:
-    """A tensor keeps its identity where it can: something else may point at it, or a graph hang from it."""
+    """Return the value to restore: ``current``, overwritten in place where possible, or else ``stored``.
+
+    A tensor should keep its identity, since other objects or an autograd graph may refer to it.
+    """
     if not (isinstance(current, Tensor) and isinstance(stored, Tensor)) or torch.nn.parameter.is_lazy(current):
         return stored
     if current.grad_fn is not None:
@@ -162,6 +165,6 @@ def _refilled(current: Any, stored: Any) -> Any:
     return current
 
 
-def _takes(generator: object, state: Any) -> bool:
-    """The state of a CUDA generator means nothing to a CPU's, and differs in size."""
+def _accepts_state(generator: object, state: Any) -> bool:
+    """Return whether a generator can load ``state``. CUDA and CPU states are incompatible, and differ in size."""
     return not isinstance(generator, torch.Generator) or generator.get_state().shape == state.shape

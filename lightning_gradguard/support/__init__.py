@@ -1,1 +1,1 @@
-"""Tools with no opinion on training: patches, tensor helpers and torch's private names."""
+"""Utilities that know nothing of training: patches, tensor helpers and torch's private names."""

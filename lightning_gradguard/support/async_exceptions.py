@@ -8,7 +8,7 @@ import threading
 
 
 class _Harmless(BaseException):
-    """Takes the place of one that is on its way."""
+    """An exception that replaces a pending asynchronous one, and is caught at once."""
 
 
 def raise_in(thread: int, error: type[BaseException]) -> None:
@@ -16,9 +16,10 @@ def raise_in(thread: int, error: type[BaseException]) -> None:
 
 
 def drain() -> None:
-    """Drop one that has not landed in this thread yet, and lower the interpreter's flag for them.
+    """Discard any asynchronous exception that is pending for this thread, and clear the interpreter's flag for it.
 
-    Only one that lands lowers the flag, and while it is up, Python 3.11 spins for ever under any trace function.
+    Only a delivered exception clears the flag, and while it is set, Python 3.11 spins for ever under any trace
+    function.
     """
     with contextlib.suppress(_Harmless):
         raise_in(threading.get_ident(), _Harmless)  # it lands as the call returns

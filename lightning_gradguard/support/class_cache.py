@@ -1,4 +1,4 @@
-"""Caches by class, which last only until a fit ends: a local class holds, in its methods' closures, a whole program."""
+"""Caches keyed by class. They are cleared when a fit ends, since a local class's closures can hold a whole program."""
 
 from __future__ import annotations
 

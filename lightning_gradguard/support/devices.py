@@ -1,4 +1,4 @@
-"""What an accelerator adds to a step: a random stream of its own, and errors that come late."""
+"""Helpers for an accelerator's own random state, and for the kernel errors that it reports late."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def device_rng_reader(device: torch.device) -> Callable[[], Tensor] | None:
-    """Return the function that reads a device's own random state. A CPU has none."""
+    """Return the function that reads a device's own random state, or None for a CPU."""
     return None if device.type == "cpu" else partial(torch.get_device_module(device).get_rng_state, device)
 
 
@@ -23,7 +23,7 @@ def set_device_rng_state(device: torch.device, state: Tensor | None) -> None:
     if state is not None and device.type == "cuda":
         torch.cuda.init()
         generator = torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
-        # Set through a twin that shares its state: the generator itself would also reseed cuDNN's RNN dropout.
+        # Set through an alias that shares its state: the generator itself would also reseed cuDNN's RNN dropout.
         generator.graphsafe_get_state().set_state(state)
     elif state is not None:
         torch.get_device_module(device).set_rng_state(state, device)
@@ -34,7 +34,7 @@ def is_kernel_failure(error: BaseException) -> bool:
 
 
 def has_failed(device: torch.device) -> bool:
-    """Whether a kernel has failed. CUDA raises that from whichever call comes next, and from every call after it."""
+    """Return whether a kernel has failed. CUDA raises that error from the next call, and from every call after it."""
     if device.type != "cuda":
         return False
     try:

@@ -15,7 +15,7 @@ _UNUSED_TAG = 2**30
 
 
 def reduction_is_incomplete(ddp: DistributedDataParallel) -> bool:
-    """Whether DDP has begun to reduce this backward's gradients and still waits for some."""
+    """Return whether DDP has begun to reduce this backward's gradients and still waits for some."""
     try:
         attribute(ddp, "reducer._check_reducer_finalized")()
     except RuntimeError:
@@ -37,7 +37,7 @@ def has_comm_hook(ddp: DistributedDataParallel) -> bool:
 
 
 def reduced_parameter_count(ddp: DistributedDataParallel) -> int | None:
-    """How many parameters were trainable when DDP wrapped the model."""
+    """Return how many parameters were trainable when DDP wrapped the model."""
     read: Any = getattr(ddp, "_get_ddp_logging_data", dict)
     return cast(int | None, read().get("num_parameter_tensors"))
 
@@ -47,35 +47,38 @@ def default_store() -> Any:
 
 
 def default_group_setter() -> tuple[object, str] | None:
-    """The function that `destroy_process_group` calls with None, however the program has imported that."""
+    """Return the owner and name of the function that sets the default process group, or None if it is missing.
+
+    `destroy_process_group` calls it with None, so a patch there works however the program imported that function.
+    """
     home, name = find("torch.distributed:distributed_c10d"), "_update_default_pg"
     return (home, name) if hasattr(home, name) else None
 
 
 def is_joining(ddp: DistributedDataParallel) -> bool:
-    """Whether it is used with `join()`, under which the ranks may take different numbers of steps."""
+    """Return whether the model is used with `join()`, under which the ranks may take different numbers of steps."""
     return bool(getattr(getattr(ddp, "_join_config", None), "enable", False))
 
 
 def reduction_of(boxed: Any) -> int | None:
-    """The number of a collective op's ReduceOp. torch 2.6 does not tell."""
+    """Return the number of a collective op's `ReduceOp`, or None on torch 2.6, which does not expose it."""
     return int(boxed.op()) if hasattr(boxed, "op") else None
 
 
 def finished_work(result: object) -> Any:
-    """What a collective op returns once it is done."""
+    """Return a completed `Work` object that holds ``result``, as a collective op would."""
     future: Any = torch.futures.Future()
     future.set_result(result)
     return require("torch._C:_distributed_c10d._create_work_from_future")(future).boxed()
 
 
 def group_named(name: str) -> Any:
-    """The process group of a functional collective."""
+    """Return the process group that a functional collective refers to by name."""
     return require("torch.distributed.distributed_c10d:_resolve_process_group")(name)
 
 
 def gloo_pair(store: Any, rank: int, device: Any, seconds: float) -> Any:
-    """A gloo group of two ranks, which torch's registry of groups does not know."""
+    """Create a gloo group of two ranks, outside torch's registry of groups."""
     options = require("torch.distributed:ProcessGroupGloo._Options")()
     for name, value in {"_devices": [device], "_threads": 1, "_timeout": timedelta(seconds=seconds)}.items():
         setattr(options, name, value)
@@ -83,7 +86,7 @@ def gloo_pair(store: Any, rank: int, device: Any, seconds: float) -> Any:
 
 
 def _backend(group: Any, name: str) -> Any:
-    """A group's "gloo" or "nccl" part, if it has one."""
+    """Return a group's "gloo" or "nccl" backend, or None if it has no such backend."""
     # After a bare `init_process_group()`, the group's `get_backend()` is "undefined".
     pairs = (part.partition(":") for part in str(torch.distributed.get_backend_config(group)).split(","))
     device = next((device for device, _, backend in pairs if backend == name), None)
@@ -91,12 +94,12 @@ def _backend(group: Any, name: str) -> Any:
 
 
 def backends_of(group: Any) -> list[Any]:
-    """Those that count their collectives. They go on answering after the group has been destroyed."""
+    """Return a group's gloo and NCCL backends, whose counts of collectives stay readable after it is destroyed."""
     return [backend for name in ("gloo", "nccl") if (backend := _backend(group, name)) is not None]
 
 
 def collectives_begun(backend: Any) -> int:
-    """By this rank. Any thread may ask."""
+    """Return how many collectives this rank has begun on a backend. Safe from any thread."""
     return int(attribute(backend, "_get_sequence_number_for_group")())
 
 

@@ -1,6 +1,6 @@
 """Copies of a batch's containers, made without running its code.
 
-`freeze` only records the parts. Objects of the batch's own classes are built by `thaw`, on a fault.
+`Frozen` only records the parts. Objects of the batch's own classes are built by `Frozen.thaw`, on a fault.
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ class _WeakLink:
 
 
 class Frozen:
-    """A value as it was, with each array passed through ``convert``. What lies past the budget is held as it is."""
+    """A snapshot of a value, with each array passed through ``convert``. Parts past the budget are not copied."""
 
     __slots__ = ("_convert", "_found", "_memo", "_room", "_root", "is_complete")
 
@@ -85,7 +85,7 @@ class Frozen:
         self._memo, self._convert = {}, None
 
     def thaw(self, convert: Convert = lambda array: array) -> Any:
-        """New containers and objects of the original classes, around the converted arrays."""
+        """Rebuild the value from new containers and objects of the original classes, with each array converted."""
         return _thaw(self._root, convert, {})
 
     def _freeze(self, value: Any, depth: int) -> Any:
@@ -141,43 +141,46 @@ class Frozen:
         return True
 
 
-def _thaw(node: Any, convert: Convert, twins: dict[int, Any]) -> Any:
+def _thaw(node: Any, convert: Convert, clones: dict[int, Any]) -> Any:
     if type(node) is _Flat:
         return node.cls(map(convert, node.tensors))
     if type(node) is _WeakLink:
-        return weakref.ref(_thaw(node.node, convert, twins))
+        return weakref.ref(_thaw(node.node, convert, clones))
     if type(node) is not _Node and not issubclass(type(node), ARRAYS):
         return node
-    if id(node) in twins:
-        return twins[id(node)]
+    if id(node) in clones:
+        return clones[id(node)]
     if type(node) is not _Node:
-        return twins.setdefault(id(node), convert(node))
+        return clones.setdefault(id(node), convert(node))
     cls, container = _without_finalizer(node.cls), node.layout.container
     if container is tuple:
-        items = [_thaw(item, convert, twins) for item in node.items]
-        twin = twins.setdefault(id(node), tuple.__new__(cls, items))
+        items = [_thaw(item, convert, clones) for item in node.items]
+        clone = clones.setdefault(id(node), tuple.__new__(cls, items))
     else:
-        twin = twins[id(node)] = node.layout.allocator.__new__(cls)
-        items = [_thaw(item, convert, twins) for item in node.items]
+        clone = clones[id(node)] = node.layout.allocator.__new__(cls)
+        items = [_thaw(item, convert, clones) for item in node.items]
         if container is deque:
-            deque.__init__(twin, items, node.maxlen)
+            deque.__init__(clone, items, node.maxlen)
         elif container is list:
-            list.extend(twin, items)
+            list.extend(clone, items)
         else:
             for key, item in zip(node.keys, items, strict=True):
-                container.__setitem__(twin, key, item)
+                container.__setitem__(clone, key, item)
     for slot, item in node.slots:
-        slot.__set__(twin, _thaw(item, convert, twins))
+        slot.__set__(clone, _thaw(item, convert, clones))
     if node.namespace is node:  # the attribute-dict idiom
-        object.__setattr__(twin, "__dict__", twin)
+        object.__setattr__(clone, "__dict__", clone)
     elif node.namespace is not None:
-        namespace_of(twin).update(_thaw(node.namespace, convert, twins))
-    return twin
+        namespace_of(clone).update(_thaw(node.namespace, convert, clones))
+    return clone
 
 
 @cached_by_class
 def _without_finalizer(cls: type) -> type:
-    """A twin must not hand back the buffer, or close the file, that belongs to the original."""
+    """Return ``cls``, or a subclass whose `__del__` does nothing.
+
+    A copy must not free the buffer, or close the file, that belongs to the original.
+    """
     if not hasattr(cls, "__del__"):
         return cls
     members = {"__del__": lambda self: None, "__slots__": (), "__module__": cls.__module__}
@@ -185,5 +188,5 @@ def _without_finalizer(cls: type) -> type:
 
 
 def map_arrays(value: object, convert: Convert) -> Any:
-    """A copy of the containers, with each tensor and NumPy array converted."""
+    """Return a copy of a value's containers, with each tensor and NumPy array converted."""
     return Frozen(value, convert).thaw()

@@ -28,7 +28,7 @@ LONG = 64  # items; a longer container that begins with a plain value is taken t
 
 _MOST_ITEMS = 50_000
 # Where the graphs of PyTorch Geometric keep what users reach as `batch.x` and `batch['paper'].x`.
-_UNWRITTEN = re.compile(r"\.(?:_(?:global_)?store\._mapping|_mapping)\['(\w+)'\]$|\._(?:node|edge)_store_dict(?=\[)")
+_GRAPH_STORES = re.compile(r"\.(?:_(?:global_)?store\._mapping|_mapping)\['(\w+)'\]$|\._(?:node|edge)_store_dict(?=\[)")
 _CONTAINERS = (OrderedDict, dict, list, tuple, deque)
 _REBUILT = (*_CONTAINERS, defaultdict, SimpleNamespace, object)
 _OPAQUE = (type, ModuleType, FunctionType, MethodType, nn.Module, Dataset, np.generic)
@@ -46,7 +46,7 @@ class Layout(NamedTuple):
 
 @cached_by_class
 def layout_of(cls: type) -> Layout | None:
-    """None for a class whose instances are not data."""
+    """Return where a class's instances keep their contents, or None if they are not data."""
     if issubclass(cls, _OPAQUE) or any("__next__" in vars(base) for base in cls.__mro__):
         return None
     native = next(b for b in cls.__mro__ if not isinstance(vars(b).get("__new__", staticmethod(id)), staticmethod))
@@ -61,7 +61,7 @@ def layout_of(cls: type) -> Layout | None:
 
 
 def namespace_of(value: object) -> dict[str, Any]:
-    """``vars(value)``, past any `__getattribute__` of its own."""
+    """Return ``vars(value)``, bypassing any `__getattribute__` of the value's own."""
     namespace = object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
     return namespace if issubclass(type(namespace), dict) else {}
 
@@ -82,11 +82,12 @@ def attributes_of(value: object) -> dict[str, Any]:
 
 
 def items_of(value: object, container: Any) -> Iterator[tuple[Any, Any]]:
-    """The keys or positions of a container, with what they hold."""
+    """Return an iterator over a container's keys or positions, each with its item."""
     return iter(container.items(value)) if issubclass(container, dict) else enumerate(container.__iter__(value))
 
 
 def holds_only_atoms(value: object, container: Any) -> bool:
+    """Guess whether a container holds only scalars and strings: it is long, and its first item is one."""
     return container.__len__(value) > LONG and type(next(items_of(value, container))[1]) in ATOMS
 
 
@@ -108,11 +109,11 @@ def _children(value: Any, layout: Layout, path: str, room: int) -> list[tuple[st
 
 
 def _as_written(path: str) -> str:
-    return _UNWRITTEN.sub(lambda match: f".{match[1]}" if match[1] else "", path)
+    return _GRAPH_STORES.sub(lambda match: f".{match[1]}" if match[1] else "", path)
 
 
 def walk(root: object, path: str) -> Iterator[tuple[str, Any]]:
-    """Each array, and each object that may hold some, once."""
+    """Yield each array under ``root``, and each object that may hold arrays, once and with its path."""
     pending, seen, room = [(path, root, DEEPEST)], set[int](), _MOST_ITEMS
     while pending:
         path, value, depth = pending.pop()
@@ -127,14 +128,14 @@ def walk(root: object, path: str) -> Iterator[tuple[str, Any]]:
 
 
 def arrays_in(value: object, path: str = "batch") -> Iterator[tuple[str, Any]]:
-    """Each tensor and NumPy array, with the expression that reaches it, such as ``batch['audio'].wave``."""
+    """Yield each tensor and NumPy array, with the expression that reaches it, such as ``batch['audio'].wave``."""
     for name, item in walk(value, path):
         if issubclass(type(item), ARRAYS):
             yield name, item
 
 
 def nonfinite_fields(batch: object) -> dict[str, Tensor]:
-    """The fields that hold a NaN or an infinity."""
+    """Return the batch's fields that hold a NaN or an infinity, by path."""
     fields = {}
     for path, array in arrays_in(batch):
         if isinstance(array, Tensor):
@@ -146,7 +147,7 @@ def nonfinite_fields(batch: object) -> dict[str, Tensor]:
 
 
 def tensor_fields(batch: object, path: str = "batch") -> dict[str, Tensor]:
-    """The fields that are dense and hold numbers, as tensors."""
+    """Return the batch's dense numeric fields as tensors, by path."""
     fields: dict[str, Tensor] = {}
     for name, array in arrays_in(batch, path):
         if isinstance(array, Tensor):
@@ -157,5 +158,5 @@ def tensor_fields(batch: object, path: str = "batch") -> dict[str, Tensor]:
 
 
 def _as_tensor(array: Any) -> Tensor:
-    """A copy in a type that torch has, whatever this one's width and byte order."""
+    """Copy a NumPy array to a tensor of a dtype that torch has, whatever the array's width and byte order."""
     return torch.from_numpy(np.array(array, dtype={"c": complex, "f": float}.get(array.dtype.kind, int)))

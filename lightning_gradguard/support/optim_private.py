@@ -1,4 +1,7 @@
-"""The private names of torch that a deferred read needs, under the rules of `torch_private`."""
+"""The private names of torch that are needed to check a step without waiting for the device.
+
+They follow the rules of `torch_private`.
+"""
 
 from __future__ import annotations
 
@@ -21,14 +24,14 @@ _GLOBAL_HOOKS = (
 
 
 def foreach_largest(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> Sequence[Tensor]:
-    """The largest magnitude in each."""
+    """Return the largest magnitude in each tensor."""
     if (fused := find("torch:_foreach_norm")) is None:
         return [torch.linalg.vector_norm(tensor, math.inf, dtype=dtype) for tensor in tensors]
     return cast(Sequence[Tensor], fused(tensors, math.inf, dtype=dtype))
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
-    """True where that cannot be told."""
+    """Return whether the optimizer has step hooks, its own or global ones. Return True if that cannot be told."""
     registries = [*map(vars(optimizer).get, _HOOKS), *map(find, _GLOBAL_HOOKS)]
     return None in registries or any(registries)
 
@@ -39,9 +42,10 @@ def can_copy_unless() -> bool:
 
 
 def copy_unless(flag: Tensor, targets: list[Tensor], sources: list[Tensor]) -> None:
-    """Copy dense tensors of one dtype where a float32 flag on their device is 0. It may spoil the sources.
+    """Copy dense tensors of one dtype if a float32 flag on their device is 0. The sources may be overwritten.
 
-    This is fused SGD's first step, which copies gradients to momentum buffers, and returns at once if told to.
+    This uses fused SGD's first step, which copies gradients to momentum buffers, and does nothing if `found_inf` is
+    set.
     """
     settings = {"weight_decay": 0.0, "momentum": 1.0, "lr": 0.0, "dampening": 0.0, "nesterov": False, "maximize": False}
     require("torch:_fused_sgd_")(
@@ -50,7 +54,7 @@ def copy_unless(flag: Tensor, targets: list[Tensor], sources: list[Tensor]) -> N
 
 
 def copy_integers_if(flag: Tensor, targets: list[Tensor], sources: list[Tensor]) -> None:
-    """Copy integer tensors where a flag of their type and on their device is 1, and leave them where it is 0."""
+    """Copy integer tensors if a flag of their dtype and on their device is 1, and leave them if it is 0."""
     changes = require("torch:_foreach_sub")(targets, sources)
     require("torch:_foreach_mul_")(changes, flag)
     require("torch:_foreach_sub_")(targets, changes)

@@ -30,7 +30,7 @@ def in_package(filename: str, *packages: str) -> bool:
 
 
 def _is_from_template(filename: str) -> bool:
-    """Whether a library wrote this module to a temporary file, as PyTorch Geometric does for message passing."""
+    """Return whether a library wrote this module to a temporary file, as PyTorch Geometric does for message passing."""
     match = _TEMPORARY.fullmatch(os.path.basename(filename))
     return match is not None and getattr(sys.modules.get(match[1]), "__file__", None) == filename
 
@@ -41,7 +41,7 @@ def _is_installed(filename: str) -> bool:
 
 
 def is_users_module(name: str, filename: str) -> bool:
-    """Whether a module that is about to be imported is no library, and is not installed."""
+    """Return whether a module that is about to be imported is the user's: neither a known library nor installed."""
     return name.partition(".")[0] not in _LIBRARIES and not _is_installed(filename)
 
 
@@ -51,7 +51,7 @@ def claim(filename: str) -> None:
 
 
 class Ownership:
-    """User code is whatever is not installed, plus the program's file and the package of the LightningModule."""
+    """The test for user code: whatever is not installed, plus the program's file and the LightningModule's package."""
 
     def __init__(self, module_type: type) -> None:
         package = module_type.__module__.partition(".")[0]
@@ -70,10 +70,10 @@ class Ownership:
 
 
 def is_a(instance: object, *class_names: str) -> bool:
-    """`isinstance` by name, for classes that may not be imported, or that two packages each define."""
+    """Test `isinstance` by class name, for classes that may not be imported, or that two packages each define."""
     return any(cls.__name__ in class_names for cls in type(instance).__mro__)
 
 
 def is_metric(instance: object) -> bool:
-    """Return whether this is a torchmetrics `Metric`, without importing that package for a program that does not."""
+    """Return whether an object is a torchmetrics `Metric`, without importing that package."""
     return isinstance(instance, getattr(sys.modules.get("torchmetrics.metric"), "Metric", ()))

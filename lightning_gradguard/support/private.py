@@ -16,7 +16,7 @@ class MissingName(AttributeError):
 
 @functools.cache
 def find(path: str) -> Any:
-    """The object at ``module:attribute``, or None if there is none."""
+    """Return the object at ``module:attribute``, or None if there is none."""
     try:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError):
@@ -25,14 +25,14 @@ def find(path: str) -> Any:
 
 @functools.cache
 def require(path: str) -> Any:
-    """The object at ``module:attribute``."""
+    """Return the object at ``module:attribute``, or raise `MissingName`."""
     if (found := find(path)) is None:
         raise MissingName(path.replace(":", "."))
     return found
 
 
 def attribute(owner: object, path: str) -> Any:
-    """The value at a dotted path below ``owner``."""
+    """Return the value at a dotted path below ``owner``, or raise `MissingName`."""
     try:
         return functools.reduce(getattr, path.split("."), owner)
     except AttributeError:

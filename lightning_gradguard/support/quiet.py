@@ -12,7 +12,7 @@ from lightning_gradguard.support.patches import Patches
 
 
 class _ThisThread:
-    """Takes the place of a filter's pattern, and matches by who asks."""
+    """A substitute for a warning filter's regex, which matches any message on the thread that created it."""
 
     def __init__(self) -> None:
         self.thread: int | None = threading.get_ident()

@@ -1,4 +1,4 @@
-"""Making signal handlers wait. One that ran inside a replay would see a rewound model and a muted Trainer."""
+"""Deferring signal handlers. A handler that ran inside a replay would see a rewound model and a muted Trainer."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ _URGENT = {getattr(signal, name, None) for name in ("SIGINT", "SIGTERM", "SIGHUP
 
 
 def is_interrupted() -> bool:
-    """Whether a signal is waiting that asks the program to end."""
+    """Return whether a deferred signal asks the program to end."""
     return _waiting is not None and not _URGENT.isdisjoint(_waiting)
 
 
 def came_from_handler(error: BaseException) -> bool:
-    """Whether one of the program's signal handlers raised this, which can happen anywhere."""
+    """Return whether one of the program's signal handlers raised ``error``, which can happen anywhere."""
     handlers = [handler for number in signal.valid_signals() if callable(handler := signal.getsignal(number))]
     functions = [getattr(handler, "func", handler) for handler in handlers]
     codes = [getattr(each, "__code__", None) for function in functions for each in (function, type(function).__call__)]
@@ -33,7 +33,7 @@ def _deliver(handler: Callable[[int, FrameType | None], object], number: int, fr
 
 @contextlib.contextmanager
 def held() -> Iterator[None]:
-    """Run Python's signal handlers when the outermost such block ends, and not inside it."""
+    """Defer Python's signal handlers until the outermost such block ends."""
     global _waiting
     if _waiting is not None or threading.current_thread() is not threading.main_thread():
         yield

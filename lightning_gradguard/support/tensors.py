@@ -1,4 +1,4 @@
-"""Reading any tensor safely, and the one notation for tensors."""
+"""Reading any kind of tensor safely, and describing tensors in one notation."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _DTYPE_WORDS = (("bfloat", "bf"), ("float", "f"), ("complex", "c"), ("uint", "u"
 
 
 def values_of(tensor: Tensor) -> Tensor | None:
-    """The numbers that this process holds, as an ordinary dense tensor; None where there are none to read."""
+    """Return the values that this process holds as an ordinary dense tensor, or None if there are none to read."""
     if torch.nn.parameter.is_lazy(tensor):
         return None
     tensor = torch_private.local_shard(tensor)
@@ -34,7 +34,7 @@ def values_of(tensor: Tensor) -> Tensor | None:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """False for a subclass that implements its own ops, and whose storage is therefore not its data."""
+    """Return False for a subclass that implements its own ops, and whose storage is therefore not its data."""
     return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
@@ -51,7 +51,7 @@ def can_be_nonfinite(tensor: Tensor) -> bool:
 
 
 def floats_of(tensor: Tensor) -> Tensor | None:
-    """Like `values_of`, for tensors that could hold a NaN. float8 values, on which few ops run, come as a copy."""
+    """Return `values_of` a tensor that could hold a NaN, or else None. Few ops run on float8, so it is upcast."""
     values = values_of(tensor) if can_be_nonfinite(tensor) else None
     if values is None or not values.numel():
         return None
@@ -71,7 +71,7 @@ def is_nonfinite(tensor: Tensor) -> bool:
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
-    """The tensors among a call's arguments or results."""
+    """Yield the tensors among a call's arguments or results."""
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, list | tuple):
@@ -82,7 +82,10 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def overwrite(target: Tensor, source: Tensor) -> None:
-    """Put values back without autograd noticing. Memory that is right already, and may be read-only, is left alone."""
+    """Copy ``source`` into ``target`` without autograd noticing.
+
+    Memory that already holds the right values may be read-only, so it is left alone.
+    """
     with torch.inference_mode(target.is_inference()), torch.no_grad():
         if values_of(target) is target and target.shape == source.shape:
             if source.dtype is target.dtype and torch.equal(_bytes_of(target), _bytes_of(source.to(target.device))):
@@ -100,7 +103,7 @@ def _bytes_of(tensor: Tensor) -> Tensor:
 
 
 def size_of(tensor: Tensor) -> int:
-    """The bytes that holding a tensor keeps from being freed."""
+    """Return the number of bytes that holding a tensor keeps from being freed."""
     values = tensor if type(tensor) is Tensor and tensor.layout is torch.strided else values_of(tensor)
     return 0 if values is None else values.numel() * values.element_size()
 
@@ -116,7 +119,7 @@ def notation(tensor: Tensor) -> str:
 
 @dataclass(frozen=True)
 class Summary:
-    """What a trace keeps of a tensor."""
+    """The statistics that a trace keeps of a tensor."""
 
     notation: str
     dtype: torch.dtype

@@ -1,4 +1,4 @@
-"""Where each thread is."""
+"""Reading the current frame of every thread."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from types import FrameType
 
 
 def innermost_frames() -> dict[int, FrameType]:
-    """The frame that each thread is running, by the thread's id."""
+    """Return the frame that each thread is running, by the thread's id."""
     # Python 3.11 can deadlock if it collects garbage inside this call (CPython issue 106883).
     if pause := sys.version_info < (3, 12) and gc.isenabled():
         gc.disable()

@@ -50,27 +50,30 @@ def transparent(function: _F) -> _F:
 
 
 def anything_compiled() -> bool:
-    """Whether Dynamo has compiled any code in this process; True where that cannot be told."""
+    """Return whether Dynamo has compiled any code in this process, or True if that cannot be told."""
     frames = "torch._dynamo.convert_frame"
     seen = [find(f"{frames}:input_codes"), find(f"{frames}:output_codes")] if frames in sys.modules else []
     return any(getattr(codes, "seen", True) for codes in seen)
 
 
 def is_compiled(callee: object) -> bool:
-    """Whether a function or module has been through `torch.compile`, though it may not have run yet."""
+    """Return whether a function or module has been through `torch.compile`, though it may not have run yet."""
     held = getattr(callee, "__dict__", {})
     return "_torchdynamo_orig_callable" in held or held.get("_compiled_call_impl") is not None or "dynamo_ctx" in held
 
 
 def compiler_stance() -> tuple[object, str, object] | None:
-    """Where Dynamo keeps the process's stance, and one that runs everything eagerly."""
+    """Return the owner and name of Dynamo's global stance, and a stance that forces eager mode; None if missing."""
     home, name = find("torch._dynamo:eval_frame"), "_stance"
     stance = find("torch._dynamo.eval_frame:DynamoStance")
     return (home, name, stance("force_eager")) if stance is not None and hasattr(home, name) else None
 
 
 def compiled_entry() -> tuple[object, str] | None:
-    """The function that each call of compiled code passes its compiler to. Code that is kept from it passes None."""
+    """Return the owner and name of the function that every call of compiled code passes its compiler to.
+
+    Code for which compilation is disabled passes None. Return None if this torch has no such function.
+    """
     home, name = find("torch._dynamo:eval_frame"), "_callback_from_stance"
     return (home, name) if hasattr(home, name) else None
 
@@ -85,7 +88,7 @@ def dispatch_mode_class() -> Any:
 
 
 def route_higher_order_ops(mode_class: Any) -> None:
-    """Older releases refuse a higher-order op under any mode that has no rule of its own for it."""
+    """Send higher-order ops to a dispatch mode. Older releases refuse them under a mode with no rule for them."""
     if not hasattr(dispatch_mode_class(), "supports_higher_order_operators"):
         for op in (find("torch._ops:_higher_order_ops") or {}).values():
             if mode_class not in op.python_key_table:
@@ -107,12 +110,12 @@ def without_modes() -> Iterator[None]:
 
 
 def module_call_code() -> CodeType | None:
-    """The code of the frame in which torch calls a module's `forward`."""
+    """Return the code object of the frame in which torch calls a module's `forward`."""
     return getattr(find("torch.nn:Module._call_impl"), "__code__", None)
 
 
 class Registries(NamedTuple):
-    """The attributes in which a module keeps its parts."""
+    """The names of the attributes in which a module keeps its parameters, buffers and submodules."""
 
     parameters: str
     buffers: str
@@ -121,7 +124,7 @@ class Registries(NamedTuple):
 
 @functools.cache
 def module_registries() -> Registries:
-    """Found by experiment, which needs no private name."""
+    """Return the names of a module's registries. They are found by probing a module, which needs no private name."""
     probe = nn.Module()
     probe.register_parameter("parameters_", None)
     probe.register_buffer("buffers_", None)
@@ -158,12 +161,12 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
 
 
 def engine_entry() -> Any:
-    """The function that starts a backward pass, as torch defines it."""
+    """Return torch's own, unpatched function that starts a backward pass."""
     return require(f"torch.autograd.graph:{ENGINE_ENTRY}")
 
 
 def running_node() -> Node | None:
-    """The autograd node whose derivative is being computed, if any."""
+    """Return the autograd node whose derivative is being computed, if any."""
     return cast(Node | None, require("torch._C:_current_autograd_node")())
 
 
@@ -176,24 +179,27 @@ def node_number(node: object) -> int:
 
 
 def compiles_backward() -> bool:
-    """Whether Dynamo traces backward passes, and so any hook in them."""
+    """Return whether Dynamo traces backward passes, and so any hook in them."""
     switches = ("torch._dynamo:config.compiled_autograd", "torch._dynamo:compiled_autograd.compiled_autograd_enabled")
     owners = ((find(path), name) for path, _, name in (switch.rpartition(".") for switch in switches))
     return any(getattr(owner, name, False) for owner, name in owners)
 
 
 def after_last_node(callback: Callable[[], None]) -> None:
-    """From the first node of a backward pass, run ``callback`` after its last, before DDP waits for its reductions."""
+    """Run ``callback`` after a backward pass's last node, before DDP waits for its reductions.
+
+    Call this from the pass's first node.
+    """
     require("torch.autograd:Variable._execution_engine.queue_callback")(callback)
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """From inside a backward pass, run ``callback`` when it ends, and after DDP has written its gradients."""
+    """Run ``callback`` when the current backward pass ends, after DDP has written its gradients."""
     after_last_node(lambda: after_last_node(callback))
 
 
 def saved_tensor_errors(node: object) -> Iterator[tuple[str, str]]:
-    """The saved tensors that a node refuses to hand over, by the op's name for them, with torch's reason."""
+    """Yield the name of each saved tensor that an autograd node refuses to unpack, with torch's error message."""
     prefix = "_saved_"
     for name in dir(node):
         if name.startswith(prefix) or name == "saved_tensors":
@@ -219,7 +225,7 @@ def view_base(tensor: Tensor) -> Tensor | None:
 
 
 def preserve_version(tensor: Tensor) -> contextlib.AbstractContextManager[None]:
-    """On exit, set the version counter back to what it is now, so that live graphs do not see our writes."""
+    """Return a context that restores a tensor's version counter on exit, so that live graphs do not see writes."""
     if tensor.is_inference():
         return contextlib.nullcontext()
     preserve = require("torch.autograd.grad_mode:_unsafe_preserve_version_counter")
@@ -241,7 +247,7 @@ def foreach_copy(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 def sparse_values(tensor: Tensor) -> Tensor:
-    """The stored values, with no coalescing where that can be avoided."""
+    """Return a sparse tensor's stored values, with no coalescing where that can be avoided."""
     if not tensor.is_sparse:
         return tensor.values()
     stored = getattr(tensor, "_values", None)
@@ -249,13 +255,13 @@ def sparse_values(tensor: Tensor) -> Tensor:
 
 
 def jagged_values(tensor: Tensor) -> Tensor:
-    """A jagged tensor's packed values, with no op where that can be avoided."""
+    """Return a jagged tensor's packed values, with no op where that can be avoided."""
     stored = getattr(tensor, "__dict__", {}).get("_values")
     return tensor.values() if stored is None else cast(Tensor, stored)
 
 
 def local_shard(tensor: Tensor) -> Tensor:
-    """A DTensor's own part, with no collective and no op; any other tensor as it is."""
+    """Return a DTensor's local shard, with no collective and no op. Return any other tensor as it is."""
     if type(tensor) is Tensor or not hasattr(type(tensor), "to_local"):
         return tensor
     local = getattr(tensor, "_local_tensor", None)
@@ -263,23 +269,23 @@ def local_shard(tensor: Tensor) -> Tensor:
 
 
 def op_schema(op: object) -> Any:
-    """None for a higher-order op, which has neither a schema nor overloads."""
+    """Return an op's schema, or None for a higher-order op, which has neither a schema nor overloads."""
     return attribute(op, "_schema") if hasattr(op, "overloadpacket") else None
 
 
 def unscales_itself(optimizer: object) -> bool:
-    """Whether this is a fused optimizer, which is handed gradients that are still scaled."""
+    """Return whether an optimizer unscales gradients itself, as a fused one does, and so gets them still scaled."""
     fused = getattr(optimizer, "defaults", {}).get("fused")
     return bool(getattr(optimizer, "_step_supports_amp_scaling", fused))
 
 
 def count_as_stepped(optimizer: Optimizer) -> None:
-    """Keep a scheduler from warning that it was stepped before its optimizer."""
+    """Mark an optimizer as stepped, so that its scheduler does not warn of having been stepped first."""
     vars(optimizer)["_opt_called"] = True
 
 
 def scale_tensor(scaler: GradScaler) -> Tensor | None:
-    """The scale where it lives, to be read with no wait of its own. None until the first backward."""
+    """Return the scaler's scale tensor without synchronizing its device, or None before the first backward."""
     try:
         return cast(Tensor | None, getattr(scaler, _SCALE))
     except AttributeError:
@@ -287,7 +293,7 @@ def scale_tensor(scaler: GradScaler) -> Tensor | None:
 
 
 def inf_record(scaler: GradScaler, optimizer: object) -> list[Tensor] | None:
-    """One flag for each device, non-zero if unscaling met an overflow; None where the record cannot be read."""
+    """Return the scaler's flag for each device, non-zero if unscaling met an overflow; None if they cannot be read."""
     if (states := getattr(scaler, "_per_optimizer_states", None)) is None:
         return None
     flags = states[id(optimizer)].get("found_inf_per_device") if id(optimizer) in states else {}
@@ -303,20 +309,20 @@ def forget_step(scaler: GradScaler) -> None:
 
 
 def zip_writer() -> tuple[object, str]:
-    """Where `torch.save` looks up the C++ class that writes its file."""
+    """Return the owner and name under which `torch.save` looks up the C++ class that writes its file."""
     require("torch._C:PyTorchFileWriter")
     return require("torch:_C"), "PyTorchFileWriter"
 
 
 def index_drawer() -> tuple[type, str]:
-    """The class and method through which every `DataLoader` asks its sampler for the next indices."""
+    """Return the class and method name through which every `DataLoader` asks its sampler for the next indices."""
     cls, name = require("torch.utils.data.dataloader:_BaseDataLoaderIter"), "_next_index"
     attribute(cls, name)
     return cls, name
 
 
 def batch_numbers(iterator: object) -> tuple[int, int] | None:
-    """How many batches a loader's iterator has asked for, and given. None if it does not give them in that order."""
+    """Return how many batches a loader's iterator has requested and yielded; None if unknown or out of order."""
     held = getattr(iterator, "__dict__", {})
     if not held.get("_num_workers"):
         return None if (given := held.get("_num_yielded")) is None or "_num_workers" not in held else (given, given)

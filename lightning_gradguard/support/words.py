@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 def listing(items: Sequence[object], most: int = 6) -> str:
-    """``a, b and c``; a long list ends with a count."""
+    """Join items as ``a, b and c``. A list longer than ``most`` ends with a count of the rest."""
     words = [str(item) for item in items]
     if len(words) > most:
         words = [*words[: most - 1], f"{len(words) - most + 1} more"]
@@ -20,7 +20,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def numbered(noun: str, numbers: Sequence[int]) -> str:
-    """``column 3``, ``columns 3 and 5``, or ``columns 3 to 9``."""
+    """Format a noun with its numbers, as in ``column 3``, ``columns 3 and 5`` or ``columns 3 to 9``."""
     if len(numbers) > 3 and numbers[-1] - numbers[0] == len(numbers) - 1:
         return f"{noun}s {numbers[0]} to {numbers[-1]}"
     return f"{noun}{'' if len(numbers) == 1 else 's'} {listing(numbers)}"
