@@ -475,6 +475,7 @@ class Session:
 
     def dismantle(self) -> None:
         """Break the cycles among the parts of a closed session, so that the model is freed at once."""
+        self._checks.watchers.clear()
         for part in (self._checks, self.reporter, self._replayer, self.inspector, self.scalers, self.follower, self):
             vars(part).clear()
 

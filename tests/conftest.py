@@ -10,17 +10,36 @@ from lightning_gradguard.support.torch_private import anything_compiled
 from tests.harness import DEVICE
 
 SLOW = tuple(
-    f"tests/{name}" for name in ("benchmarks", "distributed", "test_cases", "test_examples", "command/test_end")
+    f"tests/{name}"
+    for name in (
+        "benchmarks",
+        "checks/ranks",
+        "cli/test_end",
+        "distributed",
+        "gate/test_agreement",
+        "test_examples",
+        "untouched",
+    )
 )
 PINNED = (
-    *(f"tests/{name}" for name in ("advice", "benchmarks", "command/test_end", "test_examples", "test_structure")),
-    "tests/answers/test_graphs.py::test_replay_rebuilds",
-    "tests/answers/test_records.py::test_index_is_the_bad_record_or_none",
-    "tests/control/test_skip.py::test_ten_thousand",
+    *(
+        f"tests/{name}"
+        for name in (
+            "benchmarks/test_commands",
+            "benchmarks/test_method",
+            "cli/test_end",
+            "test_examples",
+            "test_structure",
+        )
+    ),
+    "tests/gate/test_fail_closed.py::test_weights_stay_finite",
+    "tests/records/test_graphs.py::test_replay_rebuilds",
+    "tests/records/test_lookup.py::test_index_is_the_bad_record_or_none",
+    "tests/gate/test_skips.py::test_ten_thousand",
     "tests/distributed/test_launchers.py::test_lightnings_launchers",
     "tests/untouched/test_habits.py",
-    "tests/upstream/test_releases.py::test_lightnings_logger",
-    "tests/upstream/test_releases.py::test_no_private_name",
+    "tests/support/test_releases.py::test_lightnings_logger",
+    "tests/support/test_releases.py::test_no_private_name",
 )
 
 for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
@@ -32,7 +51,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.startswith(SLOW):
             item.add_marker(pytest.mark.slow)
-        if item.nodeid.startswith(PINNED):
+        if item.nodeid.startswith(PINNED) or item.path.name.endswith("advice.py"):
             item.add_marker(pytest.mark.pinned)
         marker = item.get_closest_marker("cuda")
         if marker is not None and torch.cuda.device_count() < marker.kwargs.get("devices", 1):

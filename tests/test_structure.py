@@ -21,20 +21,10 @@ from lightning_gradguard.support.patches import Patches
 from tests.harness import Model, fit
 
 PACKAGE = Path(lightning_gradguard.__file__).parent
-LAYERS = ["kinds", "finding", "serialization", "options", "support", "monitor", "trace", "replay", "distributed"]
-LAYERS += ["records"]
-LAYERS += [
-    "report",
-    "repro",
-    "core",
-    "checks",
-    "engine",
-    "frontends",
-    "callbacks",
-    "environment",
-    "cli",
-    "__main__",
-    "__init__",
+LAYERS = [
+    *("kinds", "support", "finding", "serialization", "options", "monitor", "source", "trace", "replay", "distributed"),
+    *("records", "report", "repro", "gate", "checks", "session", "frontends", "callbacks", "environment", "cli"),
+    *("__main__", "__init__"),
 ]
 
 
@@ -44,6 +34,9 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.Constant) and re.fullmatch(r"lightning_gradguard(\.\w+)+", str(node.value)):
+            # An import by name is one too, unless all that the name is for is to read old pickles.
+            yield from [node.value] * (node.value.split(".")[1] in set(LAYERS) - {"callbacks"})
 
 
 def test_imports_go_one_way():
@@ -68,10 +61,36 @@ def test_no_module_imports_itself_by_any_route():
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(modules)
 
 
-def test_engine_names_no_kind():
+def test_an_import_by_name_is_seen(tmp_path):
+    (path := tmp_path / "module.py").write_text('importlib.import_module("lightning_gradguard.report.files")')
+    assert list(imports(path)) == ["lightning_gradguard.report.files"]
+
+
+def test_front_ends_reach_the_checks_and_the_gate_only_through_the_session():
+    allowed = ("gate.cancelling", "gate.update", "gate.numbers", "checks.context")  # types, and the last resort's test
+    used = {
+        name.removeprefix("lightning_gradguard.")
+        for path in PACKAGE.glob("frontends/**/*.py")
+        for name in imports(path)
+    }
+    assert [name for name in used if name.startswith(("gate.", "checks.")) and not name.startswith(allowed)] == []
+
+
+def test_no_code_reads_what_a_finding_says_of_the_weights():
+    reads = [
+        path.name
+        for path in PACKAGE.rglob("*.py")
+        if re.search(r"(finding|cause|found)\.weights\b(?!``)", path.read_text())
+    ]
+    assert reads == ["text.py"]
+
+
+def test_control_path_names_no_kind():
     names = [
-        "engine.py",
-        *(f"core/{name}.py" for name in ("control", "decide", "dispatch", "explanations", "reporter")),
+        "session.py",
+        "checks/dispatch.py",
+        "report/reporter.py",
+        *(f"gate/{name}.py" for name in ("gate", "decide", "recovery")),
     ]
     words = {name: re.findall(r"\w+", (PACKAGE / name).read_text()) for name in names}
     assert [(name, kind) for name in names for kind in KINDS if kind in words[name]] == []

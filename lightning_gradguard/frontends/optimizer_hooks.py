@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from lightning_gradguard.gate.cancelling import HookedUpdate, ScaledUpdate, Veto, WrappedUpdate
 from lightning_gradguard.gate.update import Update
@@ -88,7 +88,7 @@ class OptimizerHooks:
         self._scaler_patches = Patches()
         self._patches: dict[Optimizer, Patches] = {}
         self._wrappers: list[object] = []  # on each optimizer's `step`, when all were last known to be wrapped
-        self._post_hooked: weakref.WeakSet[Patches] = weakref.WeakSet()  # few optimizers ever need that hook
+        self._hooks: dict[Optimizer, list[RemovableHandle]] = {}  # before its step, and if need be after it
         self._scalers: list[GradScaler] = []
         self._use_given_gradients: set[int] = set()  # optimizers, by id
         self._steps_with_closure: Counter[int] = Counter()
@@ -98,7 +98,8 @@ class OptimizerHooks:
 
     def remove(self) -> None:
         """Take every wrapper and hook off."""
-        self.is_active = False
+        self.is_active, self._listener, self._wrappers = False, None, []
+        self._keep_hooks_on([])
         for patches in (*self._patches.values(), self._scaler_patches):
             patches.undo()
 
@@ -121,7 +122,20 @@ class OptimizerHooks:
     @uncompiled
     def wrap_optimizers(self) -> None:
         """Wrap those that are new, or whose wrapper has been replaced, as a scheduler that is built later does."""
+        self._keep_hooks_on(self._session.host.optimizers)  # first, since they catch what no wrapper does
         self._session.attempt("wrapping the optimizers", self._wrap_optimizers)
+
+    def covers(self, part: Optimizer | GradScaler) -> bool:
+        """Return whether the steps of an optimizer or a scaler come before the session."""
+        return part in self._hooks or part in self._patches or part in self._scalers
+
+    def _keep_hooks_on(self, optimizers: list[Optimizer]) -> None:
+        for optimizer in self._hooks.keys() - set(optimizers):
+            for handle in self._hooks.pop(optimizer):
+                handle.remove()
+        for optimizer in set(optimizers) - self._hooks.keys():
+            with contextlib.suppress(AttributeError):  # one that never called `Optimizer.__init__` has no hooks
+                self._hooks[optimizer] = [optimizer.register_step_pre_hook(self._before_unwrapped_step)]
 
     def _wrap_optimizers(self) -> None:
         optimizers = self._session.host.optimizers
@@ -132,8 +146,6 @@ class OptimizerHooks:
             if optimizer not in self._patches:
                 patches = self._patches[optimizer] = Patches()
                 patches.wrap(optimizer, "step", partial(self._optimizer_step, optimizer))
-                with contextlib.suppress(AttributeError):  # one that never called `Optimizer.__init__` has no hooks
-                    patches.on_undo(optimizer.register_step_pre_hook(self._before_unwrapped_step).remove)
         self._patches = {optimizer: self._patches[optimizer] for optimizer in optimizers}
         self._wrappers = [vars(optimizer)["step"] for optimizer in optimizers]
 
@@ -242,9 +254,8 @@ class OptimizerHooks:
         if self._session.update is not None or (update := self._begin(HookedUpdate, optimizer)) is None:
             return None
         update.can_cancel = is_from_torch(optimizer)
-        if (patches := self._patches.get(optimizer)) is not None and patches not in self._post_hooked:
-            self._post_hooked.add(patches)
-            patches.on_undo(optimizer.register_step_post_hook(self._after_unwrapped_step).remove)
+        if len(handles := self._hooks[optimizer]) == 1:
+            handles.append(optimizer.register_step_post_hook(self._after_unwrapped_step))
         if (closure := closure_in(args[1:], kwargs)) is None:
             self._review_hooked(update, None)
             return None
@@ -255,11 +266,13 @@ class OptimizerHooks:
     def _review_hooked(self, update: HookedUpdate, closure: Original | None, /, *args: Any, **kwargs: Any) -> Any:
         update.is_in_review = True
         try:
-            if not update.is_cancelled:  # after that, a line search gets the same loss again, and no gradients
-                update.loss = None if closure is None else closure(*args, **kwargs)
+            if not update.is_cancelled:
+                loss = None if closure is None else closure(*args, **kwargs)
                 self._session.measure(update)
                 if (error := self._session.review(update).error) is not None:
                     raise error
+                # From a cancellation on, a line search gets the last sound loss and no gradients, and so gives up.
+                update.loss = update.loss if update.is_cancelled and update.evaluations > 1 else loss
         except BaseException:
             self._session.end_update(update, completed=False)
             raise

@@ -29,7 +29,7 @@ from lightning_gradguard.report.reporter import Reporter
 from lightning_gradguard.report.weights import with_state
 from lightning_gradguard.support import signals, words
 
-READING = "reading the gradients"  # as an `internal_error` names it
+READING = "reading the gradients"  # the part, as a failure of the guard names it
 
 
 class Outcome(NamedTuple):
@@ -261,7 +261,7 @@ class Gate:
         state = self._reporter.scan() if fresh else WeightsState()
         outcome = ["the gradients are finite, and the other ranks apply them", *phrases]
         state = state if state.values == "poisoned" else WeightsState()  # an update is still to come
-        self._reporter.report(with_state(finding, state, outcome, is_untouched=False))
+        self._reporter.report(with_state(finding, state, outcome, is_untouched=False), is_described=True)
 
     def _verdict(self, update: Update, total: Numbers, alarm: Alarm, finding: Finding) -> Verdict:
         options = self._policy.options(finding.kind)

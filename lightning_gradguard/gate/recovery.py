@@ -32,9 +32,8 @@ class Recovery:
         self._until_batch_end = Patches()
 
     def undo(self, update: Update, total: Numbers, action: str) -> list[str]:
-        """Take back an update's steps. With the action "apply", a scaler has dropped it, and only poison is removed."""
-        if action != "apply":
-            self._supervisor.attempt(_BUFFERS, self.step_buffer.restore_buffers, update.steps, update.optimizer)
+        """Take back an update's steps. With the action "apply", it is a scaler that drops the update."""
+        self._supervisor.attempt(_BUFFERS, self.step_buffer.restore_buffers, update.steps, update.optimizer)
         spoiled = bool(total.gradients or total.overflow or total.masked or total.too_large)
         return self._restore(Undoing(update.steps, action == "skip", spoiled))
 

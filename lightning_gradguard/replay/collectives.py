@@ -59,6 +59,7 @@ class Collectives:
         return parts or [tensor.clone()] * size
 
     def _reduced(self, tensor: Tensor, group: Any, reduction: object) -> Tensor:
+        self.guessed |= reduction is not None and reduction not in _REDUCTIONS  # and taken to be a sum
         return _REDUCTIONS.get(reduction, _REDUCTIONS[0])(torch.stack(self._all_gather(tensor, group))).to(tensor.dtype)
 
     def _in_place(self, call: OpCall) -> Any:

@@ -72,7 +72,7 @@ def load_batch(draw: Draw, position: int, sandbox: Sandbox) -> Any:
     else:
         options: dict[str, Any] = (
             {"batch_sampler": [draw.indices]}
-            if loader.batch_sampler
+            if loader.batch_sampler is not None
             else {"sampler": [draw.indices], "batch_size": None}
         )
         source = partial(_loader_like, loader, seconds, options | {"collate_fn": loader.collate_fn})

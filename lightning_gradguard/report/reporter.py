@@ -52,11 +52,14 @@ class Reporter:
         self.may_raise = True
         self.last_error: GradGuardError | None = None
 
-    def report(self, finding: Finding) -> None:
-        """Report a finding that this rank made by itself and that no skip can cure. An error ends the run."""
+    def report(self, finding: Finding, *, is_described: bool = False) -> None:
+        """Report a finding that this rank made by itself and that no skip can cure. An error ends the run.
+
+        Unless it ``is_described`` already, a finding on non-finite values is told if the state is poisoned.
+        """
         if self._policy.ignores(finding):
             return
-        if finding.kind in NONFINITE_KINDS and not finding.weights and self._weights.condemned:
+        if finding.kind in NONFINITE_KINDS and self._weights.condemned and not is_described:
             finding = with_state(finding, self.scan(), (), is_untouched=False)
         if finding.severity == "error" and self.may_raise and self._policy.protects_from(finding):
             # One rank cannot end a fit cleanly, since its peers would wait for it.

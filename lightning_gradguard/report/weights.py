@@ -22,4 +22,6 @@ def with_state(finding: Finding, state: WeightsState, outcome: Sequence[str], *,
         verdict = "intact" if is_untouched else "finite"
         verdict = verdict if since is None else f"finite, but not to be trusted since step {since}"
         text = ": ".join(filter(None, [f"weights are {verdict}", text]))
+    elif since is not None:
+        text = ": ".join(filter(None, [f"weights are not to be trusted since step {since}", text]))
     return dataclasses.replace(finding, weights=text)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gradguard.finding import POISONED, Finding
+from lightning_gradguard.finding import Finding
 from lightning_gradguard.options import Options
 from lightning_gradguard.replay.object_snapshot import holder_of
 from lightning_gradguard.replay.replayable import Moment, Replayable
@@ -179,9 +179,8 @@ class _Capture:
 
     def _poisoned(self, parameters: dict[str, Tensor]) -> list[str]:
         """Return the names of the non-finite parameters. Restoring them would make even a fixed model fail."""
-        if self._finding.weights != POISONED:
-            return []
-        names = [name for name, parameter in parameters.items() if is_nonfinite(parameter)]
+        blamed = self._finding.parameters if self._finding.kind == "nonfinite_state" else ()
+        names = [name for name, parameter in parameters.items() if name in blamed and is_nonfinite(parameter)]
         if names:
             self._leave_out(f"finite values of {words.names(names)}", "they were poisoned already", names)
         return names

@@ -38,9 +38,9 @@ class NonFiniteDetector(Observer):
         found: Callable[[], None],
         *,
         at_loss: bool,
-        borrowed: Sequence[Tensor] = (),
+        model_parameters: Sequence[Tensor] = (),
     ) -> None:
-        self._borrowed = borrowed
+        self._model_parameters = model_parameters
         self._tracer, self._provenance, self._optimizers = tracer, provenance, optimizers
         self._found, self._at_loss = found, at_loss
         self._backward_ended = -1
@@ -70,7 +70,7 @@ class NonFiniteDetector(Observer):
 
     def inspect_gradients(self) -> None:
         """Look for a non-finite gradient, and record its cause in ``harm``."""
-        parameters = [*self._borrowed, *(p for optimizer in self._optimizers for p in parameters_of(optimizer))]
+        parameters = [*self._model_parameters, *(p for optimizer in self._optimizers for p in parameters_of(optimizer))]
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         # Under FSDP, this rank's own NaN may have left for another rank's shard.
         cause = self._provenance.cause_of(*gradients)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.loops.launch import run
+from tests.frontends.loop.launch import run
 from tests.untouched.programs import habits
 
 pytestmark = [pytest.mark.cpu, pytest.mark.slow]

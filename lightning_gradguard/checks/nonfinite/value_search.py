@@ -69,7 +69,12 @@ def cause_in(
         provenance = Provenance(stage.places, stage.rows(context.replayer.layout_of(step)))
         found = (lambda: None) if context.host.sharded else stop
         detector = NonFiniteDetector(
-            stage.tracer, provenance, [optimizer], found, at_loss=step.has_bad_loss, borrowed=update.model_parameters
+            stage.tracer,
+            provenance,
+            [optimizer],
+            found,
+            at_loss=step.has_bad_loss,
+            model_parameters=update.model_parameters,
         )
         stage.observe(provenance, detector, types := NarrowTypes())
         stage.stand_ins.loss_scale = scale

@@ -88,6 +88,8 @@ class ReplicaDriftCheck(Check):
 
     def checkup(self, batches: int) -> Findings:
         self._post(batches)
+        if batches == 1:  # the next steps may yet show the cause
+            return None
         findings = []
         with contextlib.suppress(RuntimeError):  # the store's host has ended its fit first
             for neighbour, pending in self._pending.items():

@@ -82,16 +82,11 @@ class LoopFit:
         self.is_in_batch = self._is_scaled = self._has_compared = False
         self._watcher = watcher
         self._following: contextlib.ExitStack | None = None
-        self._wrapped: list[Optimizer] = []
-        self._scalers: list[GradScaler] = []
         self._blocks: set[object] = set()  # whose variables have been searched for the model
         self.session.inspector.on_scaler = self.adopt_scaler if adapter.is_alone else do_nothing
 
     def has_run(self, block: object) -> bool:
         return block is not None and block in self._blocks
-
-    def hooks_cover(self, part: Optimizer | GradScaler) -> bool:
-        return part in self._wrapped or part in self._scalers
 
     def begin_step(self, call: Call, batch: object, moment: Moment, *, snapshot: Step | None = None) -> None:
         """After `end_batch`. A ``snapshot`` is for a step that is under way already."""
@@ -181,13 +176,11 @@ class LoopFit:
         """Another fit's turn begins. It may use the same scaler, and needs the memory of a finished step."""
         self.end_batch()
         self.hooks.release_scalers()
-        self._scalers = []
         if self.call.updates:
             self.step_buffer.clear()
 
     def adopt_scaler(self, scaler: GradScaler) -> None:
-        if not self.hooks_cover(scaler):
-            self._scalers.append(scaler)
+        if not self.hooks.covers(scaler):
             self.adapter.parts.scalers += [] if scaler in self.adapter.parts.scalers else [scaler]
             self.hooks.adopt_scaler(scaler)
 
@@ -248,8 +241,7 @@ class LoopFit:
 
     def wrap_optimizers(self) -> None:
         """Put the wrappers on the optimizers that lack them, and claim those for this fit."""
-        self._wrapped = self.adapter.optimizers
-        for optimizer in self._wrapped:
+        for optimizer in self.adapter.optimizers:
             self._watcher.on_wrap(self, optimizer)
         self.hooks.wrap_optimizers()
 

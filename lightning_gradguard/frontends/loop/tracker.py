@@ -204,7 +204,7 @@ class Tracker:
         return self._last_resort.before_step(optimizer, args, kwargs) if is_left_out else None
 
     def _is_covered(self, optimizer: Optimizer) -> bool:
-        return (known := self.fits.of(optimizer)) is not None and known.hooks_cover(optimizer)
+        return (known := self.fits.of(optimizer)) is not None and known.hooks.covers(optimizer)
 
     @supervised
     def _adopt(self, optimizer: Optimizer) -> None:
@@ -222,7 +222,7 @@ class Tracker:
         if (fit := self._require_step(roots)) is None:
             return False
         fit.note_scale()
-        is_new = not fit.hooks_cover(scaler)
+        is_new = not fit.hooks.covers(scaler)
         fit.adopt_scaler(scaler)
         return is_new
 

@@ -1,0 +1,190 @@
+"""Losses that run away, and losses that rise or fall for a good reason."""
+
+import lightning as L
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.optim.lr_scheduler import CosineAnnealingWarmRestarts, ExponentialLR, LambdaLR, OneCycleLR
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_gradguard import GradGuardError
+from lightning_gradguard.finding import FIRST_SIGN
+from tests.checks.programs import Classifier, Regressor, assert_healthy, each_step, loader_of, mlp, records, train
+from tests.harness import assert_untouched, fit
+
+
+class WarmUpWithNoCap(Regressor):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return each_step(optimizer, LambdaLR(optimizer, lambda step: (step + 1) / 5))
+
+
+class TargetsFromItself(Classifier):
+    """Q-learning with a discount above 1, and no target network."""
+
+    def loss(self, batch):
+        target = batch[2][:, 0] + 1.5 * self(batch[0].roll(1, 0)).amax(1).detach()
+        return F.mse_loss(self(batch[0]).gather(1, batch[1][:, None])[:, 0], target)
+
+
+class WrongSign(Classifier):
+    def loss(self, batch):
+        return -super().loss(batch)
+
+
+class LogitsForLogProbabilities(Classifier):
+    def loss(self, batch):
+        return F.nll_loss(self(batch[0]), batch[1])
+
+
+class TooHighFromTheStart(Classifier):
+    """The loss is thrown up at once, and `tanh` keeps it from running further."""
+
+    rate = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 4))
+
+    def on_train_epoch_end(self):
+        self.log("done", float(self.current_epoch))
+
+
+@pytest.mark.parametrize(
+    "build", [WarmUpWithNoCap, TargetsFromItself, WrongSign, LogitsForLogProbabilities, TooHighFromTheStart]
+)
+def test_a_runaway_is_one_alarm_with_its_start_and_rate(build):
+    finding = train(build(), epochs=8).only("divergence")
+    assert f"began at step {finding.evidence[FIRST_SIGN]['global_step']}, at a learning rate" in finding.summary
+
+
+def test_a_schedule_that_grows_undoes_what_was_learnt():
+    class Growing(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.net = mlp(4, nn.ReLU(), nn.Linear(32, 32))
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), lr=0.02, momentum=0.9)
+            return each_step(optimizer, ExponentialLR(optimizer, 1.006))
+
+    finding, aftermath = train(Growing(), batches=800, epochs=1).alarms
+    assert (finding.kind, finding.severity) == ("divergence", "warning") and finding.global_step > 100
+    assert aftermath.kind == "zero_gradient" and aftermath.evidence[FIRST_SIGN] == finding.evidence[FIRST_SIGN]
+
+
+def test_no_op_is_blamed_for_a_rate_that_is_too_high():
+    class Gaussian(Classifier):
+        rate = 3.0
+
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 2))
+
+        def loss(self, batch):
+            mean, log_variance = self(batch[0]).unbind(1)
+            return (mean.square() + log_variance.exp() - log_variance).mean()
+
+    assert "learning rate of 3" in train(Gaussian()).only("divergence").summary
+
+
+def test_an_error_tells_its_story_from_the_first_sign():
+    class Deep(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 1))
+
+    x, label, y = records(16 * 100)
+    x[16 * 40 + 5, 2] = -9999
+    saver = L.pytorch.callbacks.ModelCheckpoint("saved", every_n_train_steps=1, save_top_k=-1)
+    outcome = fit(Deep(), loader_of(x, label, y), callbacks=[saver], enable_checkpointing=True)
+    assert isinstance(outcome.error, GradGuardError)
+    error = outcome.error.finding
+    assert error.evidence[FIRST_SIGN]["global_step"] == 40
+    assert "intact" not in error.weights
+    assert error.evidence["checkpoint"].endswith("step=40.ckpt")
+
+
+class SharpLikelihood(Regressor):
+    """A summed log-likelihood falls far below zero as the variance shrinks."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.log_scale = nn.Linear(8, 256), nn.Parameter(torch.full((), -1.0))
+
+    def loss(self, batch):
+        error = (self(batch[0]) - 0.02 * batch[2]) / self.log_scale.exp()
+        return (error.square() / 2 + self.log_scale).sum(1).mean()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=0.01)
+
+
+class AnnealedPenalty(Classifier):
+    def loss(self, batch):
+        return super().loss(batch) + self.global_step * (1 + self(batch[0]).square().mean())
+
+
+class PenaltySetByACallback(Classifier):
+    weight = 0.0
+
+    def loss(self, batch):
+        return super().loss(batch) + self.weight * (1 + self(batch[0]).square().mean())
+
+    def configure_callbacks(self):
+        class Raise(L.Callback):
+            def on_train_epoch_end(self, trainer, module):
+                module.weight += 20
+
+        return Raise()
+
+
+class PenaltyInABuffer(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("weight", torch.tensor(0.2))
+
+    def loss(self, batch):
+        self.weight.mul_(1.04).clamp_(max=100)
+        return super().loss(batch) + self.weight * (1 + self(batch[0]).square().mean())
+
+
+class Restarts(Classifier):
+    rate = 0.1
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return each_step(optimizer, CosineAnnealingWarmRestarts(optimizer, 50))
+
+
+class OneCycle(Classifier):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9)
+        return each_step(optimizer, OneCycleLR(optimizer, 0.5, total_steps=240))
+
+
+@pytest.mark.parametrize(
+    "build", [SharpLikelihood, AnnealedPenalty, PenaltySetByACallback, PenaltyInABuffer, Restarts, OneCycle]
+)
+def test_healthy_course(build):
+    assert_healthy(build, epochs=6)
+
+
+@pytest.mark.parametrize("seed", [0, 4])
+def test_a_noisy_loss_with_nothing_to_learn_is_healthy(seed):
+    torch.manual_seed(seed)
+    x, label, y = records(120, seed)
+    noise = DataLoader(TensorDataset(x, label, 3 * torch.randn_like(y)), batch_size=2, shuffle=True)
+    model = Regressor()
+    model.rate = 1e-4
+    fit(model, noise, max_epochs=12).assert_silent()
+
+
+def test_data_sorted_from_small_to_large_is_healthy():
+    class Robust(Classifier):
+        def loss(self, batch):
+            return F.l1_loss(self(batch[0])[:, :1], batch[2])
+
+    x, label, y = records(16 * 200)
+    assert_untouched(Robust, loader_of(x, label, y * torch.logspace(0, 2.3, len(y))[:, None]))
