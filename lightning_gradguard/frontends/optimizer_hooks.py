@@ -6,8 +6,6 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from itertools import repeat
-from operator import is_
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
@@ -114,10 +112,10 @@ class OptimizerHooks:
         optimizers, patches = self._session.host.optimizers, self._patches
         if list(patches) != optimizers:
             return False
-        outermost = map(dict.get, map(vars, optimizers), repeat("step"))
-        return all(map(is_, outermost, self._wrappers)) or all(
-            map(Patches.wraps, patches.values(), optimizers, repeat("step"))
-        )
+        for optimizer, wrapper in zip(optimizers, self._wrappers):  # noqa: B905
+            if vars(optimizer).get("step") is not wrapper and not patches[optimizer].wraps(optimizer, "step"):
+                return False
+        return True
 
     @uncompiled
     def wrap_optimizers(self) -> None:

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import chain, compress, repeat
-from operator import attrgetter, is_, itemgetter
+from itertools import compress, repeat
+from operator import attrgetter, is_
 from typing import Any, Generic, TypeVar
 
+from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_gradguard.monitor.grad_stats import Stamp
-from lightning_gradguard.monitor.module_index import raw_optimizer
+from lightning_gradguard.monitor.module_index import parameters_of, raw_optimizer
 from lightning_gradguard.support.torch_private import ids_and_versions
 
 Site = TypeVar("Site")  # where a call was made
 
 _MOST_BACKWARDS = 64
-_GRADIENT, _SCALER, _PARAMETERS = attrgetter("grad"), attrgetter("scaler"), itemgetter("params")
+_GRADIENT, _SCALER = attrgetter("grad"), attrgetter("scaler")
 
 
 @dataclass
@@ -52,6 +54,7 @@ class Account(Generic[Site]):
     """What has happened to one optimizer's gradients since its last step."""
 
     optimizer: Optimizer
+    parameters: Sequence[Tensor] = ()  # the optimizer's, as of the last `open_accounts`
     backwards: list[ScaledBackward[Site]] = field(default_factory=list)
     # Since the scaler's last update: the calls of `unscale_`, a step that was taken, and one that has not returned.
     unscales: list[Call[Site]] = field(default_factory=list)
@@ -74,7 +77,7 @@ class Account(Generic[Site]):
 
     def restamp(self) -> bool:
         """Whether the gradients have changed since the last call."""
-        gradients = list(map(_GRADIENT, chain.from_iterable(map(_PARAMETERS, self.optimizer.param_groups))))
+        gradients = list(map(_GRADIENT, self.parameters))
         before, self.stamp = self.stamp, ids_and_versions(gradients)
         # A new gradient often takes the address, and so the id, of the one that was just dropped.
         if before == self.stamp and not any(map(is_, map(weakref.ref.__call__, self._gradients), repeat(None))):
@@ -101,6 +104,8 @@ class Ledger(Generic[Site]):
 
     def open_accounts(self, optimizers: list[Optimizer]) -> None:
         self.accounts = {id(o): self.accounts.get(id(o)) or Account(o) for o in optimizers}
+        for account in self.accounts.values():
+            account.parameters = parameters_of(account.optimizer)
 
     def account(self, optimizer: Optimizer) -> Account[Site] | None:
         return self.accounts.get(id(optimizer)) or self.accounts.get(id(raw_optimizer(optimizer)))

@@ -32,6 +32,8 @@ class Moment(NamedTuple):
 class Actions(Protocol):
     """The sandbox's harmless stand-ins for scaling a loss and updating weights."""
 
+    convert: Callable[[Any], Any]  # gives a tensor the type that this replay runs in; any other value stays as it is
+
     def scale(self, loss: Tensor) -> Tensor: ...
 
     def unscale(self, optimizer: Optimizer) -> None: ...

@@ -145,7 +145,9 @@ class Stage:
                 raise ReplayFailed("a TorchScript module keeps its tensors where they cannot be swapped for a while")
             for slots in (vars(module), *(vars(module)[name] for name in torch_private.module_registries())):
                 slots.update({name: widened(value) for name, value in slots.items() if isinstance(value, Tensor)})
-        self.arguments = tuple(map_arrays(argument, widened) for argument in self.arguments)
+        # Only the batch: a copy of anything else, such as a scaler, would escape its stand-in.
+        self.arguments = map_arrays(self.arguments[0], widened), *self.arguments[1:]
+        self.stand_ins.convert = widened
         return twins
 
     def finish(self, look: Callable[[], None]) -> None:

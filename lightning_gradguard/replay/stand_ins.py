@@ -26,6 +26,7 @@ class StandIns:
     def __init__(self, host: Replayable, tracer: Tracer, detacher: OldGraphDetacher) -> None:
         self._host, self._tracer, self._detacher = host, tracer, detacher
         self.loss_scale = 1.0
+        self.convert: Callable[[Any], Any] = lambda value: value
 
     def install(self, patches: Patches, optimizers: Iterable[Optimizer], scalers: Iterable[GradScaler]) -> None:
         for optimizer in optimizers:

@@ -27,7 +27,7 @@ def foreach_largest(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> Seq
     """Return the largest magnitude in each tensor."""
     if (fused := find("torch:_foreach_norm")) is None:
         return [torch.linalg.vector_norm(tensor, math.inf, dtype=dtype) for tensor in tensors]
-    return cast(Sequence[Tensor], fused(tensors, math.inf, dtype=dtype))
+    return cast("Sequence[Tensor]", fused(tensors, math.inf, dtype=dtype))
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:

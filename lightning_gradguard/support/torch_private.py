@@ -167,7 +167,7 @@ def engine_entry() -> Any:
 
 def running_node() -> Node | None:
     """Return the autograd node whose derivative is being computed, if any."""
-    return cast(Node | None, require("torch._C:_current_autograd_node")())
+    return cast("Node | None", require("torch._C:_current_autograd_node")())
 
 
 def next_node_number() -> int:
@@ -235,7 +235,7 @@ def preserve_version(tensor: Tensor) -> contextlib.AbstractContextManager[None]:
 def foreach_norm(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> Sequence[Tensor]:
     if (fused := find("torch:_foreach_norm")) is None:
         return [torch.linalg.vector_norm(tensor, dtype=dtype) for tensor in tensors]
-    return cast(Sequence[Tensor], fused(tensors, 2, dtype=dtype))
+    return cast("Sequence[Tensor]", fused(tensors) if dtype is None else fused(tensors, 2, dtype=dtype))
 
 
 def foreach_copy(targets: list[Tensor], sources: list[Tensor]) -> None:
@@ -287,7 +287,7 @@ def count_as_stepped(optimizer: Optimizer) -> None:
 def scale_tensor(scaler: GradScaler) -> Tensor | None:
     """Return the scaler's scale tensor without synchronizing its device, or None before the first backward."""
     try:
-        return cast(Tensor | None, getattr(scaler, _SCALE))
+        return cast("Tensor | None", getattr(scaler, _SCALE))
     except AttributeError:
         return torch.tensor(scaler.get_scale(), device="cpu")
 

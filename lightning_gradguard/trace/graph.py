@@ -47,7 +47,8 @@ def leaves_of(roots: Iterable[Any]) -> list[Tensor]:
 def reaches_a_parameter(loss: Tensor) -> bool:
     """Return whether a backward pass from a loss would reach any parameter, or a checkpoint that may hide some."""
     # Depth first, which finds one of the last layer's within a few nodes.
-    waiting, seen = [loss.grad_fn], set[Any]()
+    waiting: list[Any] = [loss.grad_fn]
+    seen = set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             if isinstance(getattr(node, "variable", None), nn.Parameter) or "checkpoint" in node.name().lower():

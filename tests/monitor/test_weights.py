@@ -6,7 +6,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 from lightning_gradguard import GradGuard
-from tests.harness import Model, assert_untouched, batches, fit, is_finite, mse, normed
+from tests.harness import Model, assert_untouched, batches, fit, is_finite, mse, normed, sgd
 
 
 def with_one_rate(cls, at, rate):
@@ -88,17 +88,15 @@ def test_buffer_that_could_not_be_put_back_is_called_poisoned():
 
 
 def test_model_that_cannot_be_walked_is_protected_and_not_vouched_for():
-    class Opaque(nn.Sequential):
+    class Opaque(Model):
         is_closed = False
 
-        def named_modules(self, *args, **kwargs):
+        def named_parameters(self, *args, **kwargs):
             if self.is_closed:
                 raise RuntimeError("no")
-            return super().named_modules(*args, **kwargs)
+            return super().named_parameters(*args, **kwargs)
 
-    net = Opaque(*normed())
-    parameters = list(net.parameters())
-    close = LambdaCallback(on_train_start=lambda *_: setattr(net, "is_closed", True))
-    outcome = fit(Model(net=net), batches(spoil=3), GradGuard("skip"), [close])
-    assert outcome.error is None and all(parameter.isfinite().all() for parameter in parameters)
+    net, close = normed(), LambdaCallback(on_train_start=lambda _, model: setattr(model, "is_closed", True))
+    outcome = fit(Opaque(optimizers=lambda _: sgd(net), net=net), batches(spoil=3), GradGuard("skip"), [close])
+    assert outcome.error is None and all(parameter.isfinite().all() for parameter in net.parameters())
     assert [finding.weights for finding in outcome.alarms if finding.severity == "error"] == ["the update is skipped"]

@@ -174,16 +174,19 @@ class LoopAdapter:
             if call.function is not None:
                 call.function(batch)
             else:
-                self._run_block(kept, batch, carried or {}, written)
+                self._run_block(kept, batch, carried or {}, written, actions)
         self._lead_in = (actions, written) if call.runs_tail else None
 
     def replay_between_batches(self, arguments: tuple[Any, ...], moment: Moment) -> None:
         """The tail of the step has done that."""
 
-    def _run_block(self, kept: LoopArguments, batch: Any, carried: dict[str, Any], written: dict[str, Any]) -> None:
+    def _run_block(
+        self, kept: LoopArguments, batch: Any, carried: dict[str, Any], written: dict[str, Any], actions: Actions
+    ) -> None:
         call = kept.call
         assert call.block is not None
         variables = rerun.with_streams_withheld(call.variables, call.block)
+        variables = dict(zip(variables, map(actions.convert, variables.values()), strict=True))
         variables |= {name: value for name, value in carried.items() if name not in call.block.targets}
         variables |= call.unpack(batch, kept.names)
         with torch_private.without_modes():

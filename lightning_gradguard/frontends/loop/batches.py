@@ -27,7 +27,7 @@ class Origin(NamedTuple):
 def _tensors(value: object) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         return iter((value,))
-    if (type(value) is list or type(value) is tuple) and value and all(type(item) is Tensor for item in value):
+    if (type(value) is list or type(value) is tuple) and set(map(type, value)) == {Tensor}:
         return iter(value[:_MOST_FIELDS])
     return itertools.islice((array for _, array in arrays_in(value) if isinstance(array, Tensor)), _MOST_FIELDS)
 

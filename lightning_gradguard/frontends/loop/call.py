@@ -148,11 +148,13 @@ class Call:
         self.draws = draws_of(self.origins, self.loader_names, by_position=self.is_tuple)
 
 
-def is_data(value: object) -> bool:
+def is_data(value: Any) -> bool:
     """Whether this is an array or holds some, and can be copied with them."""
     cls = type(value)
     if cls is Tensor or cls in nested.ATOMS:
         return cls is Tensor
+    if (cls is tuple or cls is list) and len(value) and type(value[0]) is Tensor:
+        return True
     for _, part in nested.walk(value, ""):
         if issubclass(type(part), _NOT_DATA) or (type(part) is dict and "__builtins__" in part):
             return False

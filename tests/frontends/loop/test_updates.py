@@ -123,6 +123,10 @@ with LoopGuard("skip", log_statistics=True) as guard:
     )
 
 
+def overflowing(net, x):
+    return net[2](net[1](net[0](x * 2e3) * 2e2)).float().abs().mean()
+
+
 @pytest.mark.parametrize("width", [8, 1024])
 def test_overflow_under_autocast_is_tried_in_fp32(width):
     net = nn.Sequential(nn.Linear(4, width), nn.Linear(width, width), nn.Linear(width, 1))
@@ -131,7 +135,8 @@ def test_overflow_under_autocast_is_tried_in_fp32(width):
         for x in torch.randn(1, 8, 4):
             guard.begin_step(x)
             with torch.autocast("cpu", torch.float16):
-                loss = net[2](net[1](net[0](x * 2e3) * 2e2)).float().abs().mean()
+                loss = overflowing(net, x)
+            optimizer.zero_grad()
             scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()
