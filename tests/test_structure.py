@@ -87,7 +87,7 @@ def test_no_code_reads_what_a_finding_says_of_the_weights():
 
 def test_control_path_names_no_kind():
     names = [
-        "session.py",
+        *(f"session/{name}.py" for name in ("__init__", "errors", "updates")),
         "checks/dispatch.py",
         "report/reporter.py",
         *(f"gate/{name}.py" for name in ("gate", "decide", "recovery")),

@@ -165,8 +165,8 @@ class OptimizerHooks:
         session, completed, result, stop, was_caught = self._session, False, None, None, True
         try:
             if is_ready:
-                session.measure(update)
-                if (outcome := session.review(update)).action != "apply":
+                session.updates.measure(update)
+                if (outcome := session.updates.review(update)).action != "apply":
                     update.interrupt(outcome.error)
             result = step(*args, **kwargs)
             completed = True
@@ -182,10 +182,10 @@ class OptimizerHooks:
             if update.veto is not None:
                 stop, update.veto, update.was_caught = update.veto.__cause__, None, was_caught
                 completed, result = stop is None, None
-            session.end_update(update, completed=completed)
+            session.updates.end(update, completed=completed)
         if stop is not None:
             raise stop
-        if self._listener is not None and session.update is None:
+        if self._listener is not None and session.updates.current is None:
             self._listener.after_update()
         return result
 
@@ -217,11 +217,11 @@ class OptimizerHooks:
     def _begin(self, cls: type[_U], handle: Optimizer, scaler: GradScaler | None = None) -> _U | None:
         if not self.is_active or (self._listener and self._listener.before_update(handle) is False):
             return None
-        return self._session.begin_update(cls, handle, scaler)
+        return self._session.updates.begin(cls, handle, scaler)
 
     @transparent
     def _optimizer_step(self, optimizer: Optimizer, original: Original, *args: Any, **kwargs: Any) -> Any:
-        running = self._session.update
+        running = self._session.updates.current
         is_its_own = running is not None and running.optimizer is optimizer
         if is_its_own or (update := self._begin(WrappedUpdate, optimizer)) is None:
             return original(*args, **kwargs)
@@ -239,8 +239,8 @@ class OptimizerHooks:
     @transparent
     def _then_reviewed(self, update: WrappedUpdate, closure: Original, /, *args: Any, **kwargs: Any) -> Any:
         result = closure(*args, **kwargs)
-        self._session.measure(update)
-        if (outcome := self._session.review(update)).action != "apply":
+        self._session.updates.measure(update)
+        if (outcome := self._session.updates.review(update)).action != "apply":
             update.interrupt(outcome.error)
         return result
 
@@ -249,7 +249,7 @@ class OptimizerHooks:
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments | None:
         """Review a step that came past the wrapper: one that was bound before it went on, or an optimizer's first."""
-        if self._session.update is not None or (update := self._begin(HookedUpdate, optimizer)) is None:
+        if self._session.updates.current is not None or (update := self._begin(HookedUpdate, optimizer)) is None:
             return None
         update.can_cancel = is_from_torch(optimizer)
         if len(handles := self._hooks[optimizer]) == 1:
@@ -266,22 +266,22 @@ class OptimizerHooks:
         try:
             if not update.is_cancelled:
                 loss = None if closure is None else closure(*args, **kwargs)
-                self._session.measure(update)
-                if (error := self._session.review(update).error) is not None:
+                self._session.updates.measure(update)
+                if (error := self._session.updates.review(update).error) is not None:
                     raise error
                 # From a cancellation on, a line search gets the last sound loss and no gradients, and so gives up.
                 update.loss = update.loss if update.is_cancelled and update.evaluations > 1 else loss
         except BaseException:
-            self._session.end_update(update, completed=False)
+            self._session.updates.end(update, completed=False)
             raise
         update.is_in_review = False
         return update.loss
 
     @uncompiled
     def _after_unwrapped_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        update = self._session.update
+        update = self._session.updates.current
         if type(update) is HookedUpdate and update.optimizer is optimizer and not update.is_in_review:
-            self._session.end_update(update, completed=True)
+            self._session.updates.end(update, completed=True)
             if self._listener is not None:
                 self._listener.after_update()
 
@@ -315,7 +315,7 @@ class OptimizerHooks:
     def _unscale(self, scaler: GradScaler, original: Original, optimizer: Optimizer) -> Any:
         if not self.is_active:
             return original(optimizer)
-        self._session.scalers.before_unscale(scaler, optimizer, self._session.update)
+        self._session.scalers.before_unscale(scaler, optimizer, self._session.updates.current)
         result = original(optimizer)
         self._session.scalers.after_unscale(scaler, optimizer)
         return result
@@ -324,7 +324,10 @@ class OptimizerHooks:
     def _scaler_step(
         self, scaler: GradScaler, original: Original, optimizer: Optimizer, *args: Any, **kwargs: Any
     ) -> Any:
-        if self._session.update is not None or (update := self._begin(ScaledUpdate, optimizer, scaler)) is None:
+        if (
+            self._session.updates.current is not None
+            or (update := self._begin(ScaledUpdate, optimizer, scaler)) is None
+        ):
             return original(optimizer, *args, **kwargs)
         return self.perform(update, True, original, optimizer, *args, **kwargs)
 
@@ -334,7 +337,7 @@ class OptimizerHooks:
             return original(*args, **kwargs)
         session = self._session
         session.scalers.updating = (
-            session.attempt(_LEDGER, Stack.here) if session.update is None else session.update.site
+            session.attempt(_LEDGER, Stack.here) if session.updates.current is None else session.updates.current.site
         )
         result = original(*args, **kwargs)
         session.scalers.after_scale_update(scaler)

@@ -58,6 +58,7 @@ class WeightsState(NamedTuple):
 
     values: Literal["finite", "poisoned", "unknown"] = "unknown"
     suspect_since: int | None = None  # the global step at which the weights' norm jumped
+    is_dated: bool = False  # one update accounts for that jump; otherwise the step is only the earliest possible
     growth: float = 1.0  # how many times that norm has grown since it was last known good
     buffers: tuple[str, ...] = ()  # the poisoned ones, if nothing else is
     unexplained: Sequence[Poison] = ()  # what has been neither accepted nor condemned
@@ -156,10 +157,10 @@ class Weights:
         ):
             self._good = _Baseline(global_step, norms, loss)
 
-    def _jump(self, norms: dict[str, float]) -> tuple[int | None, float]:
-        """Return the step at which the weights' norm jumped, if it did, and how many times it has grown."""
+    def _jump(self, norms: dict[str, float]) -> tuple[int | None, bool, float]:
+        """Return the step at which the weights' norm jumped, if it did, whether that is certain, and the growth."""
         if (good := self._good) is None:
-            return None, 1.0
+            return None, False, 1.0
         names = [name for name in good.norms if name in norms and name in self._index.parameters]
         # Weights that start at zero may grow to any multiple of that.
         before, now = (
@@ -167,15 +168,18 @@ class Weights:
             math.hypot(*map(norms.__getitem__, names)),
         )
         if not now > _JUMP * before:
-            return None, now / before
+            return None, False, now / before
         entries = [entry for entry in self._history.entries if entry.was_applied]
         since = [entry for entry in entries if entry.global_step >= good.global_step]
         # An adaptive optimizer moves each value by up to its learning rate in every update.
         rate = min(statistics.median(max(entry.rates, default=0) for entry in entries), 1) if entries else 0
         values = sum(self._index.parameters[name].numel() for name in names)
         if now <= before + len(since) * rate * math.sqrt(values):
-            return None, now / before
-        return _first_outsized(entries, good.global_step), now / before
+            return None, False, now / before
+        step = (
+            since[0].global_step if len(since) == 1 and not entries[:-1] else _first_outsized(entries, good.global_step)
+        )
+        return good.global_step if step is None else step, step is not None, now / before
 
     def _poison(
         self,
@@ -213,10 +217,10 @@ class Weights:
                         yield "optimizer state", name, value, index, str(key)
 
 
-def _first_outsized(entries: Sequence[Entry], earliest: int) -> int:
-    """Return the step of the first update from ``earliest`` on that dwarfs those before it; or else ``earliest``."""
+def _first_outsized(entries: Sequence[Entry], earliest: int) -> int | None:
+    """Return the step of the first update from ``earliest`` on that dwarfs those before it, if any does."""
     sizes = [max(entry.rates, default=1) * entry.norm for entry in entries]
     for at, entry in enumerate(entries):
         if at and entry.global_step >= earliest and sizes[at] > _OUTSIZED * max(sizes[max(at - _RECENT, 0) : at]):
             return entry.global_step
-    return earliest
+    return None

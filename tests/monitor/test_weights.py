@@ -26,6 +26,14 @@ def test_update_that_ruins_the_weights_is_blamed_and_not_the_op_that_overflows(c
     assert f"not to be trusted since step {at}:" in finding.weights
 
 
+def test_jump_that_no_update_accounts_for_is_not_dated_to_one():
+    def scale(trainer, model, *_):
+        model.net.weight.data *= 1e30 if trainer.global_step == 27 else 1
+
+    finding = fit(Model(), batches(40), None, [LambdaCallback(on_train_batch_end=scale)]).alarms[0]
+    assert finding.origin is None and finding.summary.endswith("at some point from step 20 on")
+
+
 def test_bad_record_right_after_a_jump_is_named_and_the_weights_are_not_vouched_for():
     finding = fit(Model(optimizers=with_one_rate(torch.optim.Adam, 30, 50)), batches(40, spoil=31)).only(
         "nonfinite_input"

@@ -108,7 +108,7 @@ class DivergenceCheck(Check):
         )
         is_made = finding.kind in VALUE_KINDS and "field" not in finding.evidence
         if is_made and (has_run_off or growth) and self._may_replace(finding):
-            return _in_place_of(finding, onset, peak.rate)
+            return _in_place_of(finding, _began(onset, peak.rate))
         return finding
 
     def _after_jump(self, finding: Finding, trend: Trend) -> Finding | None:
@@ -116,14 +116,15 @@ class DivergenceCheck(Check):
         state = self._context.reporter.scan()
         if state.suspect_since is None or state.growth < _BEFORE_A_NAN:
             return None
-        onset = next((level for level in trend.recent if level.global_step == state.suspect_since), None)
-        if onset is None or any(abs(level.loss) > _BEFORE_A_NAN * trend.size for level in trend.recent):
+        if any(abs(level.loss) > _BEFORE_A_NAN * trend.size for level in trend.recent):
             return None
-        story = f"the weights grew {state.growth:.3g}-fold, at a learning rate of {onset.rate:.3g}"
-        sign = {"text": f"step {onset.global_step}: {story}", "global_step": onset.global_step}
-        finding = with_evidence(finding, **{FIRST_SIGN: sign})
-        is_made = "field" not in finding.evidence
-        return _in_place_of(finding, onset, onset.rate) if is_made and self._may_replace(finding) else finding
+        step, grew = state.suspect_since, f"the weights grew {state.growth:.3g}-fold"
+        onset = next((level for level in trend.recent if level.global_step == step and state.is_dated), None)
+        story = f"{grew} after this step" if onset is None else f"{grew}, at a learning rate of {onset.rate:.3g}"
+        finding = with_evidence(finding, **{FIRST_SIGN: {"text": f"step {step}: {story}", "global_step": step}})
+        if "field" in finding.evidence or not self._may_replace(finding):
+            return finding
+        return _in_place_of(finding, f"{grew} at some point from step {step} on" if onset is None else _began(onset))
 
     def _may_replace(self, finding: Finding) -> bool:
         """The other kind's options protect the run, and must go on doing so."""
@@ -253,9 +254,12 @@ class DivergenceCheck(Check):
         return growth if _SUDDEN_GROWTH < growth < math.inf else 0
 
 
-def _in_place_of(finding: Finding, onset: Level, rate: float) -> Finding:
-    """The op that happened to overflow first is not to blame."""
-    began = f"it began at step {onset.global_step}, at a learning rate of {onset.rate or rate:.3g}"
+def _began(onset: Level, rate: float = 0) -> str:
+    return f"it began at step {onset.global_step}, at a learning rate of {onset.rate or rate:.3g}"
+
+
+def _in_place_of(finding: Finding, began: str) -> Finding:
+    """Turn a finding on a non-finite value into one on divergence: the op that overflowed first is not to blame."""
     kept = {key: value for key, value in finding.evidence.items() if key == FIRST_SIGN}
     return dataclasses.replace(
         with_notes(

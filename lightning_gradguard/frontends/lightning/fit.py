@@ -69,7 +69,7 @@ class LightningFit:
             raise
 
     def begin_validation(self) -> None:
-        self.session.read_pending()
+        self.session.updates.read_pending()
         if self._policy.wants("nonfinite_validation") and not self._trainer.sanity_checking:
             self.validation = self.session.attempt(
                 _VALIDATION, Validation, self._trainer, self.adapter, self.session.context

@@ -193,7 +193,7 @@ class Guard(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         try:
             if self._fit is not None and isinstance(exception, Exception):
-                self._fit.session.on_error(exception, in_step=False)
+                self._fit.session.errors.explain(exception, in_step=False)
             elif is_a(exception, "ProcessRaisedException"):  # only the text of a spawned worker's error comes back
                 self.findings += [found for found in files.named_in(str(exception)) if found.kind in self._kinds]
         finally:
@@ -206,7 +206,7 @@ class Guard(Callback):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._fit is not None:
-            self._fit.session.read_pending()
+            self._fit.session.updates.read_pending()
         state = self._saved if self._fit is None else self._fit.state_dict()
         if state is not None and (self._fit is not None or CHECKPOINT_KEY not in checkpoint):
             checkpoint[CHECKPOINT_KEY] = state

@@ -43,7 +43,7 @@ class LightningHooks:
         self._plugin = trainer.precision_plugin
         self._scaler: GradScaler | None = None
         self._optimizers = OptimizerHooks(session, self._note_error)
-        self._in_step, self._may_defer = False, session.may_defer
+        self._in_step, self._may_defer = False, session.updates.deferral is not None
         self._update: WrappedUpdate | None = None  # the one that the precision plugin is taking
         # Where Lightning alone takes the steps, the plugin's wrappers see them all.
         self._sees_closure = hasattr(trainer.precision_plugin, lightning_private.BEFORE_STEP)
@@ -86,7 +86,7 @@ class LightningHooks:
     def _note_error(self, error: Exception) -> None:
         # Inside a manual step the user's code may yet catch it.
         if not self._in_step:
-            self._session.on_error(error)
+            self._session.errors.explain(error)
 
     @boundary
     def _training_step(self, original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -106,12 +106,12 @@ class LightningHooks:
                 with session.follower.following():
                     output = original(*args, **kwargs)
         except Exception as error:
-            if not session.on_error(error, can_resume=self._can_resume):
+            if not session.errors.explain(error, can_resume=self._can_resume):
                 raise
             if self._adapter.automatic:
                 output = failed_step.stand_in_loss(self._adapter, arms_ddp=True)
             else:
-                output = session.skip_failed_step()
+                output = session.errors.skip_failed_step()
         finally:
             self._in_step = False
         session.end_step(output)
@@ -144,14 +144,16 @@ class LightningHooks:
         except Exception as error:
             # A loss with no graph has not begun a backward pass, so another can take its place.
             can_resume = None if loss.requires_grad else self._can_resume
-            if self._in_step or not session.on_error(error, can_resume=can_resume):
+            if self._in_step or not session.errors.explain(error, can_resume=can_resume):
                 raise
             session.note_loss(loss := failed_step.stand_in_loss(self._adapter, arms_ddp=False))
             result = original(loss, *args, **kwargs)
         if scaler is not None and session.scalers.follows_gradients:
             session.scalers.after_backward(scaler)
         session.after_backward(loss)
-        is_bare = self._adapter.user_steps and scaler is None and session.update is None  # a scaler's are seen anyway
+        is_bare = (
+            self._adapter.user_steps and scaler is None and session.updates.current is None
+        )  # a scaler's are seen anyway
         if is_bare and not self._optimizers.are_wrapped():
             self._optimizers.wrap_optimizers()
         return result
@@ -159,7 +161,7 @@ class LightningHooks:
     @transparent
     def _optimizer_step(self, original: Original, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         cls = WrappedUpdate if self._scaler is None else ScaledUpdate
-        update = self._session.begin_update(cls, optimizer, self._scaler) if self._optimizers.is_active else None
+        update = self._session.updates.begin(cls, optimizer, self._scaler) if self._optimizers.is_active else None
         if update is None:
             return original(optimizer, *args, **kwargs)
         self._update = update
@@ -177,9 +179,12 @@ class LightningHooks:
     def _before_step(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         if (update := self._update) is None:
             return original(*args, **kwargs)
-        self._session.measure(update, before_hooks=True)
+        self._session.updates.measure(update, before_hooks=True)
         result = original(*args, **kwargs)
-        if not update.is_deferred and (outcome := self._session.review(update, after_hooks=True)).action != "apply":
+        if (
+            not update.is_deferred
+            and (outcome := self._session.updates.review(update, after_hooks=True)).action != "apply"
+        ):
             update.interrupt(outcome.error)
         return result
 
@@ -188,7 +193,7 @@ class LightningHooks:
         """Lightning's own clipping keeps finite gradients finite, so it is no reason to read them again."""
         if (update := self._update) is None:
             return original(*args, **kwargs)
-        self._session.note_edits(update, counting=True)
+        self._session.updates.note_edits(update, counting=True)
         result = original(*args, **kwargs)
-        self._session.note_edits(update, counting=False)
+        self._session.updates.note_edits(update, counting=False)
         return result

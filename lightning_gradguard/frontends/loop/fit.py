@@ -195,7 +195,7 @@ class LoopFit:
         self._is_scaled = True  # the scaler's wrapper notes that loss
 
     def before_backward(self, roots: tuple[Tensor, ...]) -> None:
-        self.call.events += self.session.update is None
+        self.call.events += self.session.updates.current is None
         for root in () if self._is_scaled else roots:
             if root.numel() == 1:
                 self.session.note_loss(root)
@@ -221,11 +221,13 @@ class LoopFit:
         try:
             is_alone = can_resume and self.session.peers.world_size == 1
             catches = self.call.block is not None and self.call.block.catches
-            goes_on = self.session.on_error(error, in_step=in_step, can_resume=lambda: is_alone, may_be_caught=catches)
+            goes_on = self.session.errors.explain(
+                error, in_step=in_step, can_resume=lambda: is_alone, may_be_caught=catches
+            )
         finally:
             lead_in.runs_tail = False
         if goes_on:
-            self.session.skip_failed_step()
+            self.session.errors.skip_failed_step()
         return goes_on
 
     def close(self, *, is_complete: bool) -> None:

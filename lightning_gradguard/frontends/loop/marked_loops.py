@@ -170,7 +170,7 @@ class MarkedLoops:
     @supervised
     def _enter(self, marker: Marker, line: int, frame: FrameType) -> _Iteration | None:
         tracker, fit = self.tracker, self.tracker.fit
-        if tracker.step is not None or (fit is not None and fit.session.update is not None):
+        if tracker.step is not None or (fit is not None and fit.session.updates.current is not None):
             return None
         loop = self._loops.get((marker, line)) or self._loops.setdefault((marker, line), _Loop(marker, line))
         run = self._open[-1].number if self._open else None, id(frame)

@@ -254,7 +254,7 @@ class Tracker:
     def after_backward(self, roots: tuple[Tensor, ...]) -> None:
         if (fit := self.fit) is not None and fit.is_in_step:
             fit.session.after_backward(roots[0])
-            if fit.session.update is None and not fit.hooks.are_wrapped():
+            if fit.session.updates.current is None and not fit.hooks.are_wrapped():
                 fit.wrap_optimizers()
 
     @supervised
@@ -273,7 +273,7 @@ class Tracker:
         if threading.get_ident() != self._thread and self.interception.is_training_thread():
             return False
         fit.updates += not (unshared := fit.session.inspector.unshared) or raw_optimizer(optimizer) not in unshared
-        if fit.session.update is not None:  # it is a part of that one
+        if fit.session.updates.current is not None:  # it is a part of that one
             return True
         self.updates, self.running = self.updates + 1, id(optimizer)
         if fit is not self.fit:
@@ -320,7 +320,7 @@ class Tracker:
 
     def _require_step(self, roots: Sequence[Tensor]) -> LoopFit | None:
         """None in a program that has no optimizer."""
-        if self._place_in_step() is not None or (self.fit and self.fit.session.update is not None):
+        if self._place_in_step() is not None or (self.fit and self.fit.session.updates.current is not None):
             return self.fit
         if self.fit is None and not self.interception.optimizers:
             return None
