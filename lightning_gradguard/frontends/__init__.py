@@ -1,1 +1,1 @@
-"""The only code that knows a training framework."""
+"""The front ends, which connect the guard to each training framework. No other code knows a framework."""

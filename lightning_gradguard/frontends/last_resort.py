@@ -1,4 +1,4 @@
-"""The veto that is left when no session could be built. It needs nothing but the optimizer."""
+"""The fallback test of gradients for when no `Session` could be built. It needs nothing but the optimizer."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from lightning_gradguard.support.uncompiled import uncompiled
 
 
 class LastResort:
-    """A hook for before an optimizer's step. It cannot skip, so it raises for any update that is not finite."""
+    """A pre-hook for an optimizer's step. It cannot skip, so it raises for any gradient that is not finite."""
 
     def __init__(self, policy: Policy, record: Callable[[Finding], None]) -> None:
         self._policy, self._record = policy, record

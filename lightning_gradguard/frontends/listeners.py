@@ -1,4 +1,4 @@
-"""What must listen from before the first step, since a loader starts and a model is rebuilt before training does."""
+"""The hooks that must be in place before the first step, since loaders start and models are rebuilt before it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from lightning_gradguard.trace.replacements import Replacements
 
 
 class Listeners:
-    """They only take notes. ``failure`` is why one of them could not be installed."""
+    """Passive recorders of loader indices and replaced model parts. ``failure`` is why one could not be installed."""
 
     def __init__(self) -> None:
         self.draws, self.replacements = DrawLog(), Replacements()

@@ -1,4 +1,4 @@
-"""Wrappers on optimizers and scalers, which put each of their steps before the session. None knows a framework."""
+"""Wrappers on optimizers and scalers that have the session review each of their steps. They know no framework."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _LEARNING_STEPS = 3  # of each optimizer, in which to see whether it moves the w
 
 
 class UpdateListener(NamedTuple):
-    """The calls of a front end that must hear of each update, since no framework tells it."""
+    """The callbacks of a front end that must be told of each update, since it has no framework to tell it."""
 
     before_update: Callable[[Optimizer], bool | None]  # returns False if the update is none of this session's
     after_update: Callable[[], None]  # once one that is not part of another has been applied or cancelled
@@ -51,7 +51,7 @@ def with_closure(args: tuple[Any, ...], kwargs: dict[str, Any], closure: Origina
 
 
 class _RecordingClosure:
-    """Calls a closure, and keeps its results."""
+    """A wrapper of an optimizer's closure that keeps the result of each call."""
 
     @transparent
     def __init__(self, closure: Original, update: WrappedUpdate) -> None:
@@ -77,7 +77,7 @@ def _first_version(optimizer: Optimizer) -> int | None:
 
 
 class OptimizerHooks:
-    """Opens an update for each step that an optimizer or a scaler takes, and leaves the step if that is cancelled."""
+    """Opens an update for each step of an optimizer or a scaler, and aborts the step if the update is cancelled."""
 
     def __init__(
         self, session: Session, note_error: Callable[[Exception], None], listener: UpdateListener | None = None
@@ -95,20 +95,20 @@ class OptimizerHooks:
         session.inspector.on_scaler = self.adopt_scaler
 
     def remove(self) -> None:
-        """Take every wrapper and hook off."""
+        """Remove every wrapper and hook."""
         self.is_active, self._listener, self._wrappers = False, None, []
         self._keep_hooks_on([])
         for patches in (*self._patches.values(), self._scaler_patches):
             patches.undo()
 
     def release_scalers(self) -> None:
-        """Take the wrappers off the scalers, which another session may want."""
+        """Remove the wrappers from the scalers, so that another session can wrap them."""
         self._scaler_patches.undo()
         self._scalers = []
 
     @uncompiled
     def are_wrapped(self) -> bool:
-        """Return whether each of the host's optimizers has its wrapper on, and no other has."""
+        """Return whether exactly the host's optimizers are wrapped, and no wrapper has been replaced."""
         optimizers, patches = self._session.host.optimizers, self._patches
         if list(patches) != optimizers:
             return False
@@ -119,12 +119,12 @@ class OptimizerHooks:
 
     @uncompiled
     def wrap_optimizers(self) -> None:
-        """Wrap those that are new, or whose wrapper has been replaced, as a scheduler that is built later does."""
+        """Wrap each optimizer that is new, or whose wrapper has been replaced, as by a scheduler built later."""
         self._keep_hooks_on(self._session.host.optimizers)  # first, since they catch what no wrapper does
         self._session.attempt("wrapping the optimizers", self._wrap_optimizers)
 
     def covers(self, part: Optimizer | GradScaler) -> bool:
-        """Return whether the steps of an optimizer or a scaler come before the session."""
+        """Return whether the steps of an optimizer or a scaler are intercepted."""
         return part in self._hooks or part in self._patches or part in self._scalers
 
     def _keep_hooks_on(self, optimizers: list[Optimizer]) -> None:
@@ -158,7 +158,7 @@ class OptimizerHooks:
 
     @transparent
     def perform(self, update: WrappedUpdate, is_ready: bool, step: Original, /, *args: Any, **kwargs: Any) -> Any:
-        """Run the call that an update belongs to; if its gradients are ready, review it first.
+        """Call ``step`` and then close the update. If its gradients are ready, review the update first.
 
         Return None if the call ends in a `Veto`.
         """
@@ -191,10 +191,10 @@ class OptimizerHooks:
 
     @transparent
     def perform_with(self, update: WrappedUpdate, closure: Original, step: Callable[[Original], Any]) -> Any:
-        """Run the user's own call of a step with a closure, whose result a cancelled step returns too.
+        """Run the user's own call of a step with a closure. A cancelled step returns the closure's first result.
 
-        An optimizer may use the gradients that are there before it calls the closure, as SAM does, or never call it.
-        Once it has been seen to, those gradients are reviewed first.
+        An optimizer may use the existing gradients before it calls the closure, as SAM does, or never call it. Once an
+        optimizer has been seen to do so, those gradients are reviewed first.
         """
         key, recorder = id(update.optimizer), _RecordingClosure(closure, update)
         if self._steps_with_closure[key] < _LEARNING_STEPS:
@@ -248,7 +248,7 @@ class OptimizerHooks:
     def _before_unwrapped_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments | None:
-        """Review a step that came past the wrapper: one that was bound before it went on, or an optimizer's first."""
+        """Review a step that bypassed the wrapper: an optimizer's first, or a call of a `step` bound earlier."""
         if self._session.updates.current is not None or (update := self._begin(HookedUpdate, optimizer)) is None:
             return None
         update.can_cancel = is_from_torch(optimizer)

@@ -1,4 +1,4 @@
-"""transformers' `Trainer`, whose `training_step` holds forward and backward. Nothing here imports transformers."""
+"""The front end for transformers' `Trainer`, whose `training_step` includes backward. It imports no transformers."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ from lightning_gradguard.support.patches import Patches
 
 
 def is_event(name: str) -> bool:
-    """Whether a Trainer may call this method of its callbacks."""
+    """Return whether a Trainer may call the method with this name on its callbacks."""
     callback = getattr(sys.modules.get("transformers.trainer_callback"), "TrainerCallback", None)
     return name.startswith("on_") and hasattr(callback, name)
 
 
 def running_trainer() -> Any:
-    """The one that has called a callback, which is not told."""
+    """Return the Trainer that is calling a callback. It is found on the stack, since callbacks are not given it."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if frame.f_code.co_varnames[:1] == ("self",) and is_a(owner := frame.f_locals.get("self"), "Trainer"):
@@ -36,7 +36,7 @@ def running_trainer() -> Any:
 
 
 class TrainerHooks:
-    """Makes each call of one Trainer's `training_step` a step of a tracker."""
+    """Wrappers that report each call of one Trainer's `training_step` to a `Tracker` as a step."""
 
     def __init__(self, trainer: Any, tracker: Tracker) -> None:
         self._trainer, self.tracker = trainer, tracker

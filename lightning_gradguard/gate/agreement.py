@@ -1,4 +1,4 @@
-"""The job's numbers for an update: summed over the ranks, or else known to be the same on all of them."""
+"""An update's statistics for the whole job: summed over the ranks, or known to be the same on all of them."""
 
 from __future__ import annotations
 
@@ -21,19 +21,19 @@ _SPREAD = 1e-10  # of the ranks' gradient norms, as a relative variance, that st
 
 
 class Agreement:
-    """Sums an update's numbers over the ranks, unless DDP has made them equal.
+    """Sums an update's statistics over the ranks, unless DDP has made them equal.
 
-    Under DDP the reduced gradients are the same everywhere, so ranks that see them healthy need not talk. Each
-    exchange tests that premise. Whether there is one must follow from facts that all ranks share.
+    Under DDP the reduced gradients are the same everywhere, so ranks that find them healthy need not communicate. Each
+    exchange tests that assumption. Whether an exchange happens must follow from facts that all ranks share.
     """
 
     def __init__(self, host: Host, peers: Communicator, reporter: Reporter, step_buffer: StepBuffer) -> None:
         self._host, self._peers, self._reporter, self._step_buffer = host, peers, reporter, step_buffer
         self._params_with_grad: float = 0
-        self.is_implied = peers.world_size == 1  # by the gradients
+        self.is_implied = peers.world_size == 1  # the ranks have equal gradients, and so need no exchange
 
     def needs_exchange(self, own: Numbers, sums: Sums, *, was_read: bool) -> bool:
-        """Return whether the ranks must talk about an update. They all give the same answer."""
+        """Return whether the ranks must exchange an update's statistics. All ranks give the same answer."""
         if not self.is_implied or own.gradients or own.overflow or own.masked or own.too_large:
             return True
         for rule, numbers in sums.items():
@@ -42,7 +42,7 @@ class Agreement:
         return was_read and own.params_with_grad != self._params_with_grad
 
     def exchange(self, own: Numbers, sums: Sums, exchange_id: int) -> tuple[Numbers, Sums]:
-        """Sum the numbers over the ranks, and learn whether the next ones will be the same on all."""
+        """Sum the statistics over the ranks, and record whether the next ones can be assumed equal on all."""
         premise = math.sqrt(own.square_norm), not self._leaves_gradients_to_ddp()
         numbers = iter(self.total([*own, *premise, *itertools.chain(*sums.values())], exchange_id))
         total, (norms, objections) = Numbers(*itertools.islice(numbers, _WIDTH)), itertools.islice(numbers, 2)
@@ -52,11 +52,11 @@ class Agreement:
         return total, {rule: list(itertools.islice(numbers, len(each))) for rule, each in sums.items()}
 
     def implied(self, own: Numbers) -> Numbers:
-        """Return what an exchange would give if no rank had trouble of its own, and all had this rank's loss."""
+        """Return what an exchange would give if no rank had a local fault, and all had this rank's loss."""
         return Numbers(*map(float(self._peers.world_size).__mul__, own._replace(loss=0, learning_rate=0)))
 
     def total(self, values: Sequence[float], exchange_id: int) -> Sequence[float]:
-        """Sum values over the ranks that are still there. If one has failed, stop with its finding."""
+        """Sum values over the ranks, or return this rank's if the channel is lost. If a rank has failed, stop too."""
         try:
             return self._peers.total(values, exchange_id)
         except PeerFailed as failure:

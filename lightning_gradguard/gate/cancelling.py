@@ -1,4 +1,4 @@
-"""The ways in which an optimizer's `step` is kept from running, one for each way in which the guard meets it."""
+"""The ways to keep an optimizer's `step` from running, one for each way in which the guard intercepts it."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from lightning_gradguard.support.patches import do_nothing
 
 
 class Veto(BaseException):
-    """Raised inside an optimizer's `step` or closure, and caught around it. No `except Exception` between may stop it.
+    """The exception that cancels an update. It is raised inside an optimizer's `step` or closure, and caught outside.
 
-    If the run is to stop, its cause is the `GradGuardError`.
+    No `except Exception` in between may catch it. If the run is to stop, its cause is the `GradGuardError`.
     """
 
 
@@ -23,10 +23,10 @@ class WrappedUpdate(Update):
     """A call of `step` that the guard has wrapped. It is cancelled by a `Veto`, which the wrapper catches."""
 
     veto: Veto | None = None  # once it has been raised
-    was_caught = False  # by the optimizer itself
+    was_caught = False  # the optimizer itself has caught the veto
 
     def interrupt(self, stop: GradGuardError | None) -> None:
-        """Leave the step, now that it has been cancelled or the run is to ``stop``."""
+        """Leave the optimizer's `step` by raising a `Veto`. ``stop`` is the error that ends the run, if any."""
         self.veto = Veto()
         raise self.veto from stop
 
@@ -50,7 +50,7 @@ class WrappedUpdate(Update):
 
 
 class ScaledUpdate(WrappedUpdate):
-    """A step that a scaler takes. The scaler must go through with it, to keep its record, so `step` does nothing."""
+    """An update that a scaler takes. The scaler must run to keep its records, so cancelling makes `step` a no-op."""
 
     def interrupt(self, stop: GradGuardError | None) -> None:
         if stop is not None:
@@ -63,12 +63,12 @@ class ScaledUpdate(WrappedUpdate):
 
 
 class HookedUpdate(Update):
-    """A step that only the optimizer's own hooks have seen. A hook cannot leave it, so the gradients are taken away.
+    """An update seen only by the optimizer's step hooks. A hook cannot abort it, so cancelling hides the gradients.
 
     That stops only torch's own optimizers: most others count a step or move the weights all the same.
     """
 
-    is_in_review = False  # so a step that ends now is a replay's
+    is_in_review = False  # while True, a step that ends belongs to a replay
     loss: object = None  # what its closure has last returned
 
     def _keep_from_running(self) -> None:

@@ -10,7 +10,7 @@ from lightning_gradguard.options import Options
 
 
 class Verdict(NamedTuple):
-    """``refusal`` says why a run that asked for skips is stopped instead."""
+    """The action chosen for an update. ``refusal`` says why a run that asked for skips is stopped instead."""
 
     action: Literal["apply", "skip", "stop"]
     refusal: str | None = None
@@ -18,7 +18,7 @@ class Verdict(NamedTuple):
 
 
 class Situation(NamedTuple):
-    """What the ranks know of an update, apart from its explanation."""
+    """The facts about an update that all ranks know, apart from its diagnosis."""
 
     harmful: bool  # by the numbers alone; no explanation can lift this, except one that the user ignores
     can_skip: bool  # the step can be cancelled, on every rank

@@ -1,4 +1,4 @@
-"""`sync="deferred"`: an update goes ahead unread, under a veto on the device, and is judged a step later."""
+"""`sync="deferred"`: an update runs before its statistics are read, and a flag on the device can cancel it."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _EAGER_AFTER_TROUBLE = 50  # updates, in which a fault that returns may be follo
 
 
 class _Unread(NamedTuple):
-    """An update that has been launched."""
+    """An update that has been launched, and whose statistics have not been read yet."""
 
     update: Update
     read: Callable[[], GradStats]
@@ -37,7 +37,7 @@ class _Unread(NamedTuple):
 
 
 def suits(host: Host, policy: Policy) -> bool:
-    """Return whether this fit asks for deferred reads, and a flag on the device can decide in it as the host would."""
+    """Return whether this fit asks for deferred reads, and a flag on the device can decide as Python would."""
     if not (policy.defers and host.automatic) or host.handles_gradients or host.sharded:
         return False
     if host.clipping == "value" or any(
@@ -53,7 +53,7 @@ def _action(policy: Policy, kind: str) -> str:
 
 
 class Deferral:
-    """Holds the one update that is unread. All that it decides by is the same on every rank."""
+    """Launches updates without reading them, and holds the one that is unread. It decides alike on every rank."""
 
     def __init__(self, host: Host, policy: Policy, weights: Weights, step_buffer: StepBuffer, world_size: int) -> None:
         self._host, self._weights, self._step_buffer, self._is_alone = host, weights, step_buffer, world_size == 1
@@ -66,7 +66,7 @@ class Deferral:
         self.may_outlast_batch = False  # or else it is read before the next batch's forward pass
 
     def admits(self, update: Update) -> bool:
-        """Return whether a flag on the device can decide on this update as the host would."""
+        """Return whether an update can be deferred: a flag on the device must decide on it as Python would."""
         if self._eager_updates:
             self._eager_updates, self._has_room = self._eager_updates - 1, None
             return False
@@ -89,13 +89,16 @@ class Deferral:
         return not (needs_veto and self._is_alone and update.buffers) or self._any_bad_buffer_is_an_error(update)
 
     def _any_bad_buffer_is_an_error(self, update: Update) -> bool:
-        """Any buffer but a running statistic may turn non-finite on purpose, if the step writes to it."""
+        """Return whether a non-finite value in any of the update's buffers would surely be a fault.
+
+        Any buffer but a running statistic may turn non-finite on purpose, if the step writes to it.
+        """
         others = [buffer for name, buffer in update.buffers if not self._host.module_index.tracks_statistics(name)]
         before, self._others = self._others, (others, torch_private.ids_and_versions(others))
         return not self._weights.known and (not others or before[1] == self._others[1])
 
     def launch(self, update: Update, others: Sequence[Tensor]) -> None:
-        """Queue an update's statistics and its veto. If its tensors do not allow for that, read them at once."""
+        """Queue an update's statistics and its cancel flag. If its tensors do not allow that, read them at once."""
         norms, optimizer = LateNorms(), update.optimizer
         read = update.measure(update.steps, others, update.scaler, None, norms.launch)
         if norms.values is None:
@@ -129,14 +132,14 @@ class Deferral:
         self.may_outlast_batch = self._step_buffer.holds_previous = len(update.steps) == 1 and not goes_on
 
     def _limit_of(self, optimizer: Optimizer, norms: LateNorms) -> float:
-        """Return the size from which any gradient value is sure to overflow in the optimizer."""
+        """Return the magnitude above which any gradient value is sure to overflow in the optimizer."""
         limit = 0.0
         for group, dtype in itertools.product(optimizer.param_groups, norms.dtypes):
             limit = max(limit, gradient_limit(optimizer, group, dtype))
         return limit
 
     def read(self) -> Update:
-        """Read the unread update's statistics, and return it with what the device has made of it."""
+        """Read the deferred update's statistics, and return the update, marked with whether the device applied it."""
         assert self.unread is not None
         (update, read, veto, norms, limit), self.unread = self.unread, None
         stats = read()

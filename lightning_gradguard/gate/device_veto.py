@@ -1,4 +1,4 @@
-"""Cancelling an update of torch's Adam, AdamW or SGD by a flag that the host has not read."""
+"""Cancelling an update of torch's Adam, AdamW or SGD by a flag on the device, which Python has not read."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ _PLAIN, _IS_FLOAT = (Tensor, nn.Parameter), attrgetter("is_floating_point")
 
 
 def can_cancel(optimizer: Optimizer) -> bool:
-    """A subclass or a hook may do more in a step than can be taken back."""
+    """Return whether a flag can cancel this optimizer's step. A subclass or hook may do more than can be undone."""
     is_known = type(optimizer) in (Adam, AdamW, SGD) and not optim_private.has_step_hooks(optimizer)
     return is_known and not any(map(_IS_DIFFERENTIABLE, optimizer.param_groups))
 
 
 def has_room_for_backup(optimizer: Optimizer, device: torch.device) -> bool:
-    """Whether it and the step's own temporaries fit under the peak that backward has set already."""
+    """Return whether a backup of weights and state, and the step's temporaries, fit under backward's memory peak."""
     if device.type != "cuda":
         return True
     needed = sum(parameter.nbytes for parameter in parameters_of(optimizer)) * (2 if type(optimizer) is SGD else 4)
@@ -34,7 +34,7 @@ def has_room_for_backup(optimizer: Optimizer, device: torch.device) -> bool:
 
 
 class DeviceVeto:
-    """Made just before a step, with a boolean that is true if the step must have no effect."""
+    """Makes the optimizer's next step have no effect if the boolean tensor ``bad`` is true. Build it just before."""
 
     def __init__(
         self, optimizer: Optimizer, bad: Tensor, until_stepped: Patches, *, under_scaler: bool, has_room: bool
@@ -61,7 +61,7 @@ class DeviceVeto:
                 parameter.grad = None
 
     def _back_up(self, optimizer: Optimizer, parameters: list[Tensor], bad: Tensor) -> bool:
-        """Only a bad step moves any bytes."""
+        """Queue a backup and restore of weights and state, or return False. Only a bad step copies any bytes."""
         groups: defaultdict[torch.dtype, list[Tensor]] = defaultdict(list)
         counters, device = [], bad.device
         for parameter in parameters:
@@ -86,13 +86,13 @@ class DeviceVeto:
         return True
 
     def after_cancelled(self) -> None:
-        """The host has learnt that the flag was set, and no later step has been taken."""
+        """Wind back the step counters on the CPU, once the flag is known to be set and before any later step."""
         for counter in self._host_counters:
             counter.sub_(1)
 
 
 def restore_if(bad: Tensor, pairs: list[tuple[Tensor, Tensor]]) -> None:
-    """Put each buffer back to its copy if the flag is set, with no wait for it. The host does the rest later."""
+    """Restore each buffer from its copy if the flag is set, without waiting for it. Python does the rest later."""
     groups: defaultdict[torch.dtype, list[tuple[Tensor, Tensor]]] = defaultdict(list)
     for buffer, copy in pairs:
         if type(buffer) is Tensor and buffer.device == bad.device and buffer.is_contiguous() and buffer.numel():

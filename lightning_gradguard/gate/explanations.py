@@ -1,4 +1,4 @@
-"""Getting the job's one explanation of an alarm, without explaining a known cause on every step."""
+"""Finding the one diagnosis of an alarm that all ranks share, without diagnosing a known cause on every step."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _MOST_STOPS = 3  # looks at one that stops the run, which a program that catches
 
 
 class Explanations:
-    """Remembers what each kind of alarm came to. Every rank sees the same alarms, so all explain at the same times."""
+    """A cache of each kind of alarm's diagnosis. Every rank sees the same alarms, so all diagnose at the same times."""
 
     def __init__(self, peers: Communicator, reporter: Reporter) -> None:
         self._peers, self._reporter, self._supervisor = peers, reporter, reporter.supervisor
@@ -25,7 +25,7 @@ class Explanations:
         self._known: dict[Hashable, Finding | None] = {}
 
     def of(self, alarm: Alarm, key: Hashable, stops: Callable[[Finding], bool]) -> tuple[Finding | None, bool]:
-        """Return an alarm's finding, and whether it is fresh. After a fresh one, the ranks must settle."""
+        """Return an alarm's finding, and whether it is newly diagnosed. If so, all ranks must then call `settle`."""
         if len(self._occurrences) > _MOST_SIGNATURES:
             self._occurrences, self._stops, self._known = Counter(), Counter(), {}
         self._occurrences[key] += 1

@@ -1,4 +1,4 @@
-"""The decision on one update: sum its numbers, ask the rules, and cancel it if one of them rightly objects."""
+"""The decision on one update: sum its statistics over the ranks, run the rules, and cancel it if it is bad."""
 
 from __future__ import annotations
 
@@ -29,11 +29,11 @@ from lightning_gradguard.report.reporter import Reporter
 from lightning_gradguard.report.weights import with_state
 from lightning_gradguard.support import signals, words
 
-READING = "reading the gradients"  # the part, as a failure of the guard names it
+READING = "reading the gradients"  # how an `internal_error` names this part
 
 
 class Outcome(NamedTuple):
-    """What the front end is to do. A stop with no ``error`` is a clean one, which the gate has asked the host for."""
+    """What a front end must do with an update. A stop with no ``error`` is a clean one, already asked of the host."""
 
     action: Literal["apply", "skip", "stop"]
     error: GradGuardError | None = None
@@ -43,7 +43,7 @@ APPLY = Outcome("apply")
 
 
 class Gate:
-    """Every update passes here. Whatever else fails, a harmful one is cancelled, or the run is stopped."""
+    """Decides on every update. Whatever else fails, a harmful update is cancelled or the run is stopped."""
 
     def __init__(
         self,
@@ -117,12 +117,12 @@ class Gate:
             return Outcome("skip") if update.is_cancelled else APPLY
 
     def may_skip_failed(self, finding: Finding) -> bool:
-        """Return whether the budget allows for skipping a step that has raised."""
+        """Return whether a step that raised may be dropped: the action is "stop", or the skip budget allows it."""
         options = self._policy.options(finding.kind)
         return options.action == "stop" or self.skips.refusal(options) is None
 
     def skip_failed(self, step: Step) -> None:
-        """Give up a step that has raised, in a single process, where no update will come that could be cancelled."""
+        """Skip a step that raised, or stop the fit. For a single process, where no update follows to be cancelled."""
         finding, step.failure, step.losses, step.unread_losses = step.failure, None, [], []
         assert finding is not None
         stops = self._policy.options(finding.kind).action == "stop"
@@ -246,7 +246,7 @@ class Gate:
         return Outcome(action)
 
     def _respond_alone(self, update: Update, own: Numbers, alarm: Alarm) -> None:
-        """Act on a loss, buffer or rate that is bad on this rank, while the others go on with the sound gradients."""
+        """Act on a bad loss, buffer or learning rate on this rank alone, while the others apply finite gradients."""
         with signals.held(), self._replayer.ending_run(alarm.harmful and self._replayer.errors_end_run):
             finding, fresh = self._own_explanations.of(alarm, alarm.signature, lambda known: alarm.harmful)
         if finding is None or self._policy.ignores(finding):
@@ -279,7 +279,7 @@ class Gate:
         return not self._host.sharded and any(role != "buffer" for role in self._weights.condemned.values())
 
     def _state_of_job(self, update: Update) -> WeightsState:
-        """Scan the weights on every rank, and return the worst that any has found."""
+        """Scan the weights on every rank, and return the worst result."""
         own = self._reporter.scan()
         flags = own.values == "poisoned", own.values == "unknown", own.suspect_since is not None
         poisoned, unknown, suspects, steps = self._sum(update, [*flags, own.suspect_since or 0])
@@ -301,7 +301,7 @@ class Gate:
                 self._supervisor.note_part(rule, error)
 
     def _list_skipped(self, update: Update, alarm: Alarm, finding: Finding, fresh: bool) -> None:
-        """Have each rank list its own bad batches. If none has any to show, the first lists the update."""
+        """Add this rank's bad batches to the list of skips. If no rank has any, rank 0 lists the update."""
         own = alarm.itemize and self._supervisor.attempt("listing a skipped batch", alarm.itemize, finding, fresh)
         if not self._sum(update, [len(own or ())])[0] and update.steps and self._peers.rank == 0:
             own = [update.steps[-1].moment.stamp(dataclasses.replace(finding, records=()))]
@@ -315,7 +315,7 @@ class Gate:
 
 
 def _described(finding: Finding, update: Update, verdict: Verdict, state: WeightsState, phrases: list[str]) -> Finding:
-    """Add to a finding what became of its update, and of the weights."""
+    """Return the finding with a statement of what happened to its update and to the weights."""
     outcome = {"stop": "stopped before the update", "skip": "the update is skipped", "apply": "training goes on"}
     what, is_cancelled = outcome[verdict.action], verdict.action != "apply"
     if not (is_cancelled or update.overflowed):

@@ -12,7 +12,7 @@ from lightning_gradguard.support.patches import Patches
 
 
 class Host(Replayable, Protocol):
-    """One for each front end: the optimizers, the position, the state, and how to run a step again."""
+    """A front end's view of its framework: the optimizers, the position, the state, and how to run a step again."""
 
     is_lightning: bool  # advice is worded for a LightningModule
     parallelism: Parallelism
@@ -25,19 +25,19 @@ class Host(Replayable, Protocol):
     training_at_setup: Collection[int]  # the ids of the modules that were in training mode before any hook ran
 
     def draws(self) -> Sequence[Draw]:
-        """What each loader drew for the running batch."""
+        """Return the dataset indices that each loader drew for the running batch."""
 
     def logged_metrics(self) -> list[Any]:
         """Return the metrics in which the framework gathers what the program logs."""
 
     def before_batch_is_logged(self, action: Callable[[], object]) -> None:
-        """Run this once, after the last hook of the running batch."""
+        """Run ``action`` once, after the last hook of the running batch."""
 
     def end_fit(self) -> None:
-        """After the running batch, as early stopping does."""
+        """End the fit after the running batch, as early stopping does."""
 
     def logs_this_batch(self) -> bool:
-        """Whether metrics will be written at the end of the running batch."""
+        """Return whether metrics will be written at the end of the running batch."""
 
     def hold_schedulers(self, patches: Patches) -> None:
-        """Keep per-step schedulers from advancing, until the patches come off."""
+        """Keep per-step schedulers from advancing, until the patches are undone."""

@@ -1,4 +1,4 @@
-"""What one rank sees before an optimizer step, as numbers that can be summed over ranks. Nothing here reads a batch."""
+"""One rank's measurements before an optimizer step, in a form that can be summed over ranks. No batch is read."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ _LARGEST_NORM = 1e150  # whose square still fits a double
 
 
 class Numbers(NamedTuple):
-    """What is known of an update on one rank, or summed over all. The first six count the ranks with a fault."""
+    """An update's measurements on one rank, or summed over all. The first six count the ranks with each fault."""
 
-    gradients: float = 0  # and are about to be applied
-    overflow: float = 0  # gradients, and the scaler will skip the step
-    masked: float = 0  # gradients after backward, which clipping or a hook has made finite
+    gradients: float = 0  # non-finite gradients that are about to be applied
+    overflow: float = 0  # non-finite gradients for which the scaler will skip the step
+    masked: float = 0  # non-finite gradients that clipping or a hook has made finite
     loss: float = 0
     learning_rate: float = 0
     too_large: float = 0  # gradients that are finite, and sure to overflow in the optimizer
@@ -32,11 +32,11 @@ class Numbers(NamedTuple):
     loss_value: float = 0
     params_with_grad: float = 0
     ranks: float = 1
-    replicas: float = 1  # none where the ranks hold shards
+    replicas: float = 1  # 0 where the ranks hold shards
 
     @property
     def harmful(self) -> bool:
-        """Whether applying the update would poison the weights."""
+        """Whether applying the update would make the weights or the optimizer's state non-finite."""
         return bool(self.gradients or self.too_large or (self.learning_rate and not self.overflow))
 
     @property
@@ -54,11 +54,11 @@ class Numbers(NamedTuple):
 
     @property
     def signature(self) -> tuple[bool, ...]:
-        """What faults of one cause have in common."""
+        """Which of the faults are present. Updates that fail for the same cause have the same signature."""
         return tuple(map(bool, self[:FAULTS]))
 
     def finding(self, *notes: str) -> Finding:
-        """All that the numbers say."""
+        """Return the finding that follows from these numbers alone, with no diagnosis."""
         if not self.in_values and self.learning_rate:
             summary, help = "a learning rate is not finite", "check the schedule at this step"
             return Finding("nonfinite_state", "error", summary, help, "observed", notes=notes)
@@ -81,7 +81,7 @@ def unlocated(loss_is_finite: bool, *notes: str) -> Finding:
 
 
 def assess(update: Update, optimizers: Sequence[Optimizer], replicas: int) -> Numbers | None:
-    """Turn an update's statistics into its numbers. Return None if they could not be read."""
+    """Convert an update's statistics to `Numbers`. Return None if the statistics could not be read."""
     first, final = update.stats, update.final
     if first is None or final is None:
         return None
@@ -113,7 +113,7 @@ def assess(update: Update, optimizers: Sequence[Optimizer], replicas: int) -> Nu
 
 
 def assess_plainly(update: Update, replicas: int) -> Numbers:
-    """Test each gradient with torch's public API alone, for when `assess` cannot."""
+    """Test each gradient with torch's public API alone. This is the fallback for `assess`."""
     spoiled = has_bad_gradient(update.parameters)
     overflow = spoiled and update.scaler is not None and update.scaler.get_scale() > 0
     return Numbers(gradients=spoiled and not overflow, overflow=overflow, replicas=replicas)
@@ -126,7 +126,7 @@ def has_bad_gradient(parameters: Sequence[Tensor]) -> bool:
 
 
 def _too_large(update: Update) -> list[Tensor]:
-    """Return the parameters whose gradients, as they are now after any clipping, the optimizer cannot take."""
+    """Return the parameters whose gradients, after any clipping, would overflow in the optimizer."""
     final, found = update.final, []
     assert final is not None
     norms, scale = dict(zip(map(id, final.parameters), final.norms, strict=True)), final.scale or 1
@@ -140,7 +140,7 @@ def _too_large(update: Update) -> list[Tensor]:
 
 
 def _spoils_another(update: Update, optimizers: Sequence[Optimizer]) -> bool:
-    """A bad loss that belongs to an optimizer which has yet to step is reported when that one does."""
+    """Return whether an optimizer that has yet to step has a bad gradient. Its update then reports the bad loss."""
     done = {update.index, *(update.steps[-1].updates if update.steps else ())}
     waiting = (optimizer for index, optimizer in enumerate(optimizers) if index not in done)
     return any(p.grad is not None and is_nonfinite(p.grad) for other in waiting for p in parameters_of(other))

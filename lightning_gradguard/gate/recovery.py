@@ -1,4 +1,4 @@
-"""Taking back what the steps of a cancelled update did, and dropping the rest of their batch."""
+"""Undoing the side effects of a cancelled update's steps, and dropping the rest of their batch."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _BUFFERS = "putting buffers back"
 
 
 class Recovery:
-    """Puts the buffers back, and has each restorer do so with its own kind of state."""
+    """Restores the model's buffers after a cancelled update, and has each `Restorer` restore its own kind of state."""
 
     def __init__(
         self, host: Host, step_buffer: StepBuffer, restorers: Sequence[Restorer], supervisor: Supervisor
@@ -28,17 +28,17 @@ class Recovery:
         self.savers = [restorer for restorer in restorers if restorer.saves]
         # The steps that the running batch has given up, and the optimizer that they fed.
         self.dropped: tuple[Sequence[Step], Optimizer | None] | None = None
-        self.is_ending = False  # the fit, with no further update
+        self.is_ending = False  # the fit is ending, with no further update
         self._until_batch_end = Patches()
 
     def undo(self, update: Update, total: Numbers, action: str) -> list[str]:
-        """Take back an update's steps. With the action "apply", it is a scaler that drops the update."""
+        """Undo an update's steps, and return phrases that say how. "apply" means that a scaler drops the update."""
         self._supervisor.attempt(_BUFFERS, self.step_buffer.restore_buffers, update.steps, update.optimizer)
         spoiled = bool(total.gradients or total.overflow or total.masked or total.too_large)
         return self._restore(Undoing(update.steps, action == "skip", spoiled))
 
     def undo_failed(self, step: Step, *, is_skip: bool) -> list[str]:
-        """Take back a step that has raised, whose buffers were put back when it did."""
+        """Undo a step that has raised. Its buffers were already restored when it raised."""
         return self._restore(Undoing([step], is_skip))
 
     def drop_batch(self, steps: Sequence[Step], optimizer: Optimizer | None, *, holds_schedulers: bool) -> None:
@@ -53,12 +53,12 @@ class Recovery:
         self._host.end_fit()
 
     def end_step(self) -> None:
-        """Put the buffers back once more: a manual step goes on after a skip, and its forward passes move them."""
+        """Restore the buffers again, since a manual step goes on after a skip and its forward passes change them."""
         if self.dropped is not None and not self._host.automatic:
             self._supervisor.attempt(_BUFFERS, self.step_buffer.restore_buffers, *self.dropped)
 
     def end_batch(self) -> None:
-        """Let updates through again."""
+        """Allow updates again, and release the schedulers."""
         self.dropped = None
         self._until_batch_end.undo()
 

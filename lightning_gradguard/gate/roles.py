@@ -15,7 +15,7 @@ from lightning_gradguard.replay.step import Step
 
 @dataclass(frozen=True)
 class Alarm:
-    """An objection to an update. All ranks raise the same one, since it follows from their summed numbers."""
+    """A rule's objection to an update. All ranks raise the same one, since it follows from their summed numbers."""
 
     finding: Finding  # what those numbers say; it stands if a harmful alarm cannot be explained
     explain: Callable[[], Finding | None]  # this rank's account; None if there is nothing wrong after all
@@ -31,7 +31,7 @@ class Alarm:
 
 
 class Part:
-    """Anything under `checks/`. A method that raises costs one `internal_error` and a `reset`, and is tried again."""
+    """The base class of all checks. A method that raises causes one `internal_error` and a `reset`, and is retried."""
 
     name = "a check"  # as in "the guard could not finish ..."
 
@@ -40,22 +40,22 @@ class Part:
 
 
 class Rule(Part):
-    """Tests the numbers of each update before it is applied."""
+    """A check that tests each update's measurements before the update is applied."""
 
     width = 0  # how many numbers `measure` gives, the same on all ranks; with none it is not called
-    is_measuring = True  # or else they are all 0
+    is_measuring = True  # if False, those numbers are all taken as 0
     is_local = False  # those numbers are 0 unless something is wrong, and need not leave a rank with sound gradients
-    tests_sound_updates = True  # or only those with a fault in their numbers
+    tests_sound_updates = True  # if False, `test` sees only updates with a fault in their numbers
 
     def measure(self, update: Update) -> Sequence[float]:
-        """Return numbers of the rule's own, to be summed over the ranks."""
+        """Return the rule's own measurements, to be summed over the ranks."""
         return ()
 
     def test(self, update: Update, total: Numbers, sums: Sequence[float]) -> Alarm | None:
-        """Object to an update, from numbers alone. ``sums`` are those of `measure`."""
+        """Return an `Alarm` if the numbers alone speak against an update. ``sums`` are `measure`'s, over all ranks."""
 
     def after_decision(self, finding: Finding | None, *, is_undone: bool) -> None:
-        """Learn what any rule's alarm has come to. The finding is None if there was none, or it is ignored."""
+        """Receive the result of any rule's alarm. ``finding`` is None if there was none, or if it is ignored."""
 
 
 class Undoing(NamedTuple):
@@ -67,12 +67,12 @@ class Undoing(NamedTuple):
 
 
 class Restorer(Part):
-    """Takes back what steps have done to one kind of state besides the weights."""
+    """A part that undoes what steps have done to one kind of state besides the weights."""
 
     saves = False  # whether `save` is called
 
     def save(self, step: Step) -> None:
-        """Keep what `restore` will need, before each step."""
+        """Save what `restore` will need. This is called before each step."""
 
     def restore(self, undoing: Undoing) -> Iterable[str] | None:
-        """Take the steps back. Return phrases for the finding that say what was done."""
+        """Undo the steps. Return phrases for the finding that say what was done."""

@@ -1,4 +1,4 @@
-"""Taking back a step of L-BFGS, which moves the weights between evaluations of the loss."""
+"""Undoing a step of L-BFGS, which moves the weights between evaluations of the loss."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from lightning_gradguard.support.tensors import overwrite
 
 
 class Rollback:
-    """One more copy of the weights is little beside the history that L-BFGS keeps."""
+    """A copy of an optimizer's weights and state before a step. It is small beside the history that L-BFGS keeps."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
@@ -27,5 +27,5 @@ class Rollback:
 
 
 def _copy(value: Any) -> Any:
-    """The history's tensors are never written to, so its lists can share them."""
+    """Copy one value of L-BFGS's state. Lists are copied shallowly, since their tensors are never written to."""
     return value.clone() if isinstance(value, Tensor) else list(value) if isinstance(value, list) else value

@@ -18,7 +18,7 @@ _MOST_CAUSES = 20
 
 
 def _window(share: float) -> int:
-    """Long enough for the share to allow one skip."""
+    """Return the number of steps over which a share is measured: enough for the share to allow one skip."""
     return min(max(_LEAST_WINDOW, math.ceil(1 / share)), _LONGEST_WINDOW)
 
 
@@ -37,7 +37,7 @@ class Skips:
         return self.by_cause.total()
 
     def refusal(self, options: Options) -> str | None:
-        """Why one more step may not be skipped, if it may not."""
+        """Return the reason why one more step may not be skipped, or None if it may."""
         self._catch_up()
         if self._in_a_row >= options.max_consecutive_skips:
             skipped = words.counted(self._in_a_row, "step")

@@ -49,7 +49,7 @@ class Update:
     def __init__(
         self, optimizer: Optimizer, index: int, site: Stack, scaler: GradScaler | None, handle: Optimizer
     ) -> None:
-        """``handle`` is the object whose `step` was called: the optimizer, or a framework's wrapper of it."""
+        """Open an update. ``handle`` is the object whose `step` was called: the optimizer, or a wrapper of it."""
         self.optimizer, self.index, self.site, self.scaler, self.handle = optimizer, index, site, scaler, handle
 
     @property
@@ -63,12 +63,12 @@ class Update:
 
     @property
     def until_over(self) -> Patches:
-        """The patches that come off when the optimizer's `step` has returned."""
+        """The patches that are undone when the optimizer's `step` has returned."""
         self._until_over = self._until_over or Patches()
         return self._until_over
 
     def is_apart_from(self, optimizer: Optimizer) -> bool:
-        """Return whether another optimizer's step, taken inside this one, moves weights that this does not cover."""
+        """Return whether another optimizer, stepped inside this update, shares no parameter with it."""
         return optimizer is not self.optimizer and set(self.parameters).isdisjoint(parameters_of(optimizer))
 
     def measure(
@@ -79,7 +79,7 @@ class Update:
         copies_of: CopiesOf,
         launch: Launch = launch_norms,
     ) -> Callable[[], GradStats]:
-        """Queue one read of the gradients, the ``waiting`` steps' losses and ``others``. Return what completes it."""
+        """Queue a read of the gradients, ``others`` and the ``waiting`` steps' losses. Return a function that waits."""
         losses: list[Tensor] = []
         for step in waiting:
             losses += step.unread_losses
@@ -100,7 +100,7 @@ class Update:
         return complete
 
     def note_edits(self, *, counting: bool) -> None:
-        """Note, with no read, whether the gradients have been written to since the last call, if that is counting."""
+        """Record the gradients' versions, with no device read. With ``counting``, flag any write since last time."""
         if self.stats is not None and (self._stamp is not None or not counting):
             before, self._stamp = self._stamp, stamp_of(self.stats.parameters)
             self.edited_late |= counting and before != self._stamp
@@ -114,7 +114,7 @@ class Update:
         self.final = final
 
     def cancel(self) -> None:
-        """Keep the step from having any effect. For one that is over, this only confirms what the device did."""
+        """Keep the step from having any effect. If the step is over, this only confirms what the device did."""
         if not (self.is_cancelled or self.is_over):
             self._keep_from_running()
             if self.rollback is not None:
@@ -136,7 +136,7 @@ class Update:
         raise NotImplementedError
 
     def _zero_gradients(self) -> None:
-        """Leave zeros and not None, since code that logs a gradient after the step expects one."""
+        """Set the gradients to zeros. Not to None, since code that logs a gradient after the step expects one."""
         for parameter in self.parameters:
             if (gradient := parameter.grad) is not None:
                 # In place where that is possible, because DDP's buckets and flat optimizers keep views of it.

@@ -1,1 +1,1 @@
-"""What is measured on every step."""
+"""The measurements that are taken on every step, and the records that are kept of them."""

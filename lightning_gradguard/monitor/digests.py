@@ -1,4 +1,4 @@
-"""A few numbers for each trainable weight, which change whenever it does."""
+"""Checksums of tensors, which show whether a weight has changed."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Digest(NamedTuple):
-    """The norm alone would round a small step away."""
+    """A tensor's norm and a checksum of its bits. The norm alone would lose a small update to rounding."""
 
     norm: float
     bits: float  # the sum of the values' bit patterns, in a few digits
 
 
 def digests_of(tensors: Mapping[_K, Tensor]) -> dict[_K, Digest]:
-    """Of those that hold real floats, in one read."""
+    """Return the digest of each tensor that holds real floats, with one read from the device."""
     floats = {key: floats_of(tensor) for key, tensor in tensors.items()}
     values = {key: v.detach() for key, v in floats.items() if v is not None and not v.is_complex()}
     views = [v.view(_INTEGERS[v.element_size()]) for v in values.values()]

@@ -1,4 +1,4 @@
-"""Which indices a `DataLoader` drew for each batch, noted as it draws them."""
+"""A record of the dataset indices that a `DataLoader` drew for each batch."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _KEPT = 3  # batches that have left the loader, since a framework may fetch ahea
 
 
 class Draw(NamedTuple):
-    """One loader's part of a batch."""
+    """One loader's part of a batch, with the dataset indices that it was made from."""
 
     path: str  # of that part, such as `batch['images']`
     name: str  # of the loader, such as `train_dataloader['images']`
@@ -33,7 +33,7 @@ class Draw(NamedTuple):
 
     @property
     def is_stacked(self) -> bool:
-        """Whether its rows are known to lie along the first dimension, in the order of the indices."""
+        """Whether the rows are known to lie along the first dimension, in the order of the indices."""
         loader = self.loader
         if self.may_be_edited or not isinstance(loader, DataLoader) or loader.collate_fn is not default_collate:
             return False
@@ -41,20 +41,20 @@ class Draw(NamedTuple):
 
     @property
     def most_rows(self) -> int | None:
-        """How many records went into it; or, where that is not known, how many can have."""
+        """The number of records in this part of the batch; if that is unknown, the loader's batch size, or None."""
         if self.is_batched:
             return len(self.indices)
         return self.loader.batch_size if isinstance(self.loader, DataLoader) else None
 
 
 class DrawLog:
-    """Listens to the loaders' iterators on this thread. It draws nothing itself, and touches no loader or sampler."""
+    """Records the indices that loaders draw on this thread. It draws none itself, and touches no loader or sampler."""
 
     def __init__(self) -> None:
         self._drawn: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
 
     def install(self, patches: Patches) -> None:
-        """Before the iterators are made, since workers are handed their first indices at once."""
+        """Start recording. Call this before iterators are made, since workers get their first indices at once."""
         cls, name = torch_private.index_drawer()
         draw: Callable[[Any], Any] = getattr(cls, name)
 
@@ -74,6 +74,6 @@ class DrawLog:
         patches.set_for_thread(cls, name, noting)
 
     def indices_of(self, iterator: object, before: int = 0) -> Any:
-        """Those of the last batch that an iterator gave, or of one so many ``before`` it. None if they are unknown."""
+        """Return the indices of an iterator's last batch, or of the one ``before`` batches earlier; or None."""
         numbers = torch_private.batch_numbers(iterator)
         return None if numbers is None else self._drawn.get(iterator, {}).get(numbers[1] - 1 - before)

@@ -17,7 +17,7 @@ from lightning_gradguard.support import torch_private
 
 @dataclass(slots=True)
 class GradStats:
-    """One optimizer's gradients, and the other numbers that were read with them."""
+    """The norms of one optimizer's gradients, and the other numbers that were read with them."""
 
     parameters: list[Tensor]  # those with a gradient
     norms: list[float]
@@ -117,5 +117,5 @@ Stamp = Sequence[tuple[int, int] | None]
 
 
 def stamp_of(parameters: Iterable[Tensor]) -> Stamp:
-    """Changes whenever a gradient is replaced or written to, and reads nothing from the device."""
+    """Return a value that changes whenever a gradient is replaced or written to. It reads nothing from the device."""
     return torch_private.ids_and_versions([parameter.grad for parameter in parameters])

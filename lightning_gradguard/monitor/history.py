@@ -1,4 +1,4 @@
-"""The last optimizer steps, as the numbers that were read anyway."""
+"""A history of the last optimizer steps, made of numbers that were read anyway."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _MOST_MODULES = 24
 
 @dataclass(slots=True)
 class Entry:
-    """One optimizer step."""
+    """The record of one optimizer step."""
 
     global_step: int
     epoch: int
@@ -40,7 +40,7 @@ class Entry:
 
 
 class History:
-    """What led up to a finding, for its plots; and what the checks review, several steps at a time."""
+    """The recent optimizer steps. Findings plot them, and the checks review them several at a time."""
 
     def __init__(self, module_index: ModuleIndex) -> None:
         self._module_index = module_index
@@ -66,7 +66,7 @@ class History:
 
 
 def module_of_each(module_index: ModuleIndex, depth: int) -> dict[int, str]:
-    """By each parameter's id, the module that holds it, cut to ``depth``. One at the top stands for itself."""
+    """Map each parameter's id to its module's name, cut to ``depth``. A top-level parameter gets its own name."""
     return {id(p): ".".join(name.split(".")[:-1][:depth]) or name for name, p in module_index.parameters.items()}
 
 

@@ -1,4 +1,4 @@
-"""Norms that travel to the host while the device works on, and the flag that follows from them on the device."""
+"""Norms that are copied to the CPU asynchronously, and a flag for bad values that is computed on the device."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ _USUAL = {(Tensor, dtype, torch.strided, False) for dtype in _FLOATS}
 
 
 class LateNorms:
-    """Stands in for `launch_norms` once. It keeps none of the tensors, so they are freed as usual.
+    """A single-use, asynchronous `launch_norms`. It keeps none of the tensors, so they are freed as usual.
 
-    The largest magnitude tells a norm that merely overflowed from one of non-finite values, and stands in for it.
+    It also takes each tensor's largest magnitude, which identifies a norm that merely overflowed, and replaces it.
     """
 
     def __init__(self) -> None:
@@ -70,7 +70,7 @@ class LateNorms:
     def any_bad(self, gradients: int, limit: float | None, others: int, scalars: int) -> Tensor:
         """Return a boolean on the device: whether a gradient is over the limit, or anything is not finite.
 
-        The counts are those of the first tensors, of the tensors after them and of the first scalars. With no
+        ``gradients`` counts the first tensors, ``others`` those after them, and ``scalars`` the first scalars. With no
         ``limit``, the gradients are left out.
         """
         values, count, tensors = self.values, self._count, gradients + others

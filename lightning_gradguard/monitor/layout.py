@@ -1,4 +1,4 @@
-"""Which record each element of a batch belongs to: by a dimension, an item of a list, or a graph."""
+"""The mapping from each element of a batch to its dataset record: by a dimension, an item of a list, or a graph."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _WHOLE = Draw("batch", "", None, None, False)
 
 
 class Axis(NamedTuple):
-    """How the records lie in one field."""
+    """The mapping from the positions in one field of a batch to the batch's rows."""
 
     dim: int | None  # None if all of the field is one record's
     rows: Numbers  # the row of each position along it
@@ -44,18 +44,18 @@ class Axis(NamedTuple):
         return tuple(np.unique(self.rows[lines.any(1).cpu().numpy()]).tolist())
 
     def mask_of(self, rows: Collection[int], field: Tensor) -> Tensor:
-        """Where these rows lie, in a shape that broadcasts to the field's."""
+        """Return a mask of these rows, in a shape that broadcasts to the field's."""
         shape = [-1 if dim == self.dim else 1 for dim in range(field.ndim)]
         return torch.from_numpy(np.isin(self.rows, list(rows))).reshape(shape).to(field.device)
 
     def part_of(self, field: Tensor, row: int) -> Tensor:
-        """One record's part, as a batch of that record alone would hold it."""
+        """Return one row's part of a field, as a batch of that record alone would hold it."""
         positions = torch.from_numpy(np.flatnonzero(self.rows == row)).to(field.device)
         return field if self.dim is None else field.index_select(self.dim, positions)
 
 
 class BatchLayout:
-    """The `Axis` of each field for which there is one. ``dims`` are the batch dimensions that a test has shown."""
+    """The `Axis` of each field of a batch that has one. ``dims`` are batch dimensions that a test has established."""
 
     def __init__(self, batch: object, draws: Sequence[Draw] = (), dims: Mapping[str, int] | None = None) -> None:
         self.axes: dict[str, Axis] = {}
@@ -67,7 +67,7 @@ class BatchLayout:
         )
 
     def size_if_divisible(self) -> int | None:
-        """The number of rows, if they can be taken out safely: from dense arrays, in containers that tie nothing."""
+        """Return the number of rows if they can be selected safely (dense arrays in plain containers), or None."""
         kinds = {(axis.size, axis.draw.path, axis.dim is None, axis.unit) for axis in self.axes.values()}
         if not self._is_plain or len(kinds) != 1:
             return None
@@ -75,7 +75,7 @@ class BatchLayout:
         return None if is_item or unit else size
 
     def select(self, batch: Any, rows: Sequence[int]) -> Any:
-        """A batch of these rows alone."""
+        """Return a batch that holds only these rows."""
         dims = {id(array): self.axes[path].dim or 0 for path, array in arrays_in(batch) if path in self.axes}
         return map_arrays(batch, lambda a: a[(*[slice(None)] * dims[id(a)], list(rows))] if id(a) in dims else a)
 
@@ -106,7 +106,7 @@ def _along(dims: Mapping[str, int], arrays: Arrays, draw: Draw) -> dict[str, Axi
 
 
 def _guess_dims(arrays: Arrays, most: int | None) -> dict[str, int]:
-    """From the shapes, and from the number of records that the batch was made of."""
+    """Guess each array's batch dimension from the shapes and from the number of records in the batch."""
     leading = Counter(int(array.shape[0]) for array in arrays.values())
     if not leading:
         return {}
@@ -125,7 +125,7 @@ def _guess_dims(arrays: Arrays, most: int | None) -> dict[str, int]:
 
 
 def _item_axes(arrays: Arrays, draw: Draw) -> dict[str, Axis]:
-    """For a batch whose records are the items of its lists, as in detection."""
+    """Return the axes of a batch whose records are the items of its lists, as in object detection."""
     for pattern in (_INSIDE_BATCH, _IN_LIST) if draw.most_rows else (_INSIDE_BATCH,):
         matches = {path: match for path in arrays if (match := pattern.fullmatch(path, len(draw.path)))}
         lists: defaultdict[str, defaultdict[int, list[object]]] = defaultdict(lambda: defaultdict(list))
@@ -146,7 +146,7 @@ def _item_axes(arrays: Arrays, draw: Draw) -> dict[str, Axis]:
 
 
 def _graph_axes(part: object, arrays: Arrays, draw: Draw) -> Iterator[tuple[str, Axis]]:
-    """By the bounds that a batch of PyTorch Geometric keeps, or else by a `batch` vector of each node's graph."""
+    """Yield the axes of packed graphs, from PyTorch Geometric's slices or from a `batch` vector of node memberships."""
     graphs = [(_STORE.sub("", path), value) for path, value in walk(part, draw.path) if not isinstance(value, ARRAYS)]
     bounds = dict(each for path, value in graphs for each in _bounds_in(namespace_of(value).get("_slice_dict"), path))
     for path, ends in bounds.items():

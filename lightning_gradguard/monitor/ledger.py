@@ -1,4 +1,4 @@
-"""Each optimizer's dealings with a loss scaler. Everything here is known on the host, and nothing is read for it."""
+"""A record of each optimizer's calls to a loss scaler. Keeping it needs no read from the device."""
 
 from __future__ import annotations
 
@@ -70,13 +70,13 @@ class Account(Generic[Site]):
         return self.unscales if self.step is None else [*self.unscales, self.step]
 
     def accept_unscale(self) -> None:
-        """The scaler has allowed the last `unscale_`, so an update out of sight has closed any call before it."""
+        """Forget earlier calls on the same scaler record: the last `unscale_` passed, so an unseen `update` ran."""
         *earlier, last = self.unscales
         self.unscales = [*(call for call in earlier if not call.shares_record(last)), last]
         self.step = None if self.step is None or self.step.shares_record(last) else self.step
 
     def restamp(self) -> bool:
-        """Whether the gradients have changed since the last call."""
+        """Record the gradients' versions, and return whether they have changed since the last call."""
         gradients = list(map(_GRADIENT, self.parameters))
         before, self.stamp = self.stamp, ids_and_versions(gradients)
         # A new gradient often takes the address, and so the id, of the one that was just dropped.
@@ -86,7 +86,7 @@ class Account(Generic[Site]):
         return True
 
     def reconcile(self) -> bool:
-        """Account for whatever happened to the gradients out of the scaler's sight. Whether anything did."""
+        """Account for changes to the gradients that the scaler has not seen, and return whether there were any."""
         if has_changed := self.restamp():
             self.spent_at, self.edited = None, any(self.stamp)
             if not self.edited:

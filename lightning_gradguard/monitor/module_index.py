@@ -16,7 +16,7 @@ BufferSlot = tuple[str, dict[str, Tensor | None], str]  # a buffer's name, its m
 
 
 def unwrapped(name: str) -> str:
-    """A name as the user wrote it, without what `torch.compile` and FSDP insert."""
+    """Return a name as the user wrote it, without the parts that `torch.compile` and FSDP insert."""
     return ".".join(part for part in name.split(".") if part not in torch_private.WRAPPER_NAMES)
 
 
@@ -28,12 +28,12 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def is_from_torch(optimizer: Optimizer) -> bool:
-    """Whether its class is torch's own, and not a subclass, so that what its `step` does is known."""
+    """Return whether an optimizer's class is torch's own and not a subclass, so that its `step` is known."""
     return type(optimizer).__module__.startswith("torch.optim.")
 
 
 def raw_optimizer(optimizer: Optimizer) -> Optimizer:
-    """The optimizer inside Lightning's wrapper."""
+    """Return the optimizer inside Lightning's wrapper, or the argument if it is not such a wrapper."""
     return cast(Optimizer, cast(Any, optimizer).optimizer) if hasattr(type(optimizer), "toggle_model") else optimizer
 
 
@@ -76,14 +76,14 @@ class ModuleIndex:
         return tuple(name for parameter in parameters if (name := self.name_of(parameter)) is not None)
 
     def unheld(self, optimizers: Iterable[Optimizer]) -> list[Tensor]:
-        """The trainable parameters that are in none of these optimizers."""
+        """Return the trainable parameters that are in none of these optimizers."""
         held = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
         return [
             parameter for parameter in self.parameters.values() if parameter.requires_grad and id(parameter) not in held
         ]
 
     def behind_master_copies(self, optimizer: Optimizer, optimizers: Iterable[Optimizer]) -> list[Tensor]:
-        """The parameters of which an optimizer holds master copies, and whose gradients it takes inside its step."""
+        """Return the parameters of which an optimizer holds master copies, and whose gradients its step takes."""
         copies = [p for p in parameters_of(optimizer) if self.name_of(p) is None and not nn.parameter.is_lazy(p)]
         if (size := sum(copy.numel() for copy in copies)) <= 1:
             return []
@@ -96,5 +96,5 @@ class ModuleIndex:
         return bool(getattr(self.owner_of(name), "track_running_stats", False))
 
     def owner_of(self, name: str) -> nn.Module:
-        """The module that holds a parameter or buffer."""
+        """Return the module that holds the parameter or buffer with this name."""
         return dict(self.modules).get(name.rpartition(".")[0], self.module)

@@ -22,7 +22,7 @@ _SHORT = 2**14  # elements
 
 
 def read_norms(tensors: Sequence[Tensor], scalars: Sequence[Tensor] = ()) -> tuple[list[float], list[float]]:
-    """The L2 norm of each tensor's local values, and the value of each 0-d scalar.
+    """Return the L2 norm of each tensor's local values, and the value of each 0-d scalar.
 
     A norm is non-finite only if its tensor holds a non-finite value: one that merely overflowed is computed again.
     """
@@ -48,7 +48,7 @@ def launch_norms(tensors: Sequence[Tensor], scalars: Sequence[Tensor]) -> Callab
 
 
 def join_vectors(tensors: list[Tensor]) -> list[Tensor]:
-    """The same values in fewer tensors, if several are short vectors: a norm costs more by tensor than by value."""
+    """Concatenate the short vectors among these tensors, since a norm costs more per tensor than per value."""
     vectors: list[Tensor] = []
     others: list[Tensor] = []
     for tensor in tensors:
@@ -70,7 +70,7 @@ def _checked(tensors: Sequence[Tensor], values: Tensor | list[float]) -> tuple[l
 
 
 def _launch_mixed(tensors: Sequence[Tensor], scalars: Sequence[Tensor]) -> list[tuple[list[int], Tensor]]:
-    """One fused norm for each dtype and device. For each device, the positions of its results and their values."""
+    """Queue one fused norm per dtype and device. Return each device's results, with their positions."""
     groups: defaultdict[tuple[torch.dtype, torch.device], dict[int, Tensor]] = defaultdict(dict)
     for index, tensor in enumerate(tensors):
         ordinary = type(tensor) in _ORDINARY and tensor.layout is torch.strided and tensor.dtype in _FLOATS
@@ -86,7 +86,7 @@ def _launch_mixed(tensors: Sequence[Tensor], scalars: Sequence[Tensor]) -> list[
 
 
 def _redo_overflows(tensors: Sequence[Tensor], norms: list[float]) -> None:
-    """Squares overflow long before values do. Dividing by the largest value first cannot."""
+    """Recompute infinite norms in place, dividing by the largest value first, since squares overflow before values."""
     suspects = [index for index, norm in enumerate(norms) if math.isinf(norm)]
     pairs = []
     for index in suspects:
@@ -101,7 +101,7 @@ def _redo_overflows(tensors: Sequence[Tensor], norms: list[float]) -> None:
 
 
 def as_scalar(loss: Tensor) -> Tensor:
-    """A loss as a detached, real, 0-d tensor that is finite only if the loss is."""
+    """Return a loss as a detached, real, 0-d tensor that is finite only if the loss is."""
     scalar = (loss if type(loss) is Tensor else torch_private.local_shard(loss)).detach()
     if scalar.is_complex():
         scalar = scalar.abs()

@@ -18,7 +18,7 @@ _ADAMS = (optim.Adam, optim.AdamW, optim.NAdam, optim.RAdam, optim.SparseAdam)
 
 
 def is_fragile(optimizer: Optimizer) -> bool:
-    """Return whether its settings let any update from finite gradients leave the weights or its state non-finite."""
+    """Return whether an optimizer's settings let any update from finite gradients give non-finite weights or state."""
     epsilons = [group.get("eps") for group in optimizer.param_groups]
     if any(isinstance(epsilon, int | float) and not epsilon >= 1e-37 for epsilon in epsilons):
         return True

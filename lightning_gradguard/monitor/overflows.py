@@ -14,7 +14,7 @@ _RETEST = 4
 
 @dataclass
 class Overflows:
-    """One optimizer's record."""
+    """The record of the steps that a scaler has skipped for one optimizer."""
 
     skipped: int = 0
     in_a_row: int = 0
@@ -22,7 +22,7 @@ class Overflows:
     since_test: int = _RETEST
 
     def note_step(self, scale: float, *, overflowed: bool) -> bool:
-        """Whether the overflows have stopped looking routine, and are worth a replay."""
+        """Record a step. Return whether the overflows have stopped looking routine, and are worth a replay."""
         if not overflowed:
             self.in_a_row = 0
             # It forgets slowly, so a scale that sinks by single skips is noticed and an honest drift is not.

@@ -17,7 +17,7 @@ from lightning_gradguard.support.ownership import is_a
 
 
 class Parallelism:
-    """DDP, FSDP and DTensors in one model. ``wrappers`` are the modules around it, as far as they are known."""
+    """A model's use of DDP, FSDP and DTensors. ``wrappers`` are the modules around it, as far as they are known."""
 
     def __init__(self, module_index: ModuleIndex, wrappers: Sequence[nn.Module | None]) -> None:
         self._index, self._wrappers = module_index, wrappers
@@ -35,7 +35,7 @@ class Parallelism:
     def is_shared(self, optimizer: Optimizer, optimizers: Sequence[Optimizer], *, by_default: bool) -> bool:
         """Return whether every rank of the job takes each of an optimizer's steps, on one model.
 
-        ``by_default`` is the answer for one that holds nothing which the ranks keep in step.
+        ``by_default`` is the answer for an optimizer that holds no parameter which the ranks synchronize.
         """
         if self.is_sharded:
             return by_default or self.fsdp1 is not None or any(map(_is_dtensor, parameters_of(optimizer)))

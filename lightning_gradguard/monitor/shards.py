@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def shard_count(gradient: Tensor) -> int | None:
-    """Into how many different parts a DTensor is cut, once it is `reduced`. None for any other tensor."""
+    """Return the number of distinct shards of a DTensor once it is `reduced`, or None for any other tensor."""
     spread: Any = gradient
     if not hasattr(spread, "placements"):
         return None
@@ -18,7 +18,7 @@ def shard_count(gradient: Tensor) -> int | None:
 
 
 def reduced(gradient: Tensor) -> Tensor:
-    """With its pending sums carried out, since the norms of addends say nothing of the norm of their sum."""
+    """Return a gradient with its pending reductions done, since the norms of addends do not give the norm of a sum."""
     spread: Any = gradient
     if not any(placement.is_partial() for placement in getattr(spread, "placements", ())):
         return gradient

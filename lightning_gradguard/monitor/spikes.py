@@ -18,7 +18,7 @@ _NEW_LEVEL = 10  # spikes in a row after which they are the range
 
 @dataclass(frozen=True)
 class Spike:
-    """A norm, and the recent range that it has left."""
+    """A gradient norm that is far above the recent range, with that range."""
 
     norm: float
     median: float
@@ -36,7 +36,10 @@ class Baseline:
         self._members = 0
 
     def observe(self, norm: float, members: int, factor: float) -> Spike | None:
-        """``members`` counts the parameters with a gradient; more than ever before means that some were unfrozen."""
+        """Record a gradient norm, or return a `Spike` if it is far above the recent ones.
+
+        ``members`` counts the parameters with a gradient. A new maximum means that some were unfrozen: start afresh.
+        """
         if members > self._members or self._streak >= _NEW_LEVEL:
             self._recent.clear()
             self._members, self._streak = max(members, self._members), 0
@@ -56,7 +59,7 @@ class Baseline:
         return None
 
     def _drop_early_outlier(self, factor: float) -> None:
-        """One burst that came before there was a range to judge it by must not count as part of that range."""
+        """Replace one early burst with the median. It came before there was a range, and must not widen it."""
         norms, median = list(self._recent), statistics.median(self._recent)
         start = end = norms.index(max(norms))
         while end < len(norms) and norms[end] > factor * _PEAK_SHARE * median / 2:

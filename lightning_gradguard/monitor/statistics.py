@@ -15,7 +15,7 @@ from lightning_gradguard.monitor.module_index import ModuleIndex
 
 
 class Statistics:
-    """Gathers gradient norms between two logged steps. They are the whole job's already, and need no collective."""
+    """Gathers gradient norms between two logged steps. They already cover the whole job, so need no collective."""
 
     def __init__(self, module_index: ModuleIndex, depth: int) -> None:
         self._module_index, self._depth = module_index, depth
@@ -24,13 +24,13 @@ class Statistics:
         self._scale: float | None = None
 
     def modules(self, optimized: Iterable[Tensor]) -> list[str]:
-        """Those that can train. Ranks may differ in the others, as when only the first loads a network to judge by."""
+        """Return the names of the modules that can train. Ranks may differ in others, such as a network for scoring."""
         held, modules = set(map(id, optimized)), module_of_each(self._module_index, self._depth)
         parameters = self._module_index.parameters.values()
         return list(dict.fromkeys(modules[id(p)] for p in parameters if p.requires_grad or id(p) in held))
 
     def module_squares(self, stats: GradStats | None) -> dict[str, float]:
-        """This rank's part of each module's squared norm."""
+        """Return this rank's part of each module's squared gradient norm."""
         modules = module_of_each(self._module_index, self._depth) if self._depth else {}
         squares = {} if stats is None else square_norms_by_module(modules, stats.parameters, stats.norms)
         return {name: squares.get(name, 0.0) for name in modules.values()}
@@ -42,7 +42,7 @@ class Statistics:
             self._by_module.update((name, math.sqrt(square)) for name, square in by_module if square)
 
     def take(self, optimizers: int) -> dict[str, float]:
-        """Everything since the last call."""
+        """Return the statistics gathered since the last call, and clear them."""
         values = {f"grad_norm/{name}": norm for name, norm in self._by_module.items()}
         for index, norms in self._norms.items():
             key = "grad_norm" if optimizers == 1 else f"grad_norm_optimizer{index}"

@@ -1,4 +1,4 @@
-"""The course of one optimizer's loss: where it started, how far it fell, and since when it has been running away."""
+"""The course of one optimizer's loss: where it started, how far it fell, and since when it has been diverging."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _RECENT = 4 * BLOCK
 
 
 class Level(NamedTuple):
-    """The medians of a few updates, and where the first of them was."""
+    """The median loss, gradient norm and learning rate of a few updates, and the position of the first of them."""
 
     global_step: int
     epoch: int
@@ -33,7 +33,7 @@ class Level(NamedTuple):
 
 
 class Trend:
-    """Medians, so that no single batch counts."""
+    """One optimizer's loss over time, kept as medians of blocks of updates so that no single batch counts."""
 
     def __init__(self) -> None:
         self.first: list[Level] = []  # the very first updates, one by one
@@ -46,7 +46,7 @@ class Trend:
         self.updates = 0
 
     def add(self, entry: Entry) -> bool:
-        """Whether this has completed a block."""
+        """Record an update, and return whether it has completed a block."""
         if entry.loss is None or not entry.was_applied or not math.isfinite(entry.loss):
             return False
         self.recent.append(Level(entry.global_step, entry.epoch, entry.loss, entry.norm, max(entry.rates, default=0)))
@@ -65,40 +65,40 @@ class Trend:
 
     @property
     def untrained(self) -> Level:
-        """The first update; or the median of the first three, unless they already run away."""
+        """The level at the start: the median of the first three updates, or the first if they already diverge."""
         three = self.first[:3]
         return three[0] if abs(three[-1].loss) > 10 * abs(three[0].loss) else Level.of(three)
 
     @property
     def is_resumed(self) -> bool:
-        """Then its first loss is that of a trained model."""
+        """Whether the record began after the first epoch, so that its first loss is that of a trained model."""
         return self.first[0].epoch > 0
 
     @property
     def size(self) -> float:
-        """What a large loss is measured against. One that starts near zero may grow to 1 and mean nothing by it."""
+        """The scale for judging a loss as large. It is at least 1, since a loss near zero may grow to 1 harmlessly."""
         return max(abs(self.untrained.loss), 1.0)
 
     @property
     def noise(self) -> float:
-        """How much the loss usually changes from one block to the next, in those around the best."""
+        """The median change of the loss from one block to the next, in the blocks around the best one."""
         blocks, best = list(self.blocks), self.best.global_step if self.best is not None else 0
         at = sum(block.global_step < best for block in blocks)
         around = blocks[max(at - _AROUND, 0) : at + _AROUND // 2]
         return statistics.median(abs(a.loss - b.loss) for a, b in itertools.pairwise(around))
 
     def epochs_above(self, loss: float) -> int:
-        """How many epochs have begun since a block's loss was last as low as this."""
+        """Return how many epochs have begun since a block's loss was last as low as ``loss``."""
         above = list(itertools.takewhile(lambda block: block.loss > loss, reversed(self.blocks)))
         return above[0].epoch - above[-1].epoch if above else 0
 
     def last(self, count: int, before: int = 0) -> Level:
-        """The medians of so many blocks, which end so many ``before`` the newest."""
+        """Return the medians of the last ``count`` blocks, after leaving out the newest ``before`` blocks."""
         end = len(self.blocks) - before
         return Level.of([self.blocks[index] for index in range(max(end - count, 0), end)])
 
     def onset(self, *, rising: bool = True) -> Level:
-        """Where the present excursion began: the first point after the last at which the loss was ordinary."""
+        """Return where the present divergence began: the point after the last one at which the loss was ordinary."""
         singles = [*self.first, *self.recent] if self.updates <= BLOCK + _RECENT else list(self.recent)
         points = sorted({*singles, *(block for block in self.blocks if block.global_step < singles[0].global_step)})
         start, best = self.untrained.loss, self.best.loss if self.best is not None else self.untrained.loss

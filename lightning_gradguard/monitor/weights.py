@@ -1,4 +1,4 @@
-"""The scan of weights, buffers and optimizer state. Every statement about them comes from here."""
+"""The scan of weights, buffers and optimizer state for non-finite values. All statements on them come from here."""
 
 from __future__ import annotations
 
@@ -41,31 +41,31 @@ class Poison:
 
     @property
     def stops_training(self) -> bool:
-        """Whether it cannot be meant. A parameter may hold -inf as a mask, and a frozen one may never be read."""
+        """Whether the values cannot be intended. A parameter may use -inf as a mask; a frozen one may be unused."""
         if self.role == "parameter":
             return self.tensor.requires_grad and self.values.nonfinite > self.values.negative_inf
         return self.role == "optimizer state"
 
     @property
     def is_mask(self) -> bool:
-        """Whether it holds nothing but 0 and -inf."""
+        """Whether the tensor holds nothing but 0 and -inf."""
         values = self.values
         return values.nonfinite == values.negative_inf and values.lowest == values.highest == 0
 
 
 class WeightsState(NamedTuple):
-    """What one scan has shown. "Poisoned" takes in buffers and the optimizers' state."""
+    """The result of one scan. "poisoned" means harmful non-finite values in weights, buffers or optimizer state."""
 
     values: Literal["finite", "poisoned", "unknown"] = "unknown"
     suspect_since: int | None = None  # the global step at which the weights' norm jumped
     is_dated: bool = False  # one update accounts for that jump; otherwise the step is only the earliest possible
     growth: float = 1.0  # how many times that norm has grown since it was last known good
     buffers: tuple[str, ...] = ()  # the poisoned ones, if nothing else is
-    unexplained: Sequence[Poison] = ()  # what has been neither accepted nor condemned
+    unexplained: Sequence[Poison] = ()  # non-finite values not yet recorded as intended or harmful
 
 
 class _Baseline(NamedTuple):
-    """The trainable weights when they were last known good."""
+    """The norms of the trainable weights, and the loss, when the weights were last known good."""
 
     global_step: int
     norms: dict[str, float]
@@ -73,7 +73,7 @@ class _Baseline(NamedTuple):
 
 
 class Weights:
-    """Scans the model's state, and remembers which non-finite values are meant and which are poison."""
+    """Scans the model's state, and remembers which non-finite values are intended and which are harmful."""
 
     def __init__(
         self, module_index: ModuleIndex, history: History, optimizers: Callable[[], Sequence[Optimizer]]
@@ -87,7 +87,7 @@ class Weights:
         self._digests: tuple[int, dict[str, Digest]] = -1, {}
 
     def scan(self) -> WeightsState:
-        """Read every weight, buffer and optimizer state, and say whether training could go on from them."""
+        """Read every weight, buffer and optimizer state, and return whether training could go on from them."""
         entries = list(self._entries())
         norms, _ = read_norms([entry[2] for entry in entries])
         found = [self._poison(*entry, norm=norm) for entry, norm in zip(entries, norms, strict=True)]
@@ -107,18 +107,18 @@ class Weights:
         return WeightsState("finite", *self._jump(now), unexplained=new)
 
     def accept(self, poisons: Iterable[Poison], *, is_sure: bool = True) -> None:
-        """Take these non-finite values as meant. While any is left of which that is not sure, none is vouched for."""
+        """Record these non-finite values as intended. Unless that ``is_sure``, scans say "unknown" while they last."""
         for poison in poisons:
             self.known[poison.label] = bool(poison.values.nan)
             self._doubtful.update([poison.label] * (not is_sure))
 
     def condemn(self, poisons: Iterable[Poison]) -> None:
-        """Take these non-finite values as poison that has been reported."""
+        """Record these non-finite values as harmful and already reported."""
         for poison in poisons:
             self.known[poison.label], self.condemned[poison.label] = bool(poison.values.nan), poison.role
 
     def is_statistic(self, poison: Poison) -> bool:
-        """Return whether it is a running statistic of a norm layer, which is never meant to be non-finite."""
+        """Return whether a tensor is a running statistic of a norm layer, which is never meant to be non-finite."""
         return poison.role == "buffer" and self._index.tracks_statistics(poison.name)
 
     def to_read(self, slots: Sequence[BufferSlot]) -> tuple[list[tuple[str, Tensor]], list[Tensor]]:
@@ -139,14 +139,14 @@ class Weights:
         return [poison for poison in poisons if poison is not None]
 
     def digests(self, batches: int) -> dict[str, Digest]:
-        """Return the trainable weights' digests after so many batches. They are read once, however many ask."""
+        """Return the trainable weights' digests after this many batches. They are read once for each count."""
         if self._digests[0] != batches:
             trainable = {name: p for name, p in self._index.parameters.items() if p.requires_grad}
             self._digests = batches, digests_of(trainable)
         return self._digests[1]
 
     def checkup(self, batches: int, global_step: int) -> None:
-        """Take the weights as known good from here on, unless they have jumped and the loss is the worse for it."""
+        """Record the weights as known good, unless their norm has jumped and the loss has not stayed near its level."""
         norms = {name: digest.norm for name, digest in self.digests(batches).items() if math.isfinite(digest.norm)}
         since, good = self._jump(norms)[0], self._good
         recent = [entry for entry in list(self._history.entries)[-_RECENT:] if entry.was_applied]

@@ -1,4 +1,4 @@
-"""Following a live step with observers, which is how a suspicion is tested without running anything twice."""
+"""Tracing a live step with observers, which tests a suspicion without running anything twice."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ BackwardListener = Callable[[Sequence[Any]], Callable[[], None] | None]
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _quietly(actions: Sequence[Callable[[], Any]]) -> list[Any]:
-    """A listener that fails has seen nothing, which never counts as evidence."""
+    """Call each action, and return the results of those that did not raise. A failure never counts as evidence."""
     results = []
     for action in actions:
         with contextlib.suppress(Exception), torch_private.without_modes():
@@ -46,12 +46,12 @@ def _unobserved(tracer: Tracer, method: Callable[..., Any], /, *args: Any, **kwa
 
 
 class Follower:
-    """A check asks for the tracer in its `begin_step`, and adds its observers. They are dropped after the batch."""
+    """Traces a live batch. A check requests the tracer in its `begin_step` and adds observers, for that batch only."""
 
     def __init__(self, host: Replayable) -> None:
         self._host = host
         self.tracer: Tracer | None = None
-        self.batch: object = None  # the live one
+        self.batch: object = None  # the batch of the running step
         self.is_active = self.through_backward = False  # `is_active`: something has been asked for in this batch
         self._ops = self._functions = self._following = False
         self._on_backward: list[BackwardListener] = []
@@ -66,7 +66,7 @@ class Follower:
         return self.tracer is not None and self.tracer.failure is None
 
     def leaves_no_mark(self) -> bool:
-        """A mode forces a second compilation, and changes attention's output by ending its fast path."""
+        """Return whether tracing is harmless. A torch mode forces recompilation, and ends attention's fast path."""
         modules = [module for _, module in self._host.module_index.modules]
         fast = any(isinstance(module, _FAST_PATHS) and not module.training for module in modules)
         return not (fast or self.meets_compiled_code())
@@ -77,11 +77,11 @@ class Follower:
         return reachable(self._host.stateful(), self._host.module_index.ownership).has_compiled
 
     def hide(self, owner: object, names: Sequence[str]) -> None:
-        """Keep these methods of the guard's own out of the observers' sight, in every batch that is followed."""
+        """Hide these methods of the guard's from the observers, in every batch that is traced."""
         self._hidden.append((owner, names))
 
     def request(self, *, ops: bool = False, through_backward: bool = False) -> Tracer | None:
-        """Follow this batch op by op, or else call by call. None if that could change it."""
+        """Return a tracer of this batch's ops, or else its function calls; or None if tracing could change it."""
         if self.tracer is None and self.leaves_no_mark():
             tracer = Tracer()
             with tracer.following(ops=ops, functions=not ops):  # if a mode cannot be had, fail here and not in the step
@@ -95,7 +95,7 @@ class Follower:
         return self.tracer
 
     def watch_backward(self, listener: BackwardListener) -> None:
-        """Tell it of each backward pass of this batch. That needs no mode, so it suits compiled code too."""
+        """Call a listener on each backward pass of this batch. This needs no torch mode, so it suits compiled code."""
         if not self._on_backward:
             if (entry := getattr(torch.autograd, torch_private.ENGINE_ENTRY, None)) is None:
                 return  # the listener sees nothing; the first replay will say what this torch lacks
@@ -136,7 +136,7 @@ class Follower:
             self.tracer.announce(event, *args)
 
     def note_output(self, output: object) -> None:
-        """In automatic optimization, the framework divides the loss out of sight before its backward."""
+        """Tell the observers of an automatic step's loss, which the framework divides unseen before backward."""
         loss = output.get("loss") if isinstance(output, Mapping) else output
         if self._host.automatic and isinstance(loss, Tensor):
             self.announce("before_function", FunctionCall("backward", (loss,), {}))

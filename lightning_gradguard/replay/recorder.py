@@ -1,6 +1,6 @@
 """Taking the snapshot before each step.
 
-Copying everything on every step is too dear. On an inspected step, the recorder compares all reachable state before
+Copying everything on every step costs too much. On an inspected step, the recorder compares all reachable state before
 and after; from then on it copies only what it has seen change.
 """
 
@@ -55,7 +55,7 @@ class Recorder:
         return reachable(self._host.stateful(), self._host.module_index.ownership)
 
     def inspect(self, found: Reachable) -> None:
-        """Compare everything before and after the next step."""
+        """Snapshot all reachable state, so that `end` can find what the next step changes."""
         # A metric's state is large, changes in every step, and does not feed the loss.
         metrics = tuple(f"{name}." for name, module in self._host.module_index.modules if is_metric(module))
         tensors = [
@@ -104,7 +104,7 @@ class Recorder:
         step.state = State(objects, buffers, slots, copies, copies.size + size + self._replaced_size)
 
     def keep_all_state(self, step: Step) -> None:
-        """For code that no inspection has compared. Of tensors it copies the small ones that are not in a list."""
+        """Snapshot all state for code that was never inspected. Only small tensors outside lists are copied."""
         found = self.survey()
         tensors = [
             tensor

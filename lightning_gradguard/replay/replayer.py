@@ -1,4 +1,4 @@
-"""The way in to replays: whether a step can be run again, and searches that are bounded in time and may fail."""
+"""The entry point for replays: whether a step can be run again, and searches that have a time limit and may fail."""
 
 from __future__ import annotations
 
@@ -45,12 +45,12 @@ class NotRun:
 
 
 def reason_of(result: object, otherwise: str = "it did not recur in a replay") -> str:
-    """Say why a search has found nothing: because it did not run, or ``otherwise``."""
+    """Return why a search has found nothing: the reason why it did not run, or else ``otherwise``."""
     return result.reason if isinstance(result, NotRun) else otherwise
 
 
 class Replayer:
-    """Runs kept steps again, within a time limit. ``on_failure`` is told when the guard itself fails at that."""
+    """Runs saved steps again, within a time limit. ``on_failure`` is called when the guard itself fails at that."""
 
     def __init__(
         self,
@@ -69,11 +69,11 @@ class Replayer:
 
     @property
     def never(self) -> str | None:
-        """Why no step of this fit can be run again, if none can."""
+        """The reason why no step of this fit can be replayed, or None if steps can be."""
         return self._host.unreplayable if self.policy.replays else "`replay=False` forbids running the step again"
 
     def why_not(self, step: Step | None, *, together: bool = False) -> str | None:
-        """``together`` says that all ranks are about to replay."""
+        """Return why a step cannot be replayed, or None if it can. ``together`` says that all ranks will replay."""
         if self.never is not None:
             return self.never
         if self._host.sharded and not together:
@@ -86,17 +86,17 @@ class Replayer:
         return "the step overwrote a large batch tensor before it could be copied" if altered else None
 
     def may_audit(self, kind: str, step: Step | None) -> bool:
-        """Whether a step that has not failed may be run again."""
+        """Return whether a step that has not failed may be replayed."""
         return self.policy.options(kind).audit and self.why_not(step) is None
 
     @property
     def errors_end_run(self) -> bool:
-        """Whether a finding of the severity `error` does, whatever its kind."""
+        """Whether every finding of severity `error` ends the run, whatever its kind."""
         return all(guard.action in ("raise", "stop") for guard in self.policy.guards)
 
     @contextlib.contextmanager
     def ending_run(self, run_ends: bool) -> Iterator[None]:
-        """If the ``run_ends`` with the fault, the replays in this block may change what cannot be put back."""
+        """Let the replays in this block make changes that cannot be undone, if the ``run_ends`` with the fault."""
         before, self.sandbox.run_ends = self.sandbox.run_ends, run_ends
         try:
             yield
@@ -104,12 +104,12 @@ class Replayer:
             self.sandbox.run_ends = before
 
     def layout_of(self, step: Step, *, reloading: bool = True) -> BatchLayout:
-        """With ``reloading``, a collate function is tried out, to see which dimension counts the records."""
+        """Return a step's batch layout. With ``reloading``, try the collate function to find batch dimensions."""
         tests = [self.reloaded(step, draw) for draw in step.draws if reloading]
         return BatchLayout(step.batch, step.draws, {path: d for test in tests if test for path, d in test.dims.items()})
 
     def reloaded(self, step: Step, draw: Draw) -> Reloaded | None:
-        """A failed step's records, loaded again. None where that is needless, forbidden or impossible."""
+        """Load a failed step's records again. Return None where that is needless, forbidden or impossible."""
         if draw.is_stacked or not draw.is_batched or not self.policy.replays:
             return None
         if self._reloaded[0] is not step:
@@ -120,7 +120,7 @@ class Replayer:
         return known[draw.path]
 
     def run(self, kind: str, step: Step | None, experiment: Callable[[Stage], _R]) -> _R | NotRun:
-        """Rewind the program to before a step, and return what ``experiment`` makes of it."""
+        """Rewind the program to before a step, and return the result of ``experiment`` there."""
         if (why := self.why_not(step)) is not None or step is None:
             return NotRun(why or "")
 
@@ -156,7 +156,7 @@ class Replayer:
 
     @staticmethod
     def attempt(experiment: Callable[_P, _R], *args: _P.args, **kwargs: _P.kwargs) -> _R | NotRun:
-        """Run a part of a search that can only add to its finding, so that the part's failure does not lose it."""
+        """Run an optional part of a search. If it fails, return `NotRun`, so that the finding is not lost."""
         try:
             return experiment(*args, **kwargs)
         except Exception as error:

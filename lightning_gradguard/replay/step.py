@@ -1,4 +1,4 @@
-"""What is kept of one step, so that it can be run again or taken back."""
+"""The snapshot of one step, from which it can be replayed or undone."""
 
 from __future__ import annotations
 
@@ -73,11 +73,11 @@ class KeptArguments:
         return bool(self._shared) and any(torch_private.version(tensor) != version for tensor, version in self._shared)
 
     def view(self) -> tuple[Any, ...]:
-        """To look at, and not to write to."""
+        """Return the saved arguments without copying their tensors. The caller must not write to them."""
         return self._batch.thaw(), *self._others
 
     def copy(self, room: int) -> tuple[Any, ...]:
-        """For a replay, whose undo log looks after the tensors that are not copied."""
+        """Return a copy of the arguments for a replay, whose undo log covers the tensors that are not copied."""
         return self._batch.thaw(ArrayCopier(SMALL_FIELD, room)), *self._others
 
 
@@ -132,7 +132,7 @@ class State:
 
 @dataclass(slots=True)
 class Context:
-    """The small things that a step depends on, which are never given up for room."""
+    """The random states and gradient flags that a step depends on. They are small, and kept as long as its batch."""
 
     rng_state: Tensor
     global_rng_state: ObjectSnapshot  # from the last inspection: still right for a stream that nothing has used since
@@ -143,7 +143,7 @@ class Context:
 
 @dataclass(eq=False, slots=True)
 class Step:
-    """One run of `training_step`: what came before it, as far as that is kept, and what it was seen to do."""
+    """One run of `training_step`: the snapshot from before it, as far as that is kept, and what it was seen to do."""
 
     moment: Moment
     arguments: KeptArguments | None = None

@@ -21,7 +21,10 @@ _MOST_UNMEASURED_BATCHES = 8  # likewise, of those that were too large to look t
 
 
 class StepBuffer:
-    """Past the budget it gives up the previous step, then the state of all but the first, then the oldest batches."""
+    """Holds the snapshots of recent steps.
+
+    Over budget, it drops the previous step, then the state of all steps but the first, then the oldest batches.
+    """
 
     def __init__(self, host: Replayable) -> None:
         self._host = host
@@ -76,22 +79,22 @@ class StepBuffer:
         return self.steps[-1]
 
     def turn_back_to(self, steps: Sequence[Step]) -> None:
-        """Make these steps, which have been held, the latest again until `stop_holding`."""
+        """Make these steps of a deferred update the latest again, until `stop_holding`."""
         if self.previous in steps:
             self._present = self.steps, self.previous
             self.steps, self.previous = list(steps), self._earlier
 
     def stop_holding(self) -> None:
-        """Let go of the step that was kept for an unread update's sake."""
+        """Release the step that was kept for a deferred update, and undo `turn_back_to`."""
         if self._present is not None:
             (self.steps, self.previous), self._present = self._present, None
         earlier, self._earlier, self.holds_previous = self._earlier, None, False
         self._drop(earlier)
 
     def restore_buffers(self, steps: Sequence[Step] | None = None, optimizer: Optimizer | None = None) -> None:
-        """Put the buffers back to before these steps; by default, to before all that are waiting for an update.
+        """Restore the buffers to before these steps; by default, to before all that are waiting for an update.
 
-        If they are given up for one ``optimizer``, the layers of the others keep what those have applied or still will.
+        If only one ``optimizer`` drops the steps, the others' layers keep what those have applied or still will.
         """
         steps = self.steps if steps is None else steps
         if not steps or steps[0].state is None:
@@ -148,7 +151,7 @@ class StepBuffer:
                 excess -= self._resize(step)
 
     def _resize(self, step: Step) -> int:
-        """How many bytes the step has given up."""
+        """Measure a step again, and return how many bytes it has freed."""
         before, self._sizes[step] = self._sizes[step], self._size_of(step)
         return before - (self._sizes[step] or self._sizes.pop(step))
 

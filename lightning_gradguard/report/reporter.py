@@ -1,4 +1,4 @@
-"""The one way out for a finding: ignore it, merge it, agree on it, write it, print it, then raise or go on."""
+"""The path of every finding: filter it, merge it, agree on it, write it, print it, then raise or go on."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Setting(NamedTuple):
 
 
 class Reporter:
-    """Completes findings and makes them known. A failure to write or print one never keeps it from raising."""
+    """Completes and publishes findings. A failure to write or print one never keeps its error from being raised."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class Reporter:
     def report(self, finding: Finding, *, is_described: bool = False) -> None:
         """Report a finding that this rank made by itself and that no skip can cure. An error ends the run.
 
-        Unless it ``is_described`` already, a finding on non-finite values is told if the state is poisoned.
+        Unless it ``is_described`` already, a finding on non-finite values also says if the model's state has any.
         """
         if self._policy.ignores(finding):
             return
@@ -72,11 +72,11 @@ class Reporter:
             self._publish(finding, show=first, save=first)
 
     def conclude(self, finding: Finding, *, final: bool, is_own: bool = False) -> None:
-        """Publish a finding that the ranks have chosen together, unless it ``is_own``. A ``final`` one ends the run."""
+        """Publish a finding that the ranks chose together, or this rank's own. A ``final`` one ends the run."""
         self._publish(finding, show=is_own or self._peers.rank == 0 or not self._peers.in_agreement, final=final)
 
     def stop(self, finding: Finding) -> NoReturn:
-        """End the run from this rank, and free the others."""
+        """End the run from this rank, and release the ranks that wait for it."""
         self._peers.begin_failure()
         finding = self.in_context(finding)
         self.stop_with(self._peers.end_failure(finding) or finding)
@@ -94,7 +94,7 @@ class Reporter:
     def annotate(
         self, error: Exception, explain: Callable[[], Finding | None], goes_on: Callable[[Finding], bool]
     ) -> bool:
-        """Add the job's explanation to the user's own exception, as a note; unless the run ``goes_on`` without it."""
+        """Add the job's diagnosis to the user's exception as a note, or return True if the run ``goes_on``."""
         peers = self._peers
         peers.begin_failure()
         own = explain()
@@ -115,7 +115,7 @@ class Reporter:
         return self.last_error
 
     def scan(self) -> WeightsState:
-        """Scan the weights. If that fails, nothing is known of them."""
+        """Scan the weights for non-finite values. If the scan fails, return a state of "unknown"."""
         return self.supervisor.attempt("the scan of the weights", self._weights.scan) or WeightsState()
 
     def in_context(self, finding: Finding) -> Finding:

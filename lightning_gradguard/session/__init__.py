@@ -1,4 +1,4 @@
-"""One guarded fit, as the front ends see it: the events of its steps and updates, in the order in which they come."""
+"""The interface between a front end and the guard: the events of one fit's steps and updates, in their order."""
 
 from __future__ import annotations
 
@@ -50,9 +50,9 @@ _INSIDE_STEP = ("note_loss", "after_backward", "attempt", "before_checkpoint", "
 
 
 class Session:
-    """All that a front end calls. Its parts `updates`, `errors` and `scalers` take those events.
+    """The object that a front end calls during one fit. Its `updates`, `errors` and `scalers` take those events.
 
-    It knows no framework and no kind of fault. If its checks cannot be built, harmful updates are still vetoed.
+    It knows no framework and no kind of fault. If its checks cannot be built, harmful updates are still cancelled.
     """
 
     has_skipped = property(attrgetter("_gate.skips.by_cause"))  # true once any of the budget for skips has been used
@@ -85,9 +85,9 @@ class Session:
 
     @uncompiled
     def begin_step(self, arguments: tuple[Any, ...], moment: Moment, draws: Sequence[Draw] | None = None) -> None:
-        """Keep what a replay or a skip of the next step would need. The first of its ``arguments`` is the batch.
+        """Save what a replay or a skip of the next step would need. The first of its ``arguments`` is the batch.
 
-        ``draws`` are the batch's indices, if the front end has them at hand.
+        ``draws`` are the batch's dataset indices, if the front end has them at hand.
         """
         number, step, deferral, checks = self._steps, None, self.updates.deferral, self._checks
         self._steps = self.updates.step_number = number + 1
@@ -121,12 +121,12 @@ class Session:
                 self.note_checkpoint(self.resumed_from, step.moment.global_step, self._state_if_wanted())
 
     def drop_step(self) -> None:
-        """Cancel every update of the running step, since the fit has been stopped before."""
+        """Cancel every update of the running step, because the fit has already been stopped."""
         self._recovery.drop_batch([], None, holds_schedulers=False)
 
     @uncompiled
     def end_step(self, output: object) -> None:
-        """Note what the user's step has returned, and what it has changed."""
+        """Record what the user's step has returned, and which state it has changed."""
         if self.follower.tracer is not None:
             self.supervisor.attempt(FOLLOWING, self.follower.note_output, output)
         try:
@@ -158,7 +158,7 @@ class Session:
 
     @uncompiled
     def attempt(self, part: str, action: Callable[..., _R], *args: object) -> _R | None:
-        """Run a front end's own work, so that it is neither compiled nor followed, and may fail."""
+        """Run a front end's own code outside `torch.compile` and tracing. If it fails, report that and return None."""
         try:
             return action(*args)
         except Exception as error:
@@ -167,7 +167,7 @@ class Session:
 
     @uncompiled
     def end_batch(self, *, is_last: bool = False) -> None:
-        """Call the checks that are due, after a batch's last hook. ``is_last`` says that it ends an epoch."""
+        """Run the checks that are due after a batch's last hook. ``is_last`` says that the batch ends an epoch."""
         self.updates.current, checks = None, self._checks
         if self._recovery.dropped is not None:
             self._recovery.end_batch()
@@ -187,33 +187,33 @@ class Session:
                 self.follower.end_batch()
 
     def discard_step(self) -> None:
-        """Forget the step whose batch has just ended: it did no training, and the other ranks need not have had it."""
+        """Forget the step that has just ended, because it did no training and other ranks may not have run it."""
         self._steps -= 1
         del self.step_buffer.steps[-1:]
 
     @uncompiled
     def on_evaluation(self, evaluation: Evaluation) -> None:
-        """Have the checks look at a validation that has just ended."""
+        """Run the checks on a validation that has just ended."""
         if not self._gate.is_muted:
             self._checks.notify(Check.on_evaluation, evaluation)
 
     @uncompiled
     def before_checkpoint(self) -> WeightsState:
-        """Report any new poison in the state that is about to be saved, and return what a scan says of it."""
+        """Report any new non-finite values in the state that is about to be saved, and return the scan's result."""
         self.updates.read_pending()
         if self._steps:
             self._checks.notify(Check.before_checkpoint)
         return self._state_if_wanted() if self._steps else WeightsState()
 
     def note_checkpoint(self, path: str, global_step: int = 0, state: WeightsState | None = None) -> None:
-        """Note that a checkpoint has been written with this ``state``, or with none that it has been removed."""
+        """Record that a checkpoint with this ``state`` has been written or, if that is None, removed."""
         self.reporter.checkpoints.pop(path, None)
         if state is not None and state.values == "finite" and state.suspect_since is None:
             self.reporter.checkpoints[path] = global_step
 
     @uncompiled
     def end_fit(self) -> None:
-        """Make the last checks, after the last step of a fit that has not failed."""
+        """Run the final checks, after the last step of a fit that has not failed."""
         self.updates.read_pending()
         if self._steps > self._last_checkup:
             self._checkup()
@@ -222,7 +222,7 @@ class Session:
 
     @property
     def skipped_steps(self) -> int:
-        """How many updates the guard has skipped, without those that a scaler would have."""
+        """The number of updates that the guard has skipped, except those that a scaler would have skipped anyway."""
         return sum(gate.skips.total - gate.skips.by_scaler_too for gate in (self._gate, self.updates.own_gate))
 
     def metrics(self) -> dict[str, float]:
@@ -235,17 +235,17 @@ class Session:
         return {name: float(value) for name, value in values.items()} | {"active": float(active)}
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the counters that a resumed fit takes up."""
+        """Return the counters that a resumed fit continues from."""
         parts = [*self._checks.ask(Check.state_dict), self._gate.skips.state_dict()]
         return {key: value for part in parts for key, value in part.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take up the counters of an earlier fit."""
+        """Restore the counters of an earlier fit."""
         self._checks.notify(Check.load_state_dict, state)
         self._gate.skips.load_state_dict(state)
 
     def close(self) -> None:
-        """Take the checks' hooks off, print the tally of skips, and close the ranks' channel."""
+        """Remove the checks' hooks, print the summary of skipped steps, and close the channel to the other ranks."""
         self.reporter.may_raise, self.reporter.last_error, self.errors.last = False, None, None
         self._recovery.end_batch()
         self._checks.notify(Check.close)
@@ -257,7 +257,7 @@ class Session:
         forget_classes()
 
     def dismantle(self) -> None:
-        """Break the cycles among the parts of a closed session, so that the model is freed at once."""
+        """Break the reference cycles among a closed session's parts, so that the model is freed at once."""
         self._checks.watchers.clear()
         for part in (
             self._checks,

@@ -1,4 +1,4 @@
-"""The way of an exception through a session: explain it, and skip its step if the user has asked for that."""
+"""A session's handling of exceptions: explain each one, and skip its step if the user has asked for that."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from lightning_gradguard.support.uncompiled import uncompiled
 
 
 class Errors:
-    """What a front end calls when the program has raised."""
+    """The part of a session that a front end calls when the user's program has raised."""
 
     def __init__(self, context: Context, checks: Checks, updates: Updates) -> None:
         self._host, self._policy, self._peers, self._reporter = (
@@ -32,7 +32,7 @@ class Errors:
             checks,
             updates,
         )
-        self.last: Exception | None = None  # which is not explained twice
+        self.last: Exception | None = None  # the last error, so that it is not explained twice
         context.follower.hide(self, ("explain",))
 
     @uncompiled
@@ -44,7 +44,7 @@ class Errors:
         can_resume: Callable[[], bool] | None = None,
         may_be_caught: bool = False,
     ) -> bool:
-        """Add the diagnosis to an error. One outside a step has nothing to replay, though a peer may know why.
+        """Add a diagnosis to an error. Outside a step nothing can be replayed, but another rank may know the cause.
 
         Return True if the step is to be skipped instead, which needs a front end that ``can_resume`` after it.
         """

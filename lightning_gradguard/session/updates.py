@@ -1,4 +1,4 @@
-"""The way of each optimizer update through a session: open it, measure it, have it reviewed, and close it."""
+"""A session's handling of each optimizer update: open it, measure it, have it reviewed, and close it."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _NO_TENSORS: Sequence[Tensor] = ()
 
 
 class Updates:
-    """What the wrappers on an optimizer call. It reads an update, at once or a step late, and has it reviewed."""
+    """The part of a session that optimizer wrappers call. It measures and reviews an update, at once or a step late."""
 
     def __init__(
         self, context: Context, parts: Sequence[Part], checks: Checks, scalers: ScalerEvents, inspector: Inspector
@@ -77,7 +77,7 @@ class Updates:
 
     @uncompiled
     def begin(self, cls: type[_U], handle: Optimizer, scaler: GradScaler | None = None) -> _U | None:
-        """Open an update. Return None if this call belongs to one that is open, or to an optimizer that is not ours."""
+        """Open an update. Return None if the call is part of an open update, or the optimizer is not this fit's."""
         optimizers = self._host.optimizers
         optimizer = handle if handle in optimizers else raw_optimizer(handle)
         if optimizer not in optimizers or (self.current is not None and not self.current.is_apart_from(optimizer)):
@@ -97,7 +97,7 @@ class Updates:
 
     @uncompiled
     def measure(self, update: Update, *, before_hooks: bool = False) -> None:
-        """Read an update's gradients, after backward and unscaling, and before clipping hides what they were."""
+        """Read an update's gradients, after backward and unscaling, and before clipping changes them."""
         buffer, deferral = self._step_buffer, self.deferral
         update.evaluations += 1
         update.stats, update.edited_late, update.unscaled = None, False, id(update.optimizer) in self._scalers.unscaled
@@ -120,12 +120,12 @@ class Updates:
 
     @uncompiled
     def note_edits(self, update: Update, *, counting: bool) -> None:
-        """Note whether an update's gradients have been written to since the last call, if that is ``counting``."""
+        """Record the versions of an update's gradients. With ``counting``, flag any write since the last call."""
         self._supervisor.attempt(READING, update.note_edits, counting=counting)
 
     @uncompiled
     def review(self, update: Update, *, after_hooks: bool = False) -> Outcome:
-        """Decide on an update that has been measured. Unless it is to be applied, it has been cancelled on return."""
+        """Decide on a measured update. Unless the outcome is "apply", the update is cancelled when this returns."""
         try:
             if after_hooks and (stats := update.stats) is not None:
                 if self._host.edits_before_step:
@@ -146,7 +146,7 @@ class Updates:
 
     @uncompiled
     def end(self, update: Update, *, completed: bool) -> None:
-        """Close an update. It is ``completed`` unless its step has raised."""
+        """Close an update. It is ``completed`` unless the optimizer's step has raised."""
         self.current = self._outer.pop() if self._outer else None
         try:
             update.finish(completed=completed)
@@ -162,7 +162,7 @@ class Updates:
 
     @uncompiled
     def read_pending(self) -> None:
-        """Decide on the deferred update, if there is one. It comes before anything that shows the state to others."""
+        """Read and decide on the deferred update, if any. Call this before other code can see the model's state."""
         if self.deferral is None or self.deferral.unread is None:
             return
         buffer, to_all = self._step_buffer, self._checks.to_all

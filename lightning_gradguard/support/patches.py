@@ -1,4 +1,4 @@
-"""Attributes that are shadowed for a while and then put back."""
+"""Temporary replacement of attributes and methods, which can be undone in any order."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def do_nothing(*args: Any, **kwargs: Any) -> None:
 
 
 class _StandIn:
-    """Takes an attribute's place, and passes everything on to it once its patch has come off."""
+    """A replacement for an attribute, which forwards everything to the original once its patch is undone."""
 
     def __init__(self, owner: object, name: str) -> None:
         self.__wrapped__ = getattr(owner, name)
@@ -30,7 +30,7 @@ class _StandIn:
 
 
 class _Wrapper(functools.partial[Any], _StandIn):
-    """Stands in for a method. A copy or pickle of its owner gets the plain method, and needs nothing of ours.
+    """A replacement for a method. A copy or pickle of its owner gets the plain method, and does not need the guard.
 
     It is a `partial`, so that a call of it costs no Python frame.
     """
@@ -49,7 +49,7 @@ class _Wrapper(functools.partial[Any], _StandIn):
         return wrapper
 
     def retarget(self) -> None:
-        """Follow a change of ``__wrapped__`` or ``removed``."""
+        """Update what the `partial` calls, after a change of ``__wrapped__`` or ``removed``."""
         call = (self.__wrapped__, ()) if self.removed else (self.target, (self.__wrapped__,))
         self.__setstate__((*call, {}, vars(self)))
 
@@ -61,7 +61,7 @@ class _Wrapper(functools.partial[Any], _StandIn):
 
 
 class _PerThread(_StandIn):
-    """One function or object for the thread that made it, and the original for all others."""
+    """A replacement that only the thread which made it sees. All other threads get the original."""
 
     def __init__(self, owner: object, name: str, value: Any) -> None:
         super().__init__(owner, name)
@@ -72,7 +72,7 @@ class _PerThread(_StandIn):
         return getattr(self.value if is_ours else self.__wrapped__, name)
 
     def as_function(self) -> Callable[..., Any]:
-        """A plain function, which binds as a method does, and which Dynamo traces as if it were the original."""
+        """Return this as a plain function, which binds as a method does and which Dynamo traces as the original."""
         original = self.__wrapped__
 
         @functools.wraps(original, updated=())
@@ -88,7 +88,7 @@ class _PerThread(_StandIn):
 
 @transparent
 def is_wrapped(owner: object, name: str) -> bool:
-    """Whether the outermost layer of ``owner.name`` is a wrapper of the guard's that is still on."""
+    """Return whether the outermost layer of ``owner.name`` is an active wrapper of the guard's."""
     wrapper = vars(owner).get(name)
     return type(wrapper) is _Wrapper and not wrapper.removed
 
@@ -106,7 +106,7 @@ def _stand_in_of(value: object) -> _StandIn | None:
 
 
 class Patches:
-    """A set of patches that come off together, newest first."""
+    """A set of patches that are undone together, newest first."""
 
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
@@ -143,7 +143,7 @@ class Patches:
         self._undo.append(undo)
 
     def set_for_thread(self, owner: object, name: str, value: object) -> None:
-        """Like `set`, for something that the whole process shares: other threads go on with the original."""
+        """Replace an attribute for the calling thread only. Other threads go on with the original."""
         stand_in = _PerThread(owner, name, value)
         self.set(owner, name, stand_in.as_function() if callable(value) else stand_in)
 
@@ -152,7 +152,7 @@ class Patches:
         self.set(owner, name, _Wrapper.around(around, self, owner, name))
 
     def wraps(self, owner: object, name: str) -> bool:
-        """Whether one of these wraps ``owner.name``, with nothing over it but other wrappers of the guard's."""
+        """Return whether one of these patches wraps ``owner.name``, with only the guard's wrappers over it."""
         wrapper = vars(owner).get(name)
         while type(wrapper) is _Wrapper and (wrapper.patches is not self or wrapper.removed):
             wrapper = wrapper.__wrapped__
@@ -162,7 +162,7 @@ class Patches:
         self._undo.append(action)
 
     def undo(self) -> None:
-        """Take every patch off, also if one of them raises."""
+        """Undo every patch, even if one of them raises."""
         while self._undo:
             try:
                 self._undo.pop()()

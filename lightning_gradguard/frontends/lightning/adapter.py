@@ -1,4 +1,4 @@
-"""The Trainer as the session sees it, and the replay of a step without the Trainer's loops."""
+"""The session's view of a Trainer, and the replay of a step without the Trainer's loops."""
 
 from __future__ import annotations
 
@@ -129,7 +129,7 @@ class LightningAdapter:
         return any(hasattr(owner, name) and _implements(owner, name) for owner in owners for name in names)
 
     def loaders_of(self, loop: object, name: str, hook: str) -> Loaders:
-        """``hook`` is the one that is given each batch before its step."""
+        """Return the `Loaders` of a loop. ``hook`` names the hook that is given each batch before its step."""
         return Loaders(loop, name, self._draw_log, self._may_edit_batches(hook))
 
     def _may_edit_batches(self, hook: str) -> bool:
@@ -220,7 +220,7 @@ class LightningAdapter:
         return result
 
     def call_hook(self, enabled: bool, hook: str, *args: Any) -> None:
-        """Only the user's own hooks are replayed: a library's may save, upload or draw."""
+        """Call a hook on the module and the user's own callbacks. A library's callback may save, upload or draw."""
         if enabled:
             for callback in self._own_callbacks():
                 if _implements(callback, hook):

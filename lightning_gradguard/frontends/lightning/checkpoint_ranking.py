@@ -1,4 +1,4 @@
-"""A `ModelCheckpoint`'s best and last paths, as they would be if it had never saved poisoned weights."""
+"""A `ModelCheckpoint`'s best and last paths, as they would be if it had never saved non-finite weights."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 
 class SoundRanking:
-    """Follows which of one callback's files are sound and still exist."""
+    """Tracks which of one `ModelCheckpoint`'s files still exist and are free of non-finite weights."""
 
     def __init__(self, callback: Any) -> None:
         self._callback = callback
@@ -16,7 +16,7 @@ class SoundRanking:
             self._scores.setdefault(callback.best_model_path, callback.best_model_score)
 
     def note_written(self, path: str) -> None:
-        """Record a sound file, if it is this callback's. A callback enters a path in its lists before it saves."""
+        """Record a good file, if it is this callback's. A callback enters a path in its lists before it saves."""
         callback = self._callback
         if path == callback.last_model_path:
             self._last = path
@@ -28,7 +28,7 @@ class SoundRanking:
         self._scores.pop(path, None)
 
     def put_back(self) -> None:
-        """Make the callback name sound files alone, so that `ckpt_path="best"` and `last_model_path` load one."""
+        """Make the callback name only good files, so that `ckpt_path="best"` and `last_model_path` load one."""
         callback = self._callback
         callback.last_model_path = self._last
         scored = [path for path, score in self._scores.items() if score is not None]

@@ -1,4 +1,4 @@
-"""A poisoned checkpoint gets a name from which nothing resumes by itself, and never costs a good one.
+"""Saving a checkpoint with non-finite weights under a name that is never auto-resumed, and keeping the good ones.
 
 This wraps the strategy, since Lightning tells no callback about a checkpoint of weights only.
 """
@@ -26,9 +26,9 @@ _SUFFIX = ".poisoned"
 
 
 class CheckpointShield:
-    """Scans the weights before each save, and sets a poisoned checkpoint aside.
+    """Scans the weights before each save, and renames a checkpoint whose state is not finite.
 
-    It stays until the strategy is torn down, because `save_on_exception` saves after our `on_exception`.
+    It stays until the strategy is torn down, because `save_on_exception` saves after the guard's `on_exception`.
     """
 
     def __init__(self, trainer: Trainer, session: Session) -> None:
@@ -82,7 +82,7 @@ class CheckpointShield:
             ranking.note_written(path)
 
     def _on_any_shard(self, fact: bool) -> bool:
-        """Shards are saved side by side, so their ranks must pick one path."""
+        """Return whether a fact holds on any shard. Shards are saved side by side, so ranks must pick one path."""
         session = self._session
         try:
             return bool(session.peers.total([fact], _CHECKPOINT_EXCHANGE)[0]) if session.host.sharded else fact
@@ -109,7 +109,7 @@ class CheckpointShield:
 
 
 def _aside(path: str) -> str:
-    """Return the path under which a poisoned checkpoint is written, be it a file or a folder of shards."""
+    """Return the path under which a checkpoint with non-finite state is written, be it a file or a folder of shards."""
     path = path.rstrip("/" + os.sep)
     name = os.path.basename(path)
     # Under SLURM, Lightning takes any name with `hpc_ckpt_7` in it to mean that it must resume from `hpc_ckpt_7.ckpt`.

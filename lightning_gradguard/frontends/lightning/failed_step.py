@@ -1,4 +1,4 @@
-"""Going on after a step has raised, with a NaN loss in its place that every rank then sees and skips."""
+"""Continuing after a step has raised, by substituting a NaN loss that every rank then sees and skips."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from lightning_gradguard.support import distributed_private
 
 
 def can_resume(adapter: LightningAdapter, world_size: int) -> bool:
-    """Whether the peers, if there are any, wait for nothing of this rank's step but its gradients."""
+    """Return whether training can go on after a failed step: other ranks must wait for nothing but its gradients."""
     if world_size == 1:
         return not adapter.sharded
     if adapter.ddp is None or adapter.ddp.static_graph or adapter.syncs_logs or not adapter.automatic:
@@ -21,7 +21,10 @@ def can_resume(adapter: LightningAdapter, world_size: int) -> bool:
 
 
 def stand_in_loss(adapter: LightningAdapter, *, arms_ddp: bool) -> Tensor:
-    """It reaches every parameter, as DDP and a scaler need. ``arms_ddp`` if DDP's forward pass did not finish."""
+    """Return a NaN loss that reaches every parameter, as DDP and a scaler need.
+
+    Pass ``arms_ddp`` if DDP's forward pass did not finish.
+    """
     held = (parameter for optimizer in adapter.optimizers for parameter in parameters_of(optimizer))
     trainable = {p: None for p in (*adapter.module_index.parameters.values(), *held) if p.requires_grad}
     sums = [

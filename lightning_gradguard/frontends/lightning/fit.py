@@ -1,4 +1,4 @@
-"""One fit under guard. However many guards a Trainer has, they share one of these."""
+"""One guarded call of `Trainer.fit`. All of a Trainer's guards share one `LightningFit`."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _VALIDATION = "noting the validation"
 
 
 class LightningFit:
-    """Builds the session for a Trainer, and puts its hooks on and takes them off."""
+    """Builds the `Session` for a Trainer, and installs and removes its hooks."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class LightningFit:
             )
 
     def note_validation(self, method: Callable[..., None], *args: object) -> None:
-        """Tell the running validation, if one is being noted."""
+        """Call a method of the running `Validation`, if one is being recorded."""
         if self.validation is not None:
             self.session.attempt(_VALIDATION, method, self.validation, *args)
 

@@ -1,4 +1,4 @@
-"""The public callbacks: thin hooks over one shared fit."""
+"""The public callbacks, which forward Lightning's hooks to one shared `LightningFit`."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _LENT = ("log", "log_dict")  # the module's own methods, which Lightning sets on
 
 
 class Guard(Callback):
-    """The options and hooks that all the callbacks share. The first one in a Trainer runs the session for all."""
+    """The options and hooks that all the callbacks share. A Trainer's first guard owns the `LightningFit` for all."""
 
     _kinds: ClassVar[tuple[str, ...]] = ()
     # Defaults, since guards from earlier releases are unpickled.

@@ -1,4 +1,4 @@
-"""Where a session meets a running Trainer: wrappers on the instances of its strategy and precision plugin.
+"""Wrappers on a running Trainer's strategy and precision plugin, which report their calls to a session.
 
 Callback hooks alone are not enough. They see the loss only once it is scaled, miss raw optimizers, come before the
 user's own repairs, and never see an exception inside a spawned worker.
@@ -67,7 +67,7 @@ class LightningHooks:
         self._patches.undo()
 
     def begin_batch(self, batch_idx: int) -> None:
-        """Switch the wrappers on until `end_batch`, since the tuner runs batches with the callbacks taken away."""
+        """Enable the wrappers until `end_batch`. They must be off when the tuner runs batches without callbacks."""
         self._adapter.batch_idx = batch_idx
         if self._wraps_optimizers and not self._optimizers.are_wrapped():  # no step is running, so none is compiled
             self._optimizers.wrap_optimizers()
@@ -151,9 +151,8 @@ class LightningHooks:
         if scaler is not None and session.scalers.follows_gradients:
             session.scalers.after_backward(scaler)
         session.after_backward(loss)
-        is_bare = (
-            self._adapter.user_steps and scaler is None and session.updates.current is None
-        )  # a scaler's are seen anyway
+        # A scaler's steps are seen without a wrapper on the optimizer.
+        is_bare = self._adapter.user_steps and scaler is None and session.updates.current is None
         if is_bare and not self._optimizers.are_wrapped():
             self._optimizers.wrap_optimizers()
         return result
@@ -190,7 +189,7 @@ class LightningHooks:
 
     @transparent
     def _clip_gradients(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        """Lightning's own clipping keeps finite gradients finite, so it is no reason to read them again."""
+        """Run Lightning's own clipping, which keeps finite gradients finite and so does not count as an edit."""
         if (update := self._update) is None:
             return original(*args, **kwargs)
         self._session.updates.note_edits(update, counting=True)

@@ -23,7 +23,7 @@ def is_compiled(module: object) -> bool:
 
 
 def set_clock(trainer: object, patches: Patches, moment: Moment) -> None:
-    """Make `global_step` and `current_epoch` read as given, until the patches come off."""
+    """Make `global_step` and `current_epoch` read as given, until the patches are undone."""
     automatic = attribute(trainer, "fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total")
     patches.set(automatic, "completed", moment.global_step)
     steps = attribute(trainer, _MANUAL_STEPS)
@@ -38,7 +38,7 @@ def count_manual_step(trainer: object) -> None:
 
 
 def logs_this_batch(trainer: Trainer) -> bool:
-    """Whether Lightning will write its own metrics at the end of the running batch."""
+    """Return whether Lightning will write its own metrics at the end of the running batch."""
     try:
         due = attribute(trainer, "_logger_connector.should_update_logs")
         return bool(due) and not attribute(trainer, "fit_loop._should_accumulate")()
@@ -55,7 +55,7 @@ def logged_step(trainer: Trainer) -> int:
 
 
 class Fetching(NamedTuple):
-    """How far a loop has come in its loaders."""
+    """The position of a loop in its loaders."""
 
     combined: Any  # its `CombinedLoader`
     iterators: list[object]
@@ -80,17 +80,17 @@ def fetching(loop: object) -> Fetching | None:
 
 
 def logged_metrics(trainer: Trainer) -> list[Any]:
-    """The objects in which the running loop gathers what is logged."""
+    """Return the objects in which the running loop gathers what is logged."""
     return list((attribute(trainer, "_results") or {}).values())
 
 
 def end_of_batch(trainer: Trainer) -> tuple[object, str]:
-    """The method that hands a batch's logged values on to callbacks and loggers."""
+    """Return the owner and name of the method that passes a batch's logged values to callbacks and loggers."""
     return attribute(trainer, "_logger_connector"), "on_batch_end"
 
 
 def logged_by_name(trainer: Trainer) -> dict[str, Any]:
-    """The running sum, or the metric, behind each name that the running loop has logged."""
+    """Return the running sum, or the metric, behind each name that the running loop has logged."""
     named = {}
     for logged in logged_metrics(trainer):
         meta = logged.meta
@@ -104,14 +104,14 @@ def logged_by_name(trainer: Trainer) -> dict[str, Any]:
 
 
 def validation_arguments(trainer: Trainer, batch_idx: int, loader_idx: int) -> tuple[int, ...]:
-    """Those that `validation_step` takes after the batch."""
+    """Return the arguments that `validation_step` takes after the batch."""
     loop = trainer.fit_loop.epoch_loop.val_loop
     given = attribute(loop, "_build_kwargs")(None, batch_idx, loader_idx if loop.num_dataloaders > 1 else None)
     return tuple(attribute(loop, "_build_step_args_from_hook_kwargs")(given, "validation_step"))[1:]
 
 
 def transfer(trainer: Trainer, batch: Any, loader_idx: int) -> Any:
-    """A batch as a step gets it: converted, through the user's hooks, and on the device."""
+    """Return a batch as a step gets it: converted, passed through the user's hooks, and on the device."""
     batch = trainer.precision_plugin.convert_input(batch)
     batch = attribute(trainer.lightning_module, "_on_before_batch_transfer")(batch, dataloader_idx=loader_idx)
     return trainer.strategy.batch_to_device(batch, dataloader_idx=loader_idx)

@@ -1,4 +1,4 @@
-"""What a Trainer's loaders drew for the running batch."""
+"""The dataset indices that a Trainer's loaders drew for the running batch."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from lightning_gradguard.support.nested import label
 
 
 class Loaders:
-    """Those of one loop. ``name`` is the Trainer's attribute for them."""
+    """The data loaders of one of a Trainer's loops. ``name`` is the Trainer's attribute for them."""
 
     def __init__(self, loop: object, name: str, log: DrawLog, may_be_edited: bool) -> None:
         self._loop, self._name, self._log, self._may_be_edited = loop, name, log, may_be_edited
@@ -39,7 +39,7 @@ class Loaders:
 
 
 def uses_argument(method: Any, position: int) -> bool:
-    """Whether a bound method ever loads its argument at this position."""
+    """Return whether a bound method may read its argument at this position."""
     code = getattr(inspect.unwrap(method), "__code__", None)
     if code is None or code.co_argcount <= position + 1:
         return True

@@ -1,4 +1,4 @@
-"""The run's loggers as a place for findings: their folder, and text for those that take it."""
+"""Using the run's loggers for findings: their directory for files, and their text logging where they have it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def own_log_dir(trainer: Trainer) -> str:
-    """The log directory as this rank sees it, or the root directory where the logger has none to share."""
+    """Return the log directory as this rank sees it, or the root directory if the logger has none to share."""
     with Patches() as patches:  # a rank without the guard would not join the broadcast in `log_dir`
         patches.set(trainer.strategy, "broadcast", lambda own: own)
         folder = trainer.log_dir
@@ -26,7 +26,7 @@ def own_log_dir(trainer: Trainer) -> str:
 
 
 def log_finding(logger: Any, finding: Finding, path: str | Path | None) -> None:
-    """Give a logger the finding's message, without the values of its records: a logger is often another's server."""
+    """Log a finding's message, without the values of its records, since loggers often write to a third party."""
     records = tuple(Record(**record | {"fields": {}}) for record in finding.records)
     is_quoting = finding.kind == "invalid_input" and "field" in finding.evidence
     summary = f"`{finding.evidence['field']}` has a value that is out of range" if is_quoting else finding.summary

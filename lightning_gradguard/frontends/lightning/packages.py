@@ -1,4 +1,4 @@
-"""One base class for both of Lightning's packages, with neither imported on its account.
+"""One callback base class for both of Lightning's packages, which imports neither of them.
 
 `lightning.pytorch` and `pytorch_lightning` each accept only their own `Callback`. Importing either points a logger and
 a warning class that they share at itself, so importing the one that a program does not use would take over its log.
@@ -15,19 +15,19 @@ _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 
 def package_of(instance: object, submodule: str = "") -> Any:
-    """The package that a Trainer or LightningModule comes from, or one of its submodules."""
+    """Return the package that a Trainer or LightningModule comes from, or one of its submodules."""
     homes = (cls.__module__ for cls in reversed(type(instance).__mro__))
     name = next(package for home in homes for package in _PACKAGES if home.startswith(package))
     return importlib.import_module(f"{name}.{submodule}".rstrip("."))
 
 
 def callbacks_of(trainer: object) -> list[Callback]:
-    """Lightning sets this attribute from outside the Trainer's class, where type checkers do not see it."""
+    """Return a Trainer's callbacks. Lightning sets them outside the class, where type checkers do not see them."""
     return list(vars(trainer)["callbacks"])
 
 
 class _NoPackageYet:
-    """Python lets a class change its bases only if it does not derive from `object` directly."""
+    """A placeholder base. Python lets a class change its bases only if it does not derive directly from `object`."""
 
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def _derive_from_imported() -> None:
 
 
 class _ImportListener:
-    """Learns that a package is being imported. It finds no module itself."""
+    """An import finder that runs an action whenever a matching module is imported. It finds no module itself."""
 
     def __init__(self, prefixes: str | tuple[str, ...], action: Callable[[], None]) -> None:
         self._prefixes, self._action = prefixes, action

@@ -1,4 +1,4 @@
-"""The guard of a replay: it also feeds the Trainer the stored steps, each with its own clock and random state."""
+"""The callback that replays a repro: it feeds the Trainer the stored steps, with their counters and random states."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _CLOSING_HOOKS = ("on_train_epoch_end", "on_train_end", "on_fit_end")
 
 
 class ReproCallback(GradGuard):
-    """The Trainer's loader yields only positions; the real arguments are swapped in around the user's hooks."""
+    """A guard that replays stored steps. The loader yields only positions, which are swapped for the real batches."""
 
     def __init__(
         self, manifest: Manifest, decoder: Decoder, restorer: Restorer, on_finding: Callable[[Context, Finding], None]
@@ -58,7 +58,7 @@ class ReproCallback(GradGuard):
         return Moment(self._step["epoch"], self._step["batch_idx"], self._step["global_step"])
 
     def _batch(self) -> Any:
-        """A fresh copy. It was stored in the run's precision, and the replay may use another."""
+        """Return a fresh copy of the stored batch, converted from the run's precision to the replay's."""
         assert self._fit is not None
         batch = self._decoder.decode(self._step["batch"])
         then, now = PRECISIONS.get(self._manifest["trainer"]["precision"]), PRECISIONS[self._fit.adapter.precision]
@@ -136,7 +136,7 @@ class ReproCallback(GradGuard):
         lightning_private.set_clock(trainer, self._patches, self._moment())
 
     def _was_taken(self) -> bool:
-        """A step that the scaler skipped shows nothing, so it is tried again at the lower scale."""
+        """Return False if the scaler skipped the step. That shows nothing, so it is retried at the lower scale."""
         assert self._fit is not None
         scaler = self._fit.adapter.scaler
         before, self._scale = self._scale, 0.0 if scaler is None else scaler.get_scale()

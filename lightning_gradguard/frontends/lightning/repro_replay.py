@@ -1,4 +1,4 @@
-"""Running a repro on the user's model, and judging what came of it."""
+"""Running a repro on the user's model, and judging the result."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _UNWANTED_CALLBACKS = ("Guard", "Checkpoint", "EarlyStopping", "ProgressBar")
 
 @dataclass
 class Outcome:
-    """What came of a replay."""
+    """The result of replaying a repro."""
 
     verdict: Literal["fails", "passes", "unknown"]
     message: str
@@ -58,7 +58,10 @@ def replay(
     request: Request,
     on_alarm: Callable[[Context, Finding, bool], None],
 ) -> Outcome:
-    """``on_alarm`` is told of each warning or error while its step is still at hand, and whether it is a failure."""
+    """Run a repro's steps on the user's module, and return whether the fault recurs.
+
+    ``on_alarm`` gets each warning or error while its step is still at hand, and whether it counts as a failure.
+    """
     settings, module, kind = manifest["trainer"], request.module, manifest["kind"]
     device = request.device or ("cuda" if settings["device"] == "cuda" and torch.cuda.is_available() else "cpu")
     decoder = Decoder(tensors, Ownership(type(module)), torch.device(device))
@@ -104,7 +107,7 @@ def _wanted(callbacks: Any) -> list[Any]:
 
 
 def _is_failure(finding: Finding, stored_kind: str) -> bool:
-    """A warning of another kind may come only from the shortness of a replay, unless it is about values."""
+    """Return whether a finding fails the replay. Unrelated warnings, except on values, may be due to its shortness."""
     grave = finding.severity == "error" or finding.kind in (stored_kind, "scale_collapse", *kinds_in("nonfinite"))
     return grave and finding.severity != "info" and finding.kind != "internal_error"
 
@@ -129,7 +132,7 @@ def _judge(feeder: ReproCallback, kind: str, error: BaseException | None, gaps: 
 
 
 def _gaps(manifest: Manifest, restorer: Restorer, absent: list[dict[str, Any]]) -> list[str]:
-    """What the fault may have depended on, and neither the repro nor the user has supplied."""
+    """List what the fault may have depended on, and neither the repro nor the user has supplied."""
     gaps = [
         f"the callback `{callback['class']}` (have the factory return `module, callbacks`)"
         for callback in absent
@@ -162,7 +165,7 @@ def _differences(manifest: Manifest, device: str, absent: list[dict[str, Any]], 
 
 @contextlib.contextmanager
 def _quiet_lightning() -> Iterator[None]:
-    """Its advice on loaders and accelerators is about a Trainer that the user never made."""
+    """Silence Lightning's advice on loaders and accelerators, which is about a Trainer that the user never made."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", module="(pytorch_)?lightning[._]")

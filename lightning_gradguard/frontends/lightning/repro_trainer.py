@@ -35,7 +35,7 @@ PRECISIONS = {
 def trainer_for(
     module: Any, manifest: Manifest, *, precision: str, scaler: dict[str, Any] | None, device: str, **options: Any
 ) -> Iterator[Any]:
-    """``scaler`` is the state of the run's GradScaler; ``options`` go to the Trainer."""
+    """Yield a Trainer like the failed run's. ``scaler`` is its GradScaler's state; ``options`` go to the Trainer."""
     if precision not in PRECISIONS:
         raise CannotReplay(f"a replay cannot run in {precision!r}; `--precision` takes {', '.join(PRECISIONS)}")
     if device == "cuda" and not torch.cuda.is_available():
@@ -44,7 +44,7 @@ def trainer_for(
     environments = package_of(module, "plugins.environments")
 
     class OneProcess(environments.LightningEnvironment):  # type: ignore[name-defined]
-        """Neither launches processes nor takes a surrounding cluster job for its own."""
+        """A cluster environment that launches no processes and ignores any surrounding cluster job."""
 
         creates_processes_externally = True
 
@@ -55,7 +55,7 @@ def trainer_for(
             return 0
 
     class Trainer(package.Trainer):  # type: ignore[name-defined]
-        """It answers the module's questions as the run's Trainer did."""
+        """A Trainer that reports the rank, world size and number of steps of the failed run."""
 
         global_rank, world_size = manifest["rank"], manifest["world_size"]
         is_global_zero = manifest["rank"] == 0
@@ -97,7 +97,7 @@ def trainer_for(
 
 @contextlib.contextmanager
 def _group_of_one() -> Iterator[None]:
-    """So that DDP's own checks run, and a step's collectives have a group to call."""
+    """Open a process group of one rank, so that DDP's own checks run and a step's collectives have a group."""
     if dist.is_initialized():
         raise CannotReplay("a process group is open already; the factory must not call `init_process_group`")
     # Gloo would otherwise look up the host's name, and listen on that address.
@@ -112,7 +112,7 @@ def _group_of_one() -> Iterator[None]:
 
 
 def _repeat_gathers(patches: Patches, strategy: Any, world_size: int) -> None:
-    """`self.all_gather` keeps its shape, with this rank's data in the place of every peer's."""
+    """Make `self.all_gather` keep its shape, by repeating this rank's data in the place of every other rank's."""
 
     def all_gather(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         return torch.cat([original(*args, **kwargs)] * world_size)

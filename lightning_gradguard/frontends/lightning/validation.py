@@ -1,4 +1,4 @@
-"""A Trainer's validation loop, noted as it runs so that a batch of it can be loaded and replayed afterwards."""
+"""A record of a Trainer's validation loop, from which any of its batches can be loaded and replayed afterwards."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _MOST_BATCHES = 20_000  # that are noted
 
 
 class _Batch(NamedTuple):
-    """What is noted of one, with no op and no read."""
+    """The record of one validation batch. Making it needs no tensor op and no read from the device."""
 
     batch_idx: int
     loader_idx: int
@@ -41,7 +41,7 @@ class _Batch(NamedTuple):
 
 
 class Validation:
-    """The `Evaluation` of one run of the loop."""
+    """The `Evaluation` of one run of a Trainer's validation loop."""
 
     def __init__(self, trainer: Trainer, adapter: LightningAdapter, context: Context) -> None:
         self._trainer, self._adapter, self._module = trainer, adapter, trainer.lightning_module
@@ -62,7 +62,7 @@ class Validation:
             self._batches.append(_Batch(batch_idx, loader_idx, self._loaders.draws(), running))
 
     def before_closing(self) -> None:
-        """The user's hook is about to sum up and clear what the batches have stored."""
+        """Snapshot the state before the user's `on_validation_epoch_end` sums up and clears what batches stored."""
         if self._adapter.has_hooks(_CLOSING_HOOK):
             self._closing = self._step(0)
 
@@ -110,7 +110,7 @@ class Validation:
             yield step
 
     def _transferred(self, step: Step, batch: object, loader_idx: int) -> object:
-        """A batch after the user's transfer hooks, which run in the sandbox; None if they raise."""
+        """Return a batch after the user's transfer hooks, which run in the sandbox, or None if they raise."""
         results: list[object] = []
         with self._replayer.open(step, alone=True) as stage:
             stage.call(lambda: results.append(lightning_private.transfer(self._trainer, batch, loader_idx)))
@@ -152,7 +152,7 @@ class Validation:
             self._adapter.call_hook(True, _CLOSING_HOOK)
 
     def _offering(self, name: str, actions: Actions) -> Patches:
-        """While it lasts, what is logged under the name counts as the loss."""
+        """Patch `log` and `log_dict` so that a value logged under ``name`` counts as the loss. Return the patches."""
 
         def log_dict(values: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
             value = dict(values.items()).get(name.partition("/dataloader_idx")[0])

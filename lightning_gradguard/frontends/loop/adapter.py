@@ -1,4 +1,4 @@
-"""A plain loop as the session sees it, and the replay of its step."""
+"""The session's view of a plain loop, and the replay of its step."""
 
 from __future__ import annotations
 
@@ -35,11 +35,11 @@ from lightning_gradguard.support.patches import Patches, do_nothing
 
 
 class _EndOfStep(BaseException):
-    """Ends a replay after the step's last backward or update, since what follows logs, saves and evaluates."""
+    """Raised to end a replay after the step's last backward or update, since what follows logs, saves and evaluates."""
 
 
 class _Source:
-    """Leads the checks that read the program's source to the loop's own. It is no state, so no survey enters it."""
+    """Holds the loop's code as a function, for the checks that read source. It is not searched for state."""
 
     def __init__(self, call: Call) -> None:
         if call.block is not None:
@@ -48,7 +48,7 @@ class _Source:
 
 
 class _FindingIndex(ModuleIndex):
-    """Looks for the model again whenever it is refreshed."""
+    """A `ModuleIndex` that looks for the model again whenever it is refreshed."""
 
     def __init__(self, parts: Parts, find: Callable[[], None]) -> None:
         self._find = weakref.WeakMethod(find)  # a cycle would keep the model until the next garbage collection
@@ -61,7 +61,7 @@ class _FindingIndex(ModuleIndex):
 
 
 class LoopAdapter:
-    """The `Host` of a plain loop. To the session that is manual optimization, with scalers of the program's own."""
+    """The `Host` of a plain loop, which the session treats as manual optimization with the program's own scalers."""
 
     is_lightning = automatic = edits_before_step = has_gradient_hooks = False
     user_steps = edits_scaled_gradients = handles_gradients = True
@@ -75,7 +75,7 @@ class LoopAdapter:
     def __init__(
         self, call: Call, given: Given, interception: Interception, taken: Sequence[Optimizer] = (), *, thorough: bool
     ) -> None:
-        """``taken`` optimizers are another fit's. If ``thorough``, the heap may be searched for the model."""
+        """Find the model, on the heap too if ``thorough``. The ``taken`` optimizers belong to another fit."""
         self.call, self.parts, self.position = call, Parts(), Moment(0, 0, 0)
         self._given, self._interception, self._taken, self._thorough = given, interception, taken, thorough
         self.is_stopped = False
@@ -90,7 +90,7 @@ class LoopAdapter:
 
     @property
     def may_hold_another_threads(self) -> bool:
-        """From when a second thread begins to train until the next step, which sorts the optimizers anew."""
+        """Whether a second thread has begun to train, and no step has yet sorted out whose optimizers are whose."""
         return self.is_alone and self._interception.has_several_threads
 
     @property
@@ -178,7 +178,7 @@ class LoopAdapter:
         self._lead_in = (actions, written) if call.runs_tail else None
 
     def replay_between_batches(self, arguments: tuple[Any, ...], moment: Moment) -> None:
-        """The tail of the step has done that."""
+        """Do nothing: the code between two batches is replayed as the end of the first one's step."""
 
     def _run_block(
         self, kept: LoopArguments, batch: Any, carried: dict[str, Any], written: dict[str, Any], actions: Actions
@@ -206,7 +206,7 @@ class LoopAdapter:
 
 
 class _Events:
-    """Announces the losses of a replay, and ends it after as many backward passes and updates as the live step had."""
+    """Reports a replay's losses, and ends the replay after as many backward passes and updates as the live step had."""
 
     def __init__(self, call: Call, actions: Actions, patches: Patches, *, to_the_end: bool) -> None:
         self._actions, self._depth, self._is_scaled = actions, 0, False

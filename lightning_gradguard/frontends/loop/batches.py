@@ -1,4 +1,4 @@
-"""Which loader a batch came from, known by the identity of the tensors that the loader handed out."""
+"""Tracking which loader a batch came from, by the identity of the tensors that the loader returned."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MOST_FIELDS = 16  # of one batch; a part that holds none of its first ones gets
 
 
 class Origin(NamedTuple):
-    """One batch of a loader. ``run`` numbers the passes over all loaders."""
+    """The loader and dataset indices of one batch. ``run`` numbers the passes over all loaders."""
 
     loader: weakref.ref[Any]
     indices: Any
@@ -33,7 +33,7 @@ def _tensors(value: object) -> Iterator[Tensor]:
 
 
 class BatchOrigins:
-    """It keeps neither batches, loaders nor their iterators alive."""
+    """Maps a batch's tensors to their `Origin`. It keeps no batch, loader or iterator alive."""
 
     def __init__(self) -> None:
         self._loaders: weakref.WeakKeyDictionary[Any, tuple[weakref.ref[Any], int]] = weakref.WeakKeyDictionary()
@@ -55,7 +55,7 @@ class BatchOrigins:
 
 
 def draws_of(parts: Mapping[str, Origin | None], names: Mapping[int, str], *, by_position: bool) -> Sequence[Draw]:
-    """``parts`` are those of a batch by their names, and ``names`` the user's own for loaders, by id."""
+    """Return a `Draw` for each part of a batch with a known origin. ``names`` are the loaders' variables, by id."""
     origins = list(parts.values())
     if not any(origins):
         return ()

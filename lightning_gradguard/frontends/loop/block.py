@@ -19,11 +19,11 @@ _TRAINING_CALLS = frozenset({"backward", "step", "zero_grad"})
 
 
 class NoSource(Exception):
-    """The text that a running function was compiled from cannot be had."""
+    """Raised when the source that a running function was compiled from is not available."""
 
 
 class Block:
-    """Statements of the running ``code``. ``path`` leads from the module to the node around them."""
+    """The statements of one step in the running ``code``. ``path`` leads from the module to the node around them."""
 
     def __init__(
         self, code: CodeType, path: Sequence[ast.AST], statements: list[ast.stmt], batch: Sequence[str], text: str
@@ -65,7 +65,7 @@ class Block:
 
     @cached_property
     def compiled(self) -> CodeType:
-        """At module level, code to execute. Otherwise that of a function whose free variables are the frame's."""
+        """The block's code: to `exec` at module level, or else for a function whose free variables are the frame's."""
         body = [_Standalone().visit(statement) for statement in copy.deepcopy(self._statements)]
         once = _parse("for _gradguard_once in (0,): pass")  # so that `break` and `continue` end the block
         once.body = body or once.body
@@ -100,14 +100,14 @@ class Block:
 
 
 def loop_body(code: CodeType, text: str, line: int) -> Block:
-    """The body of the loop that begins on a line."""
+    """Return the body of the loop that begins on a line."""
     path = syntax.path_to(_tree_of(text), line)
     end = max(at for at, node in enumerate(path) if isinstance(node, syntax.LOOPS) and node.lineno == line)
     return Block(code, path[: end + 1], path[end].body, (), text)  # type: ignore[attr-defined]
 
 
 def rest_after(code: CodeType, line: int, method: str) -> Block:
-    """What follows the call of a method on a line, to the end of its loop or function."""
+    """Return the statements that follow the call of a method on a line, to the end of its loop or function."""
     text = text_of(code.co_filename)
     path = syntax.path_to(_tree_of(text), line)
     start = max((at for at, node in enumerate(path) if isinstance(node, syntax.SCOPES + syntax.LOOPS)), default=0)
@@ -152,7 +152,7 @@ def _named_by_functions(module: ast.AST) -> set[str]:
 
 
 def _may_keep_locals(function: ast.AST) -> bool:
-    """Whether it calls `locals()`, other than to copy the result or to look into it at once."""
+    """Return whether a function calls `locals()`, other than to copy the result or to look into it at once."""
     calls, used_up = set[ast.AST](), set[object]()
     for node in ast.walk(function):
         if isinstance(node, ast.Call) and getattr(node.func, "id", None) in ("locals", "vars") and not node.args:
@@ -167,7 +167,7 @@ def _may_keep_locals(function: ast.AST) -> bool:
 
 
 def _picks(statements: list[ast.stmt]) -> dict[str, str]:
-    """The variables that are only ever read as ``name[index]``, each with its index, which is not assigned."""
+    """Map each variable that is only ever read as ``name[index]`` to that index, if the index is not assigned."""
     nodes, written = [node for statement in statements for node in ast.walk(statement)], syntax.stored(*statements)
     indices = {
         node.value: node.slice.id
@@ -183,7 +183,7 @@ def _picks(statements: list[ast.stmt]) -> dict[str, str]:
 
 
 class _Standalone(ast.NodeTransformer):
-    """Takes out of a block what only its own function could hold."""
+    """Removes what cannot run outside the block's own function: `yield`, `await`, declarations and annotations."""
 
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, syntax.SCOPES):

@@ -36,7 +36,7 @@ _ONLY_OURS = 3  # references to a frame's dict of variables: the frame's, the re
 
 
 class Taped(NamedTuple):
-    """One call of `next`: the name of its result in the batch, or its error. With neither, it is to be made again."""
+    """A recorded call of `next`: its result's name in the batch, or its error. With neither, a replay repeats it."""
 
     name: str | None = None
     error: type[BaseException] | None = None
@@ -44,12 +44,12 @@ class Taped(NamedTuple):
 
 
 class Call:
-    """Either a block with its variables, or a ``function`` of the batch. With a ``refusal`` it cannot be replayed."""
+    """One run of a block with its variables, or of a ``function`` of the batch. A ``refusal`` forbids its replay."""
 
     def __init__(
         self, refusal: str | None = None, function: Callable[[Any], object] | None = None, *, is_stand_in: bool = False
     ) -> None:
-        """One that ``is_stand_in`` holds the backward passes and the update that no step was open for."""
+        """Begin a call. One that ``is_stand_in`` collects backward passes and an update outside any known step."""
         self.refusal, self.function, self.is_stand_in = refusal, function, is_stand_in
         self.block: Block | None = None
         self.frame_id = 0
@@ -79,7 +79,7 @@ class Call:
         self.runs_tail = False  # it is replayed to lead in to the step after it
 
     def read_frame(self, block: Block, frame: FrameType, origins: BatchOrigins) -> Any:
-        """Keep the variables that the block will read. Returns the batch."""
+        """Save the frame's variables that the block will read, and return the batch."""
         self.block, self.frame_id, self.globals = block, id(frame), frame.f_globals
         # Before Python 3.13, reading a function's variables writes them into the dict that `locals()` has returned.
         is_shared = sys.version_info < (3, 13) and bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
@@ -120,7 +120,7 @@ class Call:
         return self.pack(parts)
 
     def place(self) -> tuple[int, ...] | None:
-        """Where in the block the calling thread is; None if it is outside. A call with no block is everywhere."""
+        """Return the calling thread's bytecode offsets in the block, None if it is outside, or () with no block."""
         if self.block is None:
             return ()
         offsets: list[int] = []
@@ -143,13 +143,13 @@ class Call:
         return dict(zip(names, batch.values() if isinstance(batch, dict) else batch, strict=True))
 
     def note_origins(self, origins: dict[str, Origin | None]) -> None:
-        """Of further parts of the batch, by their names."""
+        """Record the origins of further parts of the batch, by their names."""
         self.origins |= origins
         self.draws = draws_of(self.origins, self.loader_names, by_position=self.is_tuple)
 
 
 def is_data(value: Any) -> bool:
-    """Whether this is an array or holds some, and can be copied with them."""
+    """Return whether a value is an array, or holds arrays and can be copied with them."""
     cls = type(value)
     if cls is Tensor or cls in nested.ATOMS:
         return cls is Tensor
@@ -164,7 +164,7 @@ def is_data(value: Any) -> bool:
 
 
 class LoopArguments(KeptArguments):
-    """A block's batch: the loop's targets, then what `next` gave it; failing both, the tables that it slices."""
+    """A block's saved batch: the loop's targets and the results of `next`, or else the arrays that it slices."""
 
     def __init__(self, targets: KeptArguments, call: Call) -> None:
         self.call, self._targets, self._names = call, targets, list(call.origins)
@@ -192,7 +192,7 @@ class LoopArguments(KeptArguments):
 
     @cached_property
     def _tables(self) -> dict[str, Any]:
-        """Only those that are not finite: as part of the batch, they are reported as bad data and not as bad state."""
+        """The non-finite arrays that the block reads. In the batch, they are reported as bad data, not bad state."""
         return {
             name: value
             for name, value in ({} if self._names or self._taped else self.call.variables).items()

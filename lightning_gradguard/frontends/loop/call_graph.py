@@ -29,7 +29,7 @@ _ATTRIBUTE, _EXPORT = "an attribute", "a module's global"  # scopes that the who
 
 
 class _Fact(NamedTuple):
-    """That calling what a name holds can train; or with ``depth`` 1, calling the result of that call."""
+    """The claim that calling a name's value can train; with ``depth`` 1, that calling the result of that call can."""
 
     scope: object
     name: object
@@ -46,7 +46,7 @@ _TRAINING = {
 
 
 class CallGraph:
-    """Knows each file that it has been asked about, and the user's files that those import."""
+    """The call graph of each file that it has been asked about, and of the user's files that those import."""
 
     def __init__(self) -> None:
         self._true = dict.fromkeys(_TRAINING, 0)  # each with its distance
@@ -57,7 +57,7 @@ class CallGraph:
         self._loops: dict[Path, list[_Fact]] = {}
 
     def training_loops(self, filename: str) -> set[object]:
-        """The first lines of the file's loops that can train."""
+        """Return the first line of each loop in the file that can train."""
         pending = deque([first := Path(filename).resolve()])
         self._files -= set() if first in self._loops else {first}  # it may call something that is known by now
         while pending:
@@ -101,7 +101,7 @@ def _imports_in(node: ast.AST) -> Iterator[ast.Import | ast.ImportFrom]:
 
 
 def _root_of(node: ast.expr) -> str | None:
-    """The name that a dotted one begins with."""
+    """Return the first name of a dotted expression, or None."""
     return _root_of(node.value) if isinstance(node, ast.Attribute) else getattr(node, "id", None)
 
 
@@ -216,7 +216,7 @@ class _Reader:
             yield from self._held(node, scope, depth)
 
     def _held(self, node: ast.AST, scope: _Scope, depth: int) -> Iterator[_Fact]:
-        """The facts from which it follows that the expression's value, or an item of it, trains when it is called."""
+        """Yield the facts which imply that the expression's value, or an item of it, trains when it is called."""
         if depth > 1:
             return
         if isinstance(node, ast.Name):
@@ -259,7 +259,7 @@ class _Reader:
         return [variable, _Fact(_EXPORT, name)] if variable.scope is self._module.key else [variable]
 
     def _variable(self, name: str, scope: _Scope) -> _Fact:
-        """One that the module never binds may have come by `import *`."""
+        """Return the fact for a variable in its scope. A name that is never bound may come from `import *`."""
         around: _Scope | None = scope
         while around is not None and name not in around.names:
             around = around.outer

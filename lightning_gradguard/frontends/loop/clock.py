@@ -7,7 +7,7 @@ from lightning_gradguard.replay.replayable import Moment
 
 
 class Clock:
-    """An epoch is a pass of the loop that made an update, unless a variable `epoch` beside the loop says otherwise."""
+    """Counts a loop's steps. An epoch is a pass of the loop with an update, unless a variable `epoch` gives it."""
 
     def __init__(self) -> None:
         self._pass: object = None
@@ -15,7 +15,7 @@ class Clock:
         self.pass_has_updated = self.step_has_updated = False
 
     def tick(self, call: Call) -> Moment:
-        """The moment of a step that begins."""
+        """Count a step that begins, and return its position in the run."""
         run = None
         for name, origin in reversed(call.origins.items()):
             run = origin.run if origin and name.isidentifier() else run

@@ -10,7 +10,7 @@ from lightning_gradguard.report.publisher import say
 
 
 def say_note(tracker: Tracker, error: BaseException, *, is_printed: bool) -> None:
-    """Explain an error that has left its step unseen. If its traceback ``is_printed`` already, print the note."""
+    """Explain an error that escaped its step unnoticed. If its traceback ``is_printed`` already, print the note."""
     fit = tracker.fit
     if fit is None or isinstance(error, GradGuardError):
         return

@@ -1,4 +1,4 @@
-"""One fit of a plain loop under guard: its session, and the way from a step's beginning to its end."""
+"""One guarded fit of a plain loop: its `Session`, and the handling of each step from beginning to end."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _FIRST_STEPS = 3  # with a backward pass
 
 
 class UpdateWatcher(Protocol):
-    """What is told of each update that is not part of another."""
+    """The callbacks that a fit makes for each update that is not nested in another."""
 
     def before_update(self, fit: LoopFit, optimizer: Optimizer) -> bool | None: ...
 
@@ -43,7 +43,7 @@ class UpdateWatcher(Protocol):
 
 
 def snapshot_before(adapter: LoopAdapter, batch: object) -> Step:
-    """All that a replay would need of an iteration that may yet turn out to be a step."""
+    """Return all that a replay would need of a loop iteration that may yet turn out to be a training step."""
     step, recorder = Step(adapter.position), Recorder(adapter, budget_for(adapter.device).healthy)
     recorder.inspect(recorder.survey())
     recorder.keep_state(step)
@@ -54,7 +54,7 @@ def snapshot_before(adapter: LoopAdapter, batch: object) -> Step:
 
 
 class LoopFit:
-    """Builds the session for an adapter, and puts its hooks on and takes them off.
+    """Builds the `Session` for a plain loop's adapter, and installs and removes its hooks.
 
     A step's batch ends once an update has followed it, or when the next step begins.
     """
@@ -74,7 +74,7 @@ class LoopFit:
         self.adapter, self.session = adapter, Session(adapter, policy, peers, publisher)
         self.has_peers, self.clock = has_peers, Clock()
         self.awaits_peers = False  # some had not come when it began, so it has no channel to them
-        self.updates = 0  # shared ones, if it has peers
+        self.updates = 0  # with peers, only those that all ranks take
         self.step_buffer = self.session.step_buffer
         listener = UpdateListener(partial(watcher.before_update, self), partial(watcher.after_update, self))
         self.hooks = OptimizerHooks(self.session, watcher.on_update_error, listener)
@@ -89,7 +89,7 @@ class LoopFit:
         return block is not None and block in self._blocks
 
     def begin_step(self, call: Call, batch: object, moment: Moment, *, snapshot: Step | None = None) -> None:
-        """After `end_batch`. A ``snapshot`` is for a step that is under way already."""
+        """Begin a step; `end_batch` must have been called. Pass a ``snapshot`` if the step is already under way."""
         assert not self.is_in_batch
         adapter, session = self.adapter, self.session
         is_elsewhere = call.block is not None and call.block is not adapter.call.block
@@ -118,7 +118,7 @@ class LoopFit:
             self.wrap_optimizers()
 
     def widen_step(self, call: Call, snapshot: Step, count: int) -> None:
-        """The last ``count`` steps were only parts of this one."""
+        """Replace the last ``count`` steps with this one, of which they were only parts."""
         earlier, parts = self.step_buffer.steps[:-count], self.step_buffer.steps[-count:]
         snapshot.moment = parts[0].moment if parts else self.adapter.position
         for part in parts:
@@ -133,7 +133,7 @@ class LoopFit:
         self.adapter.module_index.refresh()
 
     def follow(self, *, is_possible: bool) -> bool:
-        """Put on the observers that the checks have asked for, until the step ends. Whether there are any."""
+        """Enable the observers that the checks have requested, until the step ends. Return whether any are on."""
         follower = self.session.follower
         if follower.tracer is None:
             return False
@@ -173,7 +173,7 @@ class LoopFit:
                     self.session.discard_step()
 
     def pause(self) -> None:
-        """Another fit's turn begins. It may use the same scaler, and needs the memory of a finished step."""
+        """End the batch for another fit's turn, and release the scalers and a finished step's memory for it."""
         self.end_batch()
         self.hooks.release_scalers()
         if self.call.updates:
@@ -213,7 +213,7 @@ class LoopFit:
             recorder.inspect(recorder.survey())
 
     def explain(self, error: Exception, *, in_step: bool, can_resume: bool = False) -> bool:
-        """Add the diagnosis to an error. True if its step has been skipped instead."""
+        """Add the diagnosis to an error. Return True if its step has been skipped instead."""
         step = self.step_buffer.latest
         before = None if step is None else self.step_buffer.before(step)
         lead_in = before.arguments.call if before and isinstance(before.arguments, LoopArguments) else Call()
@@ -231,7 +231,7 @@ class LoopFit:
         return goes_on
 
     def close(self, *, is_complete: bool) -> None:
-        """``is_complete`` says that training is over and has not failed, so that the last checks are made."""
+        """End the fit and remove its hooks. If training ``is_complete`` and has not failed, run the final checks."""
         try:
             self.end_batch()
             if is_complete:
@@ -242,7 +242,7 @@ class LoopFit:
             self.session.dismantle()
 
     def wrap_optimizers(self) -> None:
-        """Put the wrappers on the optimizers that lack them, and claim those for this fit."""
+        """Wrap the optimizers that are not wrapped yet, and register them all as this fit's."""
         for optimizer in self.adapter.optimizers:
             self._watcher.on_wrap(self, optimizer)
         self.hooks.wrap_optimizers()
@@ -259,7 +259,7 @@ def _take_over(step: Step, snapshot: Step) -> None:
 
 @contextlib.contextmanager
 def _buffers_as_in(state: State) -> Iterator[None]:
-    """So that the first scan does not take what a forward pass has done for the state at the start."""
+    """Swap in a snapshot's buffers, so that the first scan does not take a forward pass's writes for initial state."""
     copies = {id(tensor): copy for tensor, copy in state.copies.pairs()}
     with contextlib.ExitStack() as restore:
         for (_, slots, key), buffer in zip(state.buffer_slots, state.buffers, strict=True):

@@ -20,21 +20,21 @@ _none: Reference = type(None)  # returns None, with no Python frame
 
 
 class Fits:
-    """It holds fits weakly, since the wrapper on an optimizer's `step` holds its own.
+    """One thread's fits, held weakly: the wrapper on an optimizer's `step` is what keeps its fit alive.
 
     So a model that the program drops is freed with its fit, whether or not the guard is closed.
     """
 
     # Read many times a step, so with no Python frame.
     current = property(methodcaller("_current"))
-    shared = property(methodcaller("_shared"))  # the one that the other ranks have too
+    shared = property(methodcaller("_shared"))  # the fit that the other ranks have too
 
     def __init__(self) -> None:
         self._current: Reference = _none
         self._shared: Reference = _none
         self._all: weakref.WeakKeyDictionary[LoopFit, None] = weakref.WeakKeyDictionary()
         self._by_optimizer: weakref.WeakKeyDictionary[Optimizer, Reference] = weakref.WeakKeyDictionary()
-        self.held: LoopFit | None = None  # one that has no optimizer to hold it, or has more to say when it ends
+        self.held: LoopFit | None = None  # kept alive: it has no optimizer yet, or must report when it ends
 
     def __iter__(self) -> Iterator[LoopFit]:
         return iter(list(self._all))
@@ -51,7 +51,7 @@ class Fits:
                 before.pause()
 
     def claim(self, fit: LoopFit, optimizer: Optimizer) -> None:
-        """An optimizer has one fit. Two models that turn out to train together end up in one."""
+        """Assign an optimizer to a fit, and end any other that had it: models that train together share one fit."""
         if (other := self.of(optimizer)) is not None and other is not fit:
             self.end(other, is_complete=False)
         self._by_optimizer[optimizer] = weakref.ref(fit)
@@ -69,7 +69,7 @@ class Fits:
             fit.close(is_complete=is_complete)
 
     def for_step(self, call: Call) -> LoopFit | None:
-        """The fit that a step belongs to; None if it is the first for its model."""
+        """Return the fit that a step belongs to, or None if the step is the first for its model."""
         current: LoopFit | None = self.current
         own = set(map(id, current.adapter.optimizers[:2])) if current is not None else set()
         if not own.isdisjoint(map(id, call.variables.values())):

@@ -1,4 +1,4 @@
-"""`LoopGuard`: the guard of a loop that announces its steps."""
+"""`LoopGuard`: the guard for a loop that marks each of its steps with `begin_step`."""
 
 from __future__ import annotations
 
@@ -147,7 +147,7 @@ class LoopGuard:
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def _start(self) -> _AnnouncedSteps:
-        """A thread has one guard at a time, so running a notebook's cell again replaces the last one."""
+        """Start guarding this thread, and close its previous guard, as when a notebook's cell is run again."""
         for guard in (self, self._open.get(threading.get_ident())):
             if guard is not None:
                 guard._close(None, quietly=True)
@@ -193,7 +193,7 @@ class LoopGuard:
 
 
 class _AnnouncedSteps:
-    """Turns calls of `begin_step` into a tracker's steps."""
+    """Turns the user's calls of `begin_step` into steps of a `Tracker`."""
 
     def __init__(self, tracker: Tracker) -> None:
         self.tracker = tracker
@@ -238,7 +238,7 @@ class _AnnouncedSteps:
         return block
 
     def _follow_to_end(self, frame: FrameType, block: Block) -> None:
-        """No call marks the end of a step, and observers must not outlast it. So this one step is traced by line."""
+        """Trace this step line by line, to remove the observers when it ends. No call marks the end of a step."""
 
         def on_event(frame: FrameType, event: str, argument: object) -> Any:
             if event == "return" or (event == "line" and frame.f_lineno not in block.lines):

@@ -1,4 +1,4 @@
-"""The import hook of `gradguard run`: it marks the user's own files, and tells when a library has been imported."""
+"""The import hook of `gradguard run`, which instruments the user's loops and reports imports of libraries."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from lightning_gradguard.support.ownership import is_users_module
 
 
 class _MarkingLoader(SourceFileLoader):
-    """Loads a file with its training loops marked. One that has none is loaded as usual."""
+    """Loads a file with its training loops instrumented. A file that has none is loaded as usual."""
 
     def __init__(self, name: str, path: str, graph: CallGraph) -> None:
         super().__init__(name, path)
@@ -35,7 +35,7 @@ class _MarkingLoader(SourceFileLoader):
 
 
 class _NotifyingLoader:
-    """Takes a loader's place until its module has run."""
+    """A temporary wrapper of a module's loader, which calls an action once the module has run."""
 
     def __init__(self, spec: ModuleSpec, action: Callable[[ModuleType], None]) -> None:
         self._spec, self._action = spec, action
@@ -51,7 +51,7 @@ class _NotifyingLoader:
 
 
 class ImportHook:
-    """Lets the other finders find each module. ``actions`` run once the module of their name is there."""
+    """A finder that wraps the other finders' loaders. Each of ``actions`` runs once its module is imported."""
 
     def __init__(self, actions: Mapping[str, Callable[[ModuleType], None]], graph: CallGraph) -> None:
         self._actions, self._graph = actions, graph

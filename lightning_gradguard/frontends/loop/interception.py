@@ -1,4 +1,4 @@
-"""The hooks on torch that have no instance to go on. Each tells the tracker of the calling thread, if it has one."""
+"""Process-wide hooks on torch, for events with no instance to wrap. Each calls its thread's `Tracker`, if any."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ Original = Callable[..., Any]
 
 
 class Listener(Protocol):
-    """What follows the training of one thread."""
+    """The receiver of one thread's training events."""
 
     is_paused: bool  # it wants to hear of nothing for now
     running: int  # the id of the optimizer whose step is being checked already
@@ -58,7 +58,7 @@ class Listener(Protocol):
 
 
 class Interception:
-    """One for the process, for as long as it has users."""
+    """The process-wide hooks on torch. All guards share one instance, which lasts until the last one releases it."""
 
     _shared: ClassVar[Interception | None] = None
     _lock: ClassVar[threading.RLock] = threading.RLock()
@@ -97,26 +97,26 @@ class Interception:
 
     @classmethod
     def after_fork(cls) -> None:
-        """Stand aside in a forked child."""
+        """Disable the hooks in a forked child."""
         if cls._shared is not None:
             cls._shared.is_in_its_process = False
 
     @property
     def optimizers(self) -> list[Optimizer]:
-        """Those that are alive, oldest first."""
+        """The known optimizers that are still alive, oldest first."""
         return [each for reference in self._numbers.keyrefs() if (each := reference()) is not None]
 
     @transparent
     def is_training_thread(self) -> bool:
-        """Whether the calling thread runs backward passes of its own, and does not only step optimizers for another."""
+        """Return whether the calling thread runs backward passes, and does not only step optimizers for another."""
         return threading.get_ident() in self._threads_with_backward
 
     def number_of(self, optimizer: Optimizer) -> int:
-        """The value of ``built`` once it had been built."""
+        """Return an optimizer's number in the order of construction, from 1, or 0 if it is unknown."""
         return self._numbers.get(optimizer, 0)
 
     def add_listener(self, listener: Listener) -> Listener | None:
-        """For the calling thread. Returns the one that it replaces, which is paused."""
+        """Set the calling thread's listener. Pause and return the one that it replaces, if any."""
         before, self._by_thread[threading.get_ident()] = self._by_thread.get(threading.get_ident()), listener
         self.trackers += 1
         self._count_threads()
@@ -139,7 +139,7 @@ class Interception:
             self._numbers[optimizer] = self.built
 
     def find_older_optimizers(self) -> None:
-        """Those that were built before the hooks went on."""
+        """Search the heap, once, for optimizers that were built before the hooks were installed."""
         has_searched, self._has_searched = self._has_searched, True
         for candidate in () if has_searched else gc.get_objects():
             if issubclass(type(candidate), Optimizer) and "param_groups" in namespace_of(candidate):
@@ -193,7 +193,7 @@ class Interception:
     @uncompiled
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if threading.get_ident() not in self._threads_with_backward and is_wrapped(optimizer, "step"):
-            return None  # the fit of the thread that it works for has checked it
+            return None  # this thread steps for another, whose fit has checked the update
         if (listener := self._by_thread.get(threading.get_ident())) is not None and listener.running == id(optimizer):
             return None
         listener = self.listener(create=True)

@@ -1,4 +1,4 @@
-"""When a thread's fits begin, and when they end."""
+"""Starting and ending the fits of one thread."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from lightning_gradguard.frontends.loop.interception import Interception
 from lightning_gradguard.options import Policy
 from lightning_gradguard.report.publisher import Publisher
 
-_MOST_HEAP_SEARCHES = 8  # fits
+_MOST_HEAP_SEARCHES = 8  # only this many fits may search the heap for their model
 
 
 class Owner(UpdateWatcher, Protocol):
-    """The tracker of a thread, as far as its fits' lives depend on it."""
+    """The part of a thread's `Tracker` that `Lifecycle` needs."""
 
     fits: Fits
     interception: Interception
@@ -32,7 +32,7 @@ class Owner(UpdateWatcher, Protocol):
 
 
 class Lifecycle:
-    """A fit begins with its model's first step, and ends when nothing can train that model any more."""
+    """Starts a fit at its model's first step, and ends it when nothing can train that model any more."""
 
     def __init__(self, tracker: Owner, policy: Policy, publisher: Publisher, *, has_one_fit: bool) -> None:
         self._tracker, self._fits, self._interception = tracker, tracker.fits, tracker.interception
@@ -42,7 +42,7 @@ class Lifecycle:
         self._started = 0
 
     def fit_for(self, call: Call) -> LoopFit:
-        """The one that a step belongs to, which becomes the current one."""
+        """Return the fit that a step belongs to, starting one if need be, and make it the current fit."""
         fits, shared = self._fits, self._fits.shared
         has_met_peers = shared is not None and shared.awaits_peers and shared.updates > 0
         if shared is not None and (has_met_peers or shared.session.peers.has_outlived_group):
@@ -63,7 +63,7 @@ class Lifecycle:
         return fit
 
     def end_current(self) -> None:
-        """End the current one quietly, unless it is shared with the other ranks."""
+        """End the current fit without raising, unless it is shared with the other ranks."""
         fits = self._fits
         if (fit := fits.current) is not None and fit is not fits.shared:
             fit.session.reporter.may_raise = False
@@ -71,9 +71,9 @@ class Lifecycle:
         fits.turn_to(None)
 
     def end_training(self, built: int) -> None:
-        """No running loop can train the optimizers that came after the first ``built``, so their fits are over.
+        """End the fits whose optimizers came after the first ``built``, since no running loop can train them.
 
-        One that goes on all the same is not ended here again, as a library may call the user's loop for every step.
+        A fit that goes on even so is not ended here again, as a library may call the user's loop for every step.
         """
         for fit in self._fits:
             adapter, optimizers = fit.adapter, fit.adapter.optimizers

@@ -1,4 +1,4 @@
-"""Choosing, among the marked loops that are running, the one whose body is the step.
+"""Choosing, among the instrumented loops that are running, the one whose body is the training step.
 
 Until a loop has been chosen, each of its first iterations gets a snapshot, since the very first step may fail. The
 choice falls on the innermost iteration that built the graph of a backward pass.
@@ -38,7 +38,7 @@ _MOST_NODES = 2000  # of a graph, to tell where it was built
 
 @dataclass(eq=False)
 class _Loop:
-    """What is known of one marked loop."""
+    """What is known of one instrumented loop."""
 
     marker: Marker
     line: int
@@ -56,7 +56,7 @@ class _Loop:
 
 
 class _Iteration:
-    """One turn of a marked loop outside any step, as a context manager."""
+    """The context manager around one iteration of an instrumented loop that is not inside a step."""
 
     @transparent
     def __init__(self, loops: MarkedLoops, loop: _Loop, frame: FrameType, number: int) -> None:
@@ -81,7 +81,7 @@ class _Iteration:
 
 
 class _WholeLoop:
-    """A marked loop from its beginning to its end, as a context manager."""
+    """The context manager around a whole instrumented loop."""
 
     def __init__(self, loops: MarkedLoops) -> None:
         self._loops = loops
@@ -97,7 +97,7 @@ class _WholeLoop:
 
 
 class MarkedLoops:
-    """The `StepFinder` of `gradguard run`."""
+    """The `StepFinder` of `gradguard run`, which picks the training step among one thread's instrumented loops."""
 
     def __init__(self, tracker: Tracker) -> None:
         self.tracker = tracker
@@ -147,7 +147,7 @@ class MarkedLoops:
 
     @supervised
     def leave(self, iteration: _Iteration, error: BaseException | None) -> bool:
-        """Whether the error is to be dropped."""
+        """End an iteration, and return whether its error is to be suppressed because the step was skipped."""
         tracker, loop, is_skipped = self.tracker, iteration.loop, False
         try:
             if not iteration.is_step and isinstance(error, Exception) and self._is_where_it_failed(iteration):
@@ -209,16 +209,16 @@ class MarkedLoops:
         return loop.block
 
     def _running(self) -> Iterator[_Iteration]:
-        """Innermost first, and without those of generators that are suspended."""
+        """Return the open iterations, innermost first, except those of suspended generators."""
         frames = _frames()
         return (each for each in reversed(self._open) if each.frame_id in frames)
 
     def _may_be_step(self, iteration: _Iteration) -> bool:
-        """A replay of one that has built an optimizer would build another, and train with it."""
+        """Return whether an iteration can be a step. If it built an optimizer, a replay would train with another."""
         return not iteration.loop.holds_steps and iteration.built == self.tracker.interception.built
 
     def _is_where_it_failed(self, iteration: _Iteration) -> bool:
-        """For an error that has come before any backward pass."""
+        """Return whether this iteration is the likeliest step for an error that came before any backward pass."""
         if self.tracker.step is not None or iteration.updates != self.tracker.updates:
             return False
         likely = [
@@ -241,7 +241,7 @@ class MarkedLoops:
         iteration.is_step = True
 
     def _note_part(self, call: Call) -> None:
-        """Tell the iterations around a step of it, and rule out those that can only be epochs."""
+        """Record a step in the iterations around it, and rule out those that can only be epochs."""
         is_fed = call.iterates_stream or any(call.origins.get(name) for name in call.fed_by)
         is_whole = is_fed or bool(call.updates and call.fed_by)
         for around in self._open:
@@ -252,7 +252,7 @@ class MarkedLoops:
                     around.loop.holds_steps, around.parts, around.call, around.snapshot = True, [], None, None
 
     def _widen_to(self, iteration: _Iteration) -> bool:
-        """Its steps were micro-batches, or one optimizer's turns before another's."""
+        """Try to make this iteration the step, as its inner steps were micro-batches or one optimizer's turns."""
         fit, call, snapshot = self.tracker.fit, iteration.call, iteration.snapshot
         updates = [update for part in iteration.parts for update in part.updates]
         if fit is None or not self._may_be_step(iteration) or (updates and len(fit.adapter.optimizers) < 2):

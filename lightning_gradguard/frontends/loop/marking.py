@@ -1,4 +1,4 @@
-"""Marking the training loops of a file as it is loaded. Nothing here imports torch."""
+"""Instrumenting ("marking") the training loops of a file as it is loaded. Nothing here imports torch."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ if {NAME}._stopping and {NAME}._stops(0):
 
 
 class LoopListener(Protocol):
-    """What is told of the marked loops as they run."""
+    """The receiver of the instrumented loops' events."""
 
     def is_compiling(self) -> bool: ...
 
@@ -38,7 +38,7 @@ class LoopListener(Protocol):
 
 
 class Marker:
-    """What the loops of one file call. It is idle unless there is a ``listener``, and so is any copy of it."""
+    """The object that one file's instrumented loops call. It is idle with no ``listener``, and so is any copy of it."""
 
     listener: ClassVar[LoopListener | None] = None
 
@@ -100,7 +100,7 @@ class _Marking(ast.NodeTransformer):
 
 
 def _template(text: str, loop: ast.stmt) -> list[Any]:
-    """These statements, at the start of the loop and with its line for their numbers."""
+    """Parse statements, positioned at the start of a loop and with its line number in the place of each constant."""
     statements = parse(text).body
     for part in (part for statement in statements for part in ast.walk(statement)):
         if isinstance(part, ast.Constant):

@@ -1,4 +1,4 @@
-"""The optimizers that a step's variables name, which tell whose turn it is among several models."""
+"""Finding the optimizers in a step's variables, which tell which of several models the step trains."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from lightning_gradguard.support.nested import namespace_of
 
 
 def own_variables(call: Call) -> dict[str, Any]:
-    """The step's variables. Where it picks its optimizer from a list, each list gives way to the item that it picks."""
+    """Return a step's variables. If it picks its optimizer from a list, replace each list with the picked item."""
     variables, picked = call.variables, dict[str, tuple[str, Any]]()
     for name, index in call.block.picks.items() if call.block is not None else ():
         items, key = variables.get(name), variables.get(index)
@@ -25,7 +25,7 @@ def own_variables(call: Call) -> dict[str, Any]:
 
 
 def optimizers_in(values: Iterable[Any]) -> Iterator[Optimizer]:
-    """Those among the values and their attributes, such as an agent's own or the one inside a framework's wrapper."""
+    """Yield the optimizers among these values and their attributes, such as an agent's or one inside a wrapper."""
     for value in values:
         for each in (value, *list(dict.values(namespace_of(value)))):
             if issubclass(type(each), Optimizer):

@@ -29,7 +29,7 @@ _WRAPPERS = ("DistributedDataParallel", "DataParallel", "_FabricModule")  # each
 
 
 class Given(NamedTuple):
-    """The parts that the user has named."""
+    """The models, optimizers and scalers that the user has passed to the guard."""
 
     modules: Mapping[str, nn.Module] = {}
     optimizers: Sequence[Optimizer] = ()
@@ -37,7 +37,7 @@ class Given(NamedTuple):
 
 
 class Parts:
-    """What all the steps of one fit have led to. ``root`` has the models as children, under the user's names."""
+    """The models, optimizers, scalers and schedulers of one fit. ``root`` holds the models under the user's names."""
 
     def __init__(self) -> None:
         self.root = nn.Module()
@@ -60,9 +60,9 @@ class Parts:
     def find(
         self, variables: Mapping[str, object], alive: Sequence[Optimizer], *, thorough: bool, is_alone: bool
     ) -> None:
-        """Add what the variables lead to, and those of the ``alive`` optimizers that train it.
+        """Add the parts that the variables lead to, and those of the ``alive`` optimizers that train them.
 
-        Unless this thread ``is_alone``, that may be another's, so only what they name or its optimizers train is added.
+        Unless this thread ``is_alone``, some may be another's, so add only what its variables name or optimizers train.
         """
         found = reachable(variables, Ownership(nn.Module))
         if not is_alone:
@@ -93,7 +93,7 @@ class Parts:
             _extend(self.ddps, wrappers)
 
     def join(self, optimizer: Optimizer) -> None:
-        """It takes the place of one that is out of use and whose parameters it has."""
+        """Add an optimizer. It replaces one that is out of use and whose parameters it has taken over."""
         if optimizer in self.optimizers:
             return
         own = _ids(optimizer)
@@ -138,7 +138,7 @@ def _extend(known: list[_T], new: Iterable[_T]) -> None:
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
-    """The user's own module inside DDP, Fabric and `torch.compile`."""
+    """Return the user's own module inside the wrappers of DDP, Fabric and `torch.compile`."""
     if is_a(module, "OptimizedModule"):
         return _unwrapped(next(module.children()))
     return _unwrapped(module.get_submodule("module")) if is_a(module, *_WRAPPERS) else module
@@ -153,7 +153,7 @@ def _short(path: str) -> str:
 
 
 def _modules_holding(parameters: set[int], cls: type[_M]) -> list[_M]:
-    """All modules that hold one of these parameters at any depth, for a model that no variable leads to."""
+    """Search the heap for modules that hold one of these parameters at any depth, when no variable leads to them."""
     registry = torch_private.module_registries().parameters
     modules = [each for each in gc.get_objects() if issubclass(type(each), cls) and registry in namespace_of(each)]
     return [

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class Program:
-    """``environment`` turns the callback on with the same options, also in the processes that Lightning starts."""
+    """Guards a whole program. ``environment`` enables the Lightning callback with the same options, in workers too."""
 
     def __init__(self, options: Options, environment: Mapping[str, str]) -> None:
         self._options, self._environment = options, environment
@@ -58,7 +58,7 @@ class Program:
         return self._has_handed_over or has_own_guard or any(each.updates for each in self._trackers)
 
     def explain(self, error: BaseException) -> None:
-        """For an error that ends the program outside any step. Another rank may know why."""
+        """Add a diagnosis to an error that ends the program outside any step. Another rank may know the cause."""
         for tracker in self._trackers:
             tracker.supervisor.attempt("the explanation of errors", tracker.explain, error, in_step=False)
 
@@ -87,7 +87,7 @@ class Program:
         return IDLE if (loops := self._own()) is None else loops.iteration(marker, line, frame)
 
     def _own(self) -> MarkedLoops | None:
-        """The calling thread's, unless they are to hear of nothing now."""
+        """Return the calling thread's `MarkedLoops`, or None if it has none or they are to get no events now."""
         loops = self._loops.get(threading.get_ident())
         if loops is None and self._interception is not None and self._interception.built:
             self._interception.listener(create=True)  # the optimizer was built on another thread

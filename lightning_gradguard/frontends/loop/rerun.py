@@ -17,7 +17,7 @@ from lightning_gradguard.source.text import codes_in
 
 
 class Withheld:
-    """Takes the place of an iterator, which a replay must not advance."""
+    """A replacement for an iterator that a replay must not advance. Drawing from it ends the replay."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -30,7 +30,7 @@ class Withheld:
 
 
 def with_streams_withheld(variables: dict[str, Any], block: Block | None) -> dict[str, Any]:
-    """The variables, with stand-ins for the iterators on which the block calls no method."""
+    """Return the variables, with a `Withheld` for each iterator on which the block calls no method."""
     with_methods = block.with_methods if block else ()
     return {
         name: Withheld(name) if is_stream(value) and name not in with_methods else value
@@ -41,7 +41,7 @@ def with_streams_withheld(variables: dict[str, Any], block: Block | None) -> dic
 def run_block(
     call: Call, variables: dict[str, Any], functions: Iterable[FunctionType], written: dict[str, Any]
 ) -> None:
-    """``functions`` may share variables with the block. What the block leaves in its variables goes to ``written``."""
+    """Run a block again, and store what it assigns in ``written``. ``functions`` may share variables with it."""
     block, namespace = call.block, call.globals
     assert block is not None
     cells = _cells(block, functions)
@@ -73,7 +73,7 @@ def run_block(
 
 
 def _cells(block: Block, functions: Iterable[FunctionType]) -> dict[str, CellType]:
-    """New ones, but for those that the frame shares with closures."""
+    """Return a cell for each of the block's locals: a new one, unless the frame shares that cell with a closure."""
     cells = {name: CellType() for name in block.locals}
     inner = {id(code) for code in codes_in(block.code)}
     for function in functions:
@@ -84,7 +84,7 @@ def _cells(block: Block, functions: Iterable[FunctionType]) -> dict[str, CellTyp
 
 
 class _Player:
-    """Answers each call of `next` as the live step's was answered."""
+    """Answers each call of `next` in a replay with the result that the live step got."""
 
     def __init__(self, entries: list[Taped], values: dict[str, Any]) -> None:
         self._entries: Iterator[Taped] = iter(entries)

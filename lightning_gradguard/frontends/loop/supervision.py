@@ -1,4 +1,4 @@
-"""Keeping the loop front end's own work, and its failures, out of the program's."""
+"""Isolating the loop front end's own code, and its failures, from the user's program."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class _Tracker(Protocol):
 
 
 class _Supervised(Protocol):
-    """Whatever works for a tracker."""
+    """Any object that works for a `Tracker`."""
 
     @property
     def tracker(self) -> _Tracker: ...
@@ -33,7 +33,7 @@ _R = TypeVar("_R")
 
 
 def supervised(method: Callable[Concatenate[_T, _P], _R]) -> Callable[Concatenate[_T, _P], _R | None]:
-    """Marks the guard's own work: it is neither compiled nor followed, and its failure is one `internal_error`."""
+    """Decorate a method so that it is neither compiled nor traced, and its failure becomes one `internal_error`."""
 
     @uncompiled
     @functools.wraps(method)

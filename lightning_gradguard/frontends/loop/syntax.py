@@ -1,4 +1,4 @@
-"""Which names some statements read and write."""
+"""Static analysis of which names a list of statements reads and writes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 def in_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    """These nodes and all below them, without entering functions or classes."""
+    """Yield these nodes and all below them, without entering functions or classes."""
     for node in nodes:
         yield node
         if not isinstance(node, SCOPES):
@@ -21,7 +21,7 @@ def in_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
 
 
 def loaded(*nodes: ast.AST) -> list[str]:
-    """The names that these nodes read, in nested functions too, but for the variables of comprehensions."""
+    """Return the names that these nodes read, in nested functions too, except the variables of comprehensions."""
     names: list[str] = []
     for node in nodes:
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Store):
@@ -37,7 +37,7 @@ def loaded(*nodes: ast.AST) -> list[str]:
 
 
 def stored(*nodes: ast.AST) -> list[str]:
-    """The names that these nodes may bind or delete in their own scope."""
+    """Return the names that these nodes may bind or delete in their own scope."""
     names: list[str] = []
     for node in nodes:
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
@@ -54,7 +54,7 @@ def stored(*nodes: ast.AST) -> list[str]:
 
 
 def read_first(statements: Iterable[ast.stmt], written: set[str]) -> Iterator[str]:
-    """The names that may be read before they are written. It adds those that are certainly written to ``written``."""
+    """Yield the names that may be read before they are written. Add those that are surely written to ``written``."""
 
     def unwritten(*nodes: ast.AST) -> list[str]:
         return [name for name in loaded(*nodes) if name not in written]
@@ -86,7 +86,7 @@ def read_first(statements: Iterable[ast.stmt], written: set[str]) -> Iterator[st
 
 
 def path_to(node: ast.AST, line: int) -> list[ast.AST]:
-    """The nodes from this one down to the innermost statement that covers a line."""
+    """Return the nodes from this one down to the innermost statement that covers a line."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.match_case):
             if len(path := path_to(child, line)) > 1:

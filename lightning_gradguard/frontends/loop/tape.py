@@ -30,7 +30,7 @@ _answering: set[int] = set()  # threads; the calls that an iterator makes in tur
 
 @transparent
 def taped_next(*args: Any) -> Any:
-    """Python's `next`, seen by the step that is running on this thread."""
+    """Call Python's `next` through this thread's handler, if any, so that the running step records the result."""
     if is_dynamo_compiling():
         return builtins.next(*args)
     thread = threading.get_ident()
@@ -44,7 +44,7 @@ def taped_next(*args: Any) -> Any:
 
 
 def shadow_next(namespace: dict[str, Any], patches: Patches) -> None:
-    """Among a module's globals, so that no other code is affected."""
+    """Put `taped_next` among a module's globals as `next`, so that no other module is affected."""
 
     def remove() -> None:
         if namespace.get("next") is taped_next:
@@ -56,14 +56,14 @@ def shadow_next(namespace: dict[str, Any], patches: Patches) -> None:
 
 
 def _is_compiled_with_next(value: object) -> bool:
-    """numba reads a function's globals when it is first called, and knows only Python's own `next`."""
+    """Return whether this is a numba function that uses `next`. numba reads globals late, and needs the builtin."""
     function = namespace_of(value).get("py_func")
     return isinstance(function, FunctionType) and "next" in names_in(function.__code__)
 
 
 @transparent
 def is_answering() -> bool:
-    """Whether this thread is inside a call of `next` that a handler has been given."""
+    """Return whether this thread is inside a call of `next` that went to a handler."""
     return threading.get_ident() in _answering
 
 
@@ -72,7 +72,7 @@ def drop_handler(thread: int) -> None:
 
 
 def set_handler(handler: Handler | None) -> Handler | None:
-    """Returns the one before."""
+    """Set this thread's handler of `next`, and return the previous one."""
     before = _handlers.pop(threading.get_ident(), None)
     if handler is not None:
         _handlers[threading.get_ident()] = handler

@@ -1,4 +1,4 @@
-"""The training of one thread: its fits, its steps, and the updates that belong to no step."""
+"""Tracking the training of one thread: its fits, its steps, and the updates that belong to no step."""
 
 from __future__ import annotations
 
@@ -48,22 +48,22 @@ _FAULTS = (RuntimeError, ValueError, IndexError, AssertionError, ArithmeticError
 
 
 class StepFinder(Protocol):
-    """Knows of iterations that are under way, and that may turn out to be steps."""
+    """A tracker of running loop iterations, any of which may turn out to be a training step."""
 
     def claim(self, roots: Sequence[Tensor]) -> bool:
-        """Begin a step for a backward pass, or for an update if there are no ``roots``. Whether it has."""
+        """Try to begin a step for a backward pass, or for an update if ``roots`` is empty. Return whether it began."""
 
     def widen(self) -> bool:
-        """Before an update that follows the last steps: take in the iteration around them, if that is the step."""
+        """Try to make the iteration around the last steps the step, before an update that follows them."""
 
     def snapshots(self) -> list[Step]: ...
 
     def reset(self) -> None:
-        """Another fit begins."""
+        """Drop all snapshots, because another fit begins."""
 
 
 class Tracker:
-    """Hears of a thread's backward passes and updates, and sees to it that each belongs to a step of a fit."""
+    """Receives one thread's backward passes and updates, and assigns each to a step of a fit."""
 
     fit: LoopFit | None = property(attrgetter("fits.current"))  # type: ignore[assignment]  # with no Python frame
 
@@ -96,7 +96,7 @@ class Tracker:
 
     @property
     def step(self) -> Call | None:
-        """The one that is open, unless it only stands in for one."""
+        """The step that is open, or None if there is none or only a placeholder."""
         fit = self.fit
         return fit.call if fit and fit.is_in_step and not fit.call.is_stand_in else None
 
@@ -113,7 +113,7 @@ class Tracker:
         return LoopAdapter(call, self._given, self.interception, taken, thorough=thorough)
 
     def begin_step(self, call: Call, batch: object, *, sees_errors: bool, snapshot: Step | None = None) -> LoopFit:
-        """If the caller ``sees_errors``, it passes those that leave the step to `end_step`."""
+        """Begin a step, and return its fit. A caller that ``sees_errors`` passes the step's error to `end_step`."""
         if self.fit is not None and self.fit.is_in_batch:
             self.fit.end_batch()
         self.running = 0
@@ -134,7 +134,7 @@ class Tracker:
 
     @supervised
     def end_step(self, error: BaseException | None = None) -> bool:
-        """True if the step has been skipped for its error, which is then to be dropped."""
+        """End the open step. Return True if it was skipped for its error, which the caller must then suppress."""
         fit = self.fit
         assert fit is not None
         fit.stop_following()
@@ -157,14 +157,14 @@ class Tracker:
         return fit.explain(error, in_step=in_step, can_resume=can_resume)
 
     def raise_swallowed(self) -> None:
-        """`GradGuardError` is a `RuntimeError`, which many loops catch in order to survive a lack of memory."""
+        """Raise again a `GradGuardError` that the loop caught, as loops catch any `RuntimeError` to survive OOM."""
         if (fit := self.fit) is not None and (error := fit.session.reporter.last_error) is not None:
             fit.session.reporter.last_error = None
             if fit.call.block is not None and not fit.call.block.expects_stop:
                 raise error
 
     def forget_steps(self) -> None:
-        """Another fit begins, whose loops may be others."""
+        """Drop the snapshots of running loops, because another fit begins, which may use other loops."""
         if self.finder is not None:
             self.finder.reset()
 
@@ -197,7 +197,7 @@ class Tracker:
 
     @uncompiled
     def on_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-        """See to it that a step is checked. It is called by torch's own hook, just before those of the instance."""
+        """Make sure that an optimizer's step is checked. torch's global hook calls this before the instance's hooks."""
         if not self._is_covered(optimizer):
             self._adopt(optimizer)
         is_left_out = self.supervisor.failures and not self._is_covered(optimizer)
@@ -216,7 +216,7 @@ class Tracker:
 
     @supervised
     def on_scale(self, scaler: GradScaler, outputs: object) -> bool:
-        """Whether the scaler has only now been given its wrappers."""
+        """Record that a scaler is scaling a loss. Return whether the scaler has only now been wrapped."""
         if not (roots := [tensor for tensor in tensors_in(outputs) if tensor.requires_grad]):
             return False
         if (fit := self._require_step(roots)) is None:
@@ -228,7 +228,7 @@ class Tracker:
 
     @supervised
     def on_end_of_process_group(self) -> None:
-        """Let go of it, and of its store, unless an error is on its way that may yet need explaining."""
+        """End the shared fit, to release the group and its store, unless an error in flight may need explaining."""
         if sys.exception() is None:
             try:
                 self.fits.end(self.fits.shared, is_complete=True)
@@ -269,7 +269,7 @@ class Tracker:
 
     @supervised
     def before_update(self, fit: LoopFit, optimizer: Optimizer) -> bool:
-        """Find the step that an update belongs to. Return False if it is that of a thread which trains by itself."""
+        """Find the step that an update belongs to. Return False if it comes from another thread that trains."""
         if threading.get_ident() != self._thread and self.interception.is_training_thread():
             return False
         fit.updates += not (unshared := fit.session.inspector.unshared) or raw_optimizer(optimizer) not in unshared
@@ -319,7 +319,7 @@ class Tracker:
         return None if (step := self.step) is None else step.place()
 
     def _require_step(self, roots: Sequence[Tensor]) -> LoopFit | None:
-        """None in a program that has no optimizer."""
+        """Make sure that a step is open, and return its fit. Return None in a program that has no optimizer."""
         if self._place_in_step() is not None or (self.fit and self.fit.session.updates.current is not None):
             return self.fit
         if self.fit is None and not self.interception.optimizers:
@@ -334,7 +334,7 @@ class Tracker:
         return self.fit
 
     def likely_variables(self) -> dict[str, object]:
-        """For want of a step's: the newest optimizer, and the main module's names for what it trains."""
+        """Guess a step's variables: the newest optimizer, and the main module's names for what it trains."""
         optimizers = self.interception.optimizers[-1:]
         held = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
         variables: dict[str, object] = {"optimizers": optimizers}

@@ -17,7 +17,7 @@ _MOST_NEIGHBOURS = 64  # folders beside a file, and beside each of those above i
 
 
 def imported_files(statement: ast.Import | ast.ImportFrom, importer: Path) -> Iterator[Path]:
-    """The source files that the statement may run, as far as they are the user's."""
+    """Yield the user's own source files that an import statement may run."""
     prefix = getattr(statement, "module", None)
     for alias in statement.names:
         parts = [*(prefix.split(".") if prefix else ()), *alias.name.split(".")]
@@ -32,7 +32,7 @@ def imported_files(statement: ast.Import | ast.ImportFrom, importer: Path) -> It
 
 @functools.cache
 def _home_of(name: str, near: Path) -> Path | None:
-    """The folder that holds a top-level module or package of the user's."""
+    """Return the folder that holds a top-level module or package of the user's, or None."""
     if name in sys.stdlib_module_names:
         return None
     with contextlib.suppress(ImportError, ValueError):
