@@ -1,4 +1,4 @@
-"""The families of faults. Each part detects its own and explains them; `make_parts` is the one list of them."""
+"""The code that detects and explains each kind of fault, a subpackage for each family. `make_parts` lists it all."""
 
 from __future__ import annotations
 
@@ -53,9 +53,9 @@ def make_parts(context: Context, scalers: ScalerEvents) -> list[Part]:
         wants("inplace_conflict") and LeafWrite(context),
         wants_values and RaisedByValue(context, state, lost_graph=True),
         wants("graph_cut") and LoudCut(context),
-        GradScalerCheck(context, scalers),  # it opens the ledger, which knows whose scale the gradients carry
+        GradScalerCheck(context, scalers),  # always needed: its ledger tells which scale the gradients carry
         wants_values and state,
-        CollapseRule(context, values),  # it counts the scaler's skips
+        CollapseRule(context, values),  # always needed: it counts the scaler's skips
         wants_values and values,
         wants_values and RaisedByValue(context, state, lost_graph=False),
         wants("invalid_input") and InvalidInput(context),

@@ -1,4 +1,4 @@
-"""The parts of a guarded fit that checks may use."""
+"""The services of a guarded fit that checks may use."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from lightning_gradguard.source.stack import Locator, Stack
 
 @dataclass(frozen=True)
 class Context:
-    """What every check is given when it is built. It has no state of its own, and no way to an update's outcome."""
+    """The services that every check is built with. It has no state of its own, and cannot decide on an update."""
 
     host: Host
     policy: Policy
@@ -41,7 +41,7 @@ class Context:
         return Program(self._owners(), self.module_index.ownership, codes)
 
     def assignments(self) -> Assignments:
-        """Return what the user's modules and callbacks write to while they train."""
+        """Return the attributes that the user's modules and callbacks assign to while they train."""
         return Assignments(self._owners(), self.module_index.ownership)
 
     def _owners(self) -> list[object]:

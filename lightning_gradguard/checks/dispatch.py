@@ -1,4 +1,4 @@
-"""Handing an event to the checks that observe it."""
+"""The dispatch of events to the checks that observe them, and of exceptions to the explainers."""
 
 from __future__ import annotations
 
@@ -35,12 +35,12 @@ class Checks:
         self.to_all = False  # the running batch is inspected or unusual, so its events go to checks that do not watch
 
     def inspect(self, inspecting: bool) -> None:
-        """Tell the checks whether the running batch is an inspected one."""
+        """Tell every check whether the running batch is inspected, which allows for costlier work."""
         for check in self._checks:
             check.inspecting = inspecting
 
     def notify(self, event: Callable[Concatenate[Check, _P], Findings], *args: _P.args, **kwargs: _P.kwargs) -> None:
-        """Send an event, and report the findings that the checks return. An error among them ends the run."""
+        """Send an event to the checks, and report their findings. A finding that is an error ends the run."""
         to_all = self.to_all or event not in PER_BATCH
         for check, method in self._observers[event]:
             if to_all or check.watching:
@@ -57,7 +57,7 @@ class Checks:
     def ask(
         self, event: Callable[Concatenate[Check, _P], _R | None], *args: _P.args, **kwargs: _P.kwargs
     ) -> Iterator[_R]:
-        """Yield the checks' answers other than None. A check is asked only when its answer is wanted."""
+        """Send an event to one check at a time, as the caller iterates, and yield each answer other than None."""
         return self._answers(self._observers[event], args)
 
     def explain(self, error: Exception, step: Step | None, *, has_device_failed: bool) -> Finding | None:

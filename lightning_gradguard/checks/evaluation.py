@@ -1,4 +1,4 @@
-"""A validation that has just ended, as a front end offers it to the checks."""
+"""The interface through which checks read a validation run that has just ended."""
 
 from __future__ import annotations
 
@@ -11,25 +11,25 @@ from lightning_gradguard.replay.step import Step
 
 
 class Evaluation(Protocol):
-    """Its steps can be replayed like training steps. They offer what they log under a name as their loss."""
+    """A finished validation run. Its steps replay like training steps, with a logged value in place of the loss."""
 
     def values(self) -> dict[str, Tensor]:
-        """What it has logged."""
+        """Return the values that the validation has logged, by name."""
 
     def consequences(self, name: str) -> list[str]:
-        """What a NaN under this name does to each of the things that monitor it."""
+        """Return a sentence for each callback or scheduler that monitors ``name``, on what a NaN does to it."""
 
     def is_running(self, name: str) -> bool:
-        """Whether each batch logs a value under this name, as opposed to a metric or a closing hook."""
+        """Return whether each batch logs ``name``, as opposed to a metric object or an epoch-end hook."""
 
     def was_a_number(self, name: str) -> bool:
-        """Whether a replay has logged a Python number under this name, and not a tensor."""
+        """Return whether a replay has logged a Python number under ``name``, and not a tensor."""
 
     def first_bad_batch(self, name: str) -> int | None:
-        """The first after which the running value was not finite; None if it has none, or that stayed finite."""
+        """Return the first batch after which the running value of ``name`` was not finite, if there is one."""
 
     def batches(self, name: str, only: int | None, also: Callable[[], list[Tensor]]) -> Iterator[Step]:
-        """Loaded again: all of them, or ``only`` one. The tensors from ``also`` count as losses too."""
+        """Reload and yield all batches as steps, or ``only`` one. The tensors from ``also`` count as losses too."""
 
     def closing(self, name: str) -> Step:
-        """The hooks and metrics that sum it up."""
+        """Return a step that replays the epoch-end hooks and the metric that compute ``name``."""

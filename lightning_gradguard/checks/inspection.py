@@ -1,4 +1,4 @@
-"""The snapshot of each step, and the survey of the program's state that comes before an inspected one."""
+"""The snapshot taken before each step, and the fuller survey of the program's state before an inspected step."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _PARAMETERS = itemgetter("params")
 
 
 class Inspector:
-    """Takes each step's snapshot. A step is also inspected when that is due, and when the optimizers have changed."""
+    """Takes each step's snapshot, and inspects the program's state when that is due or the optimizers changed."""
 
     def __init__(self, host: Host, step_buffer: StepBuffer, supervisor: Supervisor, has_peers: bool) -> None:
         self._host, self._recorder, self._supervisor, self._has_peers = (
@@ -31,14 +31,14 @@ class Inspector:
             supervisor,
             has_peers,
         )
-        self.is_inspecting = False  # the running step
+        self.is_inspecting = False  # whether the running step is inspected
         self.model_parameters: dict[int, list[Tensor]] = {}  # behind an optimizer's master copies, by its id
-        self.unshared: list[Optimizer] = []  # those that this rank may step without the others
-        self.on_scaler: Callable[[GradScaler], None] = lambda scaler: None  # told of those that the program owns
+        self.unshared: list[Optimizer] = []  # the optimizers that this rank may step without the others
+        self.on_scaler: Callable[[GradScaler], None] = lambda scaler: None  # called with the program's own scalers
         self._sizes: list[int] = []
 
     def snapshot(self, step: Step, arguments: tuple[Any, ...], draws: Sequence[Draw] | None, due: bool) -> None:
-        """Fill in a step before it runs. The most needed part comes first, since a failure costs those after it."""
+        """Save in ``step`` what a replay needs. The most needed part comes first: a failure loses the rest."""
         # A replaced optimizer, or more parameters, often come with new layers.
         before, self._sizes = self._sizes, []
         for optimizer in self._host.optimizers:
@@ -55,7 +55,7 @@ class Inspector:
             self._recorder.keep_arguments(step, arguments)
 
     def find_unshared(self) -> None:
-        """Learn anew which optimizers this rank may step without the others."""
+        """Refresh the list of optimizers that this rank may step without the other ranks."""
         if self._has_peers:
             host, optimizers = self._host, self._host.optimizers
             is_shared = partial(host.parallelism.is_shared, optimizers=optimizers, by_default=host.automatic)

@@ -1,4 +1,4 @@
-"""The two roles in which code under `checks/` stays out of an update's way: `Check` and `Explainer`."""
+"""The base classes `Check` and `Explainer`, which observe a fit and take no part in the decision on an update."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Findings = Iterable[Finding] | None
 
 
 class _Watching:
-    """A check's flag, which also keeps it in the set of those that watch. Reading it runs no code."""
+    """The descriptor of `Check.watching`, which keeps `Check.watchers` in step. Reading the flag runs no code."""
 
     def __set__(self, check: Check, value: bool) -> None:
         vars(check)["watching"] = value
@@ -40,56 +40,56 @@ class Check(Part):
     watching = _Watching()
     watchers: set[Check]  # shared by the checks of one fit
     always_watches = False
-    inspecting = False  # set by the session: this batch is the time for what costs more than every batch may
+    inspecting = False  # set by the session: this batch is one of the few in which costly work is allowed
     reads_gradients = False  # in `before_update` or `after_update`, so that no update is deferred while it watches
 
     def begin_step(self, step: Step) -> Findings:
-        """See a step begin, before the user's code runs."""
+        """Observe the start of a step, before the user's code runs."""
 
     def after_backward(self, loss: Tensor) -> Findings:
-        """See a backward pass end."""
+        """Observe the end of a backward pass."""
 
     def before_update(self, update: Update) -> Findings:
-        """See an update with this rank's statistics, before any rule does."""
+        """Observe an optimizer update with this rank's gradient statistics, before any rule tests it."""
 
     def after_update(self, update: Update) -> Findings:
-        """See an update that has been applied, cancelled, or skipped by its scaler."""
+        """Observe an optimizer update that has been applied, cancelled, or skipped by its scaler."""
 
     def end_batch(self) -> Findings:
-        """See a batch end, after all of its hooks."""
+        """Observe the end of a batch, after all of its hooks."""
 
     def before_backward(self, loss: Tensor) -> None:
-        """See a backward pass begin. It is sent only in a job whose ranks have a channel."""
+        """Observe the start of a backward pass. It is sent only if the guard can communicate between the ranks."""
 
     def review(self, entries: Sequence[Entry]) -> Findings:
-        """Look over the updates since the last call, which comes every 16 of them."""
+        """Examine the history of the updates since the last call. It is sent every 16 updates, and at a checkup."""
 
     def checkup(self, batches: int) -> Findings:
-        """Look at the state, after this many batches. It comes at growing intervals, and after the last."""
+        """Examine the model after this many batches. It is sent at growing intervals, and after the last batch."""
 
     def on_evaluation(self, evaluation: Evaluation) -> Findings:
-        """Look at a validation that has just ended."""
+        """Examine a validation run that has just ended."""
 
     def before_checkpoint(self) -> Findings:
-        """Look at the state that is about to be saved."""
+        """Examine the state that is about to be saved in a checkpoint."""
 
     def end_fit(self) -> Findings:
-        """Give the last verdicts, in a fit that has not failed."""
+        """Return the last findings, at the end of a fit that has not failed."""
 
     def close(self) -> Findings:
-        """Take off any hook and give up what was kept back, in whichever way the fit has ended."""
+        """Remove any hooks and return any findings that were held back, however the fit has ended."""
 
     def with_history(self, finding: Finding) -> Finding | None:
-        """Return any finding with what led up to it, if this check knows."""
+        """Return a finding of any kind with the events that led up to it, or None if this check knows of none."""
 
     def metrics(self) -> dict[str, float] | None:
-        """Return values for the loggers. Those of one name are added up."""
+        """Return values for the loggers. Values that several checks give under one name are added up."""
 
     def state_dict(self) -> dict[str, Any] | None:
         """Return this check's entries of the callback's state, in plain types."""
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take up the entries that `state_dict` gave."""
+        """Restore the entries that `state_dict` returned."""
 
 
 PER_BATCH = frozenset(
@@ -98,7 +98,7 @@ PER_BATCH = frozenset(
 
 
 class Explainer(Part):
-    """Finds the cause of an exception. The first that answers is believed."""
+    """Finds the cause of an exception. Explainers are asked in order, and the first answer is used."""
 
     is_for_failed_device = False  # it is asked if, and only if, a kernel has failed and nothing can be read or run
 

@@ -1,4 +1,4 @@
-"""What the findings of silent faults have in common."""
+"""Helpers for the findings on faults that raise no error: the hint on `ignore`, and the statement to blame."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _MOST_CANDIDATES = 4
 
 
 def ignore_entries(kind: str, names: Sequence[str]) -> list[str]:
-    """One entry for each top-level module, as narrow as covers its names."""
+    """Return the narrowest `ignore` patterns that cover these parameter names, one for each top-level module."""
     entries = []
     for top in dict.fromkeys(name.split(".")[0] for name in names):
         paths = [name.split(".") for name in names if name.split(".")[0] == top]
@@ -29,7 +29,7 @@ def with_ignore_note(finding: Finding) -> Finding:
 
 
 def with_statement(finding: Finding, candidates: Sequence[Span], label: str) -> Finding:
-    """With the one statement that the source allows as its origin. Several are only shown."""
+    """Return the finding with the only candidate statement as its origin. Several are just listed as related."""
     if len(candidates) == 1:
         return dataclasses.replace(finding, origin=dataclasses.replace(candidates[0], label=label))
     shown = [dataclasses.replace(span, label=f"perhaps {label}", role="candidate") for span in candidates]

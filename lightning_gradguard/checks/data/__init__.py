@@ -1,1 +1,1 @@
-"""Records that an op refuses."""
+"""Faults in the data: values that an op rejects, and rows that are outliers."""

@@ -36,7 +36,7 @@ _OTHER_HELP = "repair or drop these records, or check that the model's sizes fit
 
 
 class _Refusals(Observer):
-    """Keeps what the last call refused."""
+    """Records the last call that was given values out of range, with its stack."""
 
     def __init__(self) -> None:
         self.last: tuple[ranges.Violation, Stack] | None = None
@@ -53,7 +53,7 @@ class _Refusals(Observer):
 
 
 class InvalidInput(Explainer):
-    """Replays the step that raised, and follows the refused values back to a field of the batch."""
+    """Explains a range error: it replays the step, and traces the rejected values back to a field of the batch."""
 
     name = "the search for values out of range"
 
@@ -86,7 +86,10 @@ class InvalidInput(Explainer):
 
 
 class FailedKernel(Explainer):
-    """Lists the records of the steps since the last update, which waited for the device and so was sound."""
+    """Explains a failed GPU kernel by listing the records of all steps since the last update.
+
+    That update synchronized with the device, so no earlier step can be at fault.
+    """
 
     name, is_for_failed_device = "the search for values out of range", True
 
@@ -114,7 +117,7 @@ class FailedKernel(Explainer):
 
 
 def _is_same_call(refused: Stack, raised: Stack, context: Context) -> bool:
-    """The step may have caught that error, and raised another."""
+    """Return whether the error came from the rejected call. The step may have caught that one and raised another."""
     return refused.user_frame(context.module_index.ownership) in (None, *raised.frames)
 
 
@@ -123,7 +126,7 @@ def _holds(field: Tensor, values: Tensor) -> Tensor:
 
 
 def _finding_for(violation: ranges.Violation, rows: Rows, step: Step, layout: BatchLayout) -> Finding | None:
-    """None unless the values are a field's own, or each comes from one row of a single field."""
+    """Build the finding, or return None unless a field holds the values or each derives from one field's row."""
     values = violation.operand.detach()[violation.mask].cpu()
     sources, fields = rows.fields_of([violation.operand]), tensor_fields(step.batch)
     holders = {name: mask for name in sorted(sources & fields.keys()) if (mask := _holds(fields[name], values)).any()}

@@ -1,4 +1,4 @@
-"""The rows of a batch that dwarf the others, which are the likeliest cause of a huge gradient."""
+"""The search for rows of a batch that are far larger than the others: the likeliest cause of a huge gradient."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _OUTLIER = 50  # times the median row's largest magnitude
 
 
 def with_outlier(context: Context, finding: Finding, steps: Sequence[Step]) -> Finding:
-    """Date a finding to the step with the largest loss, and add that batch's outlying records, if it has any."""
+    """Return the finding, attributed to the step with the largest loss and with that batch's outliers, if any."""
     if not steps:
         return finding
     # The gradients of a window are mixed, so its largest loss is the best guide to the batch.
@@ -37,7 +37,7 @@ def with_outlier(context: Context, finding: Finding, steps: Sequence[Step]) -> F
 
 
 def _outlier_in(batch: Any, layout: BatchLayout) -> tuple[str, Tensor | None, tuple[int, ...], float]:
-    """Return the first field in which a few rows dwarf the rest, those rows, and the size that they pass."""
+    """Return the name and values of the first field with outlying rows, those rows, and the limit they exceed."""
     for name, field in arrays_in(batch):
         axis = layout.axes.get(name)
         if axis is not None and axis.dim is not None and isinstance(field, Tensor) and floats_of(field) is field:

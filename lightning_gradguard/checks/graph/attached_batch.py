@@ -1,4 +1,4 @@
-"""`graph_freed`, where the batch arrives with a graph. That was built before any step, so only the source can tell."""
+"""`graph_freed` for a batch that arrives with a graph. That predates every step, so the source is searched for it."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def finding_for(context: Context, step: Step) -> Finding | None:
 
 
 def _makers(context: Context, cls: type) -> Iterator[Span]:
-    """The statements that apply a module to what goes into a dataset of this class."""
+    """Yield the statements that apply a module to the data that goes into a dataset of this class."""
     host, ownership = context.host, context.module_index.ownership
     homes = [sys.modules.get(kind.__module__) for kind in (cls, *map(type, host.stateful().values()))]
     files = [getattr(home, "__file__", None) for home in (*homes, sys.modules.get("__main__"))]
@@ -66,7 +66,7 @@ def _makers(context: Context, cls: type) -> Iterator[Span]:
 
 
 def _with_gradients(node: ast.AST) -> Iterator[ast.stmt]:
-    """A scope's simple statements, in order, but for those under `no_grad`."""
+    """Yield a scope's simple statements in order, except those under `no_grad` or `inference_mode`."""
     context = [*getattr(node, "items", ()), *getattr(node, "decorator_list", ())]
     if not any(word in ast.unparse(part) for part in context for word in ("no_grad", "inference_mode")):
         for child in ast.iter_child_nodes(node):
@@ -77,7 +77,7 @@ def _with_gradients(node: ast.AST) -> Iterator[ast.stmt]:
 
 
 def _feeding(statements: list[ast.stmt], constructor: str, *, is_its_own: bool) -> Iterator[ast.stmt]:
-    """Backwards from each call of the constructor; in the dataset's own methods, from its attributes."""
+    """Yield, last first, the statements that feed the constructor or, in the dataset's methods, its attributes."""
     wanted: set[str] = set()
     for statement in reversed(statements):
         calls = [node for node in _attached(statement) if isinstance(node, ast.Call)]
@@ -89,7 +89,7 @@ def _feeding(statements: list[ast.stmt], constructor: str, *, is_its_own: bool) 
 
 
 def _stored(statement: ast.stmt) -> set[str]:
-    """The names that it assigns, or appends to."""
+    """Return the names that a statement assigns or appends to."""
     nodes = list(ast.walk(statement))
     targets = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
     targets += [node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr in ("append", "extend")]
@@ -97,7 +97,7 @@ def _stored(statement: ast.stmt) -> set[str]:
 
 
 def _attached(node: ast.AST) -> Iterator[ast.AST]:
-    """Its parts, but for what is detached."""
+    """Yield a syntax node and its descendants, except the expressions that are detached from the graph."""
     if not (isinstance(node, ast.Attribute) and node.attr in _DETACHES and ast.unparse(node.value) != "self"):
         yield node
         for child in ast.iter_child_nodes(node):
@@ -105,7 +105,7 @@ def _attached(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def _applies_module(statement: ast.stmt, scope: ast.AST, statements: list[ast.stmt], defined: set[str]) -> bool:
-    """Whether it calls a value, as opposed to a function or a class."""
+    """Return whether a statement calls a variable or attribute, which may be a module, and not a function or class."""
     values = {name for other in statements for name in _stored(other)}
     values |= {node.arg for node in ast.walk(getattr(scope, "args", ast.Pass())) if isinstance(node, ast.arg)}
 

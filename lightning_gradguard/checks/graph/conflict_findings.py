@@ -1,4 +1,4 @@
-"""`inplace_conflict`: a tensor that backward needs was overwritten."""
+"""The findings of `inplace_conflict`: a tensor that backward needs was overwritten."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _DETACH_STATE = "detach what is carried from batch to batch (`state = state.deta
 
 
 def finding_for(conflict: Conflict, complaint: Complaint | None, locator: Locator, *, earlier_batch: bool) -> Finding:
-    """``complaint`` is None when torch saw nothing, and backward simply used the wrong values."""
+    """Build the finding on an overwritten tensor. ``complaint`` is None if backward silently used the wrong values."""
     write, saver = conflict.write, op_name(conflict.saver.source[0].name)
     if conflict.saved_at is not conflict.saver.source[1] or conflict.saver.stack.function_call() is not None:
         saver = "this custom function"

@@ -1,4 +1,4 @@
-"""`graph_cut`: parameters fed the loss, but no gradient can get back to them."""
+"""The findings of `graph_cut`: parameters fed the loss, but no gradient can get back to them."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ _NOT_A_CURE = "`requires_grad_()` on the loss would silence the error and train 
 
 
 def blamed_call(cut: Cut) -> tuple[Stack | None, Span | None]:
-    """The call to name, and the `with torch.no_grad()` around it. With gradients off, every op inside is a cut."""
+    """Return the call to blame for a cut, and any `no_grad` block around it, in which every op would be a cut."""
     stack = cut.stack
     if stack is not None and cut.how == "custom function":
         return stack.function_call(), None
@@ -67,7 +67,7 @@ def blamed_call(cut: Cut) -> tuple[Stack | None, Span | None]:
 
 
 def explanation(cut: Cut) -> tuple[str, str, str]:
-    """The op's name, what it does to the graph, and what to change."""
+    """Return the name of the op that cuts the graph, what it does to the graph, and what to change."""
     files = [frame.code.co_filename for frame in cut.stack.frames] if cut.stack else []
     functions = [frame.code.co_name for frame in cut.stack.frames] if cut.stack else []
     name = cut.name.strip("_") if cut.name.startswith("__") else cut.name
@@ -92,7 +92,7 @@ def explanation(cut: Cut) -> tuple[str, str, str]:
 def finding_for(
     cut: Cut, exit_name: str | None, stranded: Sequence[str], locator: Locator, certainty: Certainty
 ) -> Finding:
-    """``exit_name`` is the call by which the value left torch, if it did on its way to the loss."""
+    """Build the finding on a cut. ``exit_name`` is the call by which the value left torch, if it did."""
     stack, block = blamed_call(cut)
     name, label, help = explanation(cut)
     if exit_name is not None and cut.name in ("detach", "data"):
@@ -125,13 +125,13 @@ def as_silent(finding: Finding, steps: int) -> Finding:
 
 
 def as_phase(finding: Finding) -> Finding:
-    """Turn a warning into a suspicion, since the cut is under a condition that may still turn."""
+    """Downgrade a warning to a suspicion, since the fault is under a condition that may still change."""
     finding = with_notes(finding, "a condition in the step may yet end that, as after a warm-up")
     return dataclasses.replace(finding, severity="info", certainty="suspected")
 
 
 def unfollowed(names: Sequence[str], steps: int) -> Finding:
-    """For parameters that may be cut off or merely unused, where no live step could be followed to tell."""
+    """Build the finding on parameters that may be cut off or merely unused, when no step could be traced to tell."""
     return Finding(
         "graph_cut",
         "info",

@@ -1,4 +1,4 @@
-"""Finding the cut that keeps gradients from some parameters, and telling it from a deliberate stop-gradient."""
+"""The search for the op that cuts parameters off from the loss, and the test for a deliberate stop-gradient."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _TWIN_SIMILARITY = 0.9
 
 @dataclass
 class GraphCut:
-    """A cut, with the parameters that it strands."""
+    """A cut in the graph, with the parameters that get no gradient because of it."""
 
     cut: Cut
     parameters: list[Tensor]
@@ -49,7 +49,7 @@ def follow(context: Context, step: Step, suspects: Sequence[Tensor], escape: Esc
 
 
 def losses_for(context: Context, cuts: Cuts, optimizer: Optimizer | None) -> list[Loss]:
-    """The losses that might have been meant for an optimizer, likeliest first; for None, the last loss alone."""
+    """Return the losses that may be meant for an optimizer, likeliest first; for None, only the last loss."""
     if optimizer is None:
         return cuts.losses[-1:]
     optimized = {id(parameter) for each in context.host.optimizers for parameter in parameters_of(each)}
@@ -61,7 +61,7 @@ def losses_for(context: Context, cuts: Cuts, optimizer: Optimizer | None) -> lis
 def graph_cuts(
     context: Context, cuts: Cuts, flow: Flow, skip: int, excuse: Excuse, exit_name: str | None = None
 ) -> list[GraphCut]:
-    """One for each line that strands some of the suspects, the widest first. ``skip`` is a set of suspects' bits."""
+    """Return a cut for each line that cuts off suspects, the widest first. ``skip`` is a bit mask of suspects."""
     lines: dict[object, tuple[Cut, int]] = {}
     for cut, bits in sorted(flow.severed.items(), key=lambda item: item[0].order):
         stack = cut_findings.blamed_call(cut)[0]
@@ -80,7 +80,7 @@ def graph_cuts(
 
 
 def attached_anywhere(cuts: Cuts, losses: Sequence[Loss]) -> int:
-    """The suspects that some backward does reach."""
+    """Return a bit mask of the suspect parameters that the backward of any of these losses reaches."""
     leaves = set().union(*(loss.leaves for loss in losses))
     bits = sum(1 << index for index, parameter in enumerate(cuts.suspects) if id(parameter) in leaves)
     for loss in losses:
@@ -143,7 +143,7 @@ def is_stop_gradient(cut: Cut) -> bool:
 
 
 def is_teacher(module_index: ModuleIndex, graph_cut: GraphCut) -> bool:
-    """Whether a stop-gradient guards a network that is in eval mode, or is a near copy of one that trains."""
+    """Return whether the cut is a stop-gradient on a network in eval mode, or on a near copy of one that trains."""
     if not is_stop_gradient(graph_cut.cut) or graph_cut.exit_name is not None:
         return False
     stranded = {id(parameter) for parameter in graph_cut.parameters}

@@ -1,4 +1,4 @@
-"""`graph_freed`: backward ran into a graph that an earlier backward had freed."""
+"""The findings of `graph_freed`: backward ran into a graph that an earlier backward had freed."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def across_batches(name: str | None, earlier: Pass, maker: Op | None, locator: L
 
 
 def made_outside(name: str, assignments: list[Span], used: tuple[Span, ...]) -> Finding:
-    """``assignments`` are the statements that store the attribute. One is the answer; several are only candidates."""
+    """Build the finding on an attribute computed before the step. Several ``assignments`` are only candidates."""
     made = [dataclasses.replace(span, label=f"`{name}` is assigned here", role="shared") for span in assignments]
     help = f"compute `{name}` inside every step if its parameters should train, or else detach it; {_NOT_RETAIN}"
     note = f"`{name}` was computed from trainable parameters once, before this step, and every batch shares its graph"

@@ -1,4 +1,4 @@
-"""`optimizer_without_gradients`: an optimizer steps, and none of its parameters has a gradient."""
+"""The findings of `optimizer_without_gradients`: an optimizer steps, and none of its parameters has a gradient."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`optimizer_without_gradients` with no scaler to object: why an optimizer has none, and whether that is on purpose."""
+"""`optimizer_without_gradients` where no scaler raises: why an optimizer has none, and whether that is on purpose."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class _Idleness:
 
 
 class IdleOptimizerCheck(Check):
-    """Reports an optimizer that has been idle for long, unless the weights move anyway or it may await its turn."""
+    """Reports an optimizer that keeps stepping without gradients, unless its weights move or it may start later."""
 
     name = "the check for idle optimizers"
 
@@ -118,7 +118,10 @@ class IdleOptimizerCheck(Check):
         return read_norms([*parameters_of(optimizer), *self._index.unheld(self._host.optimizers)])[0]
 
     def _is_excused(self, idle: _Idleness) -> bool:
-        """Weights that move are trained by other means: in hooks, through master copies, or by another optimizer."""
+        """Return whether the optimizer is reported already, is explained by a cut, or has weights that move.
+
+        Those are trained by other means: in hooks, through master copies, or by another optimizer.
+        """
         update = idle.update
         return idle.reported or self._cuts.accounts_for(update.index) or self._norms(update.optimizer) != idle.norms
 
@@ -130,7 +133,7 @@ class IdleOptimizerCheck(Check):
         return any(variability(stack, self._index.ownership, changing) != "fixed" for stack in stacks if stack)
 
     def _may_await_turn(self, idle: _Idleness) -> bool:
-        """For an optimizer whose gradients were never seen lost: whether the program could bring it in later."""
+        """Return whether the program may start to train an optimizer later, whose gradients were not seen lost."""
         program, assignments = self._context.program(idle.update.site), self._context.assignments()
         if not any(parameter.requires_grad for parameter in parameters_of(idle.update.optimizer)):
             return program.changes_over_time and program.mentions("requires_grad", "requires_grad_", "unfreeze")
@@ -150,7 +153,7 @@ class IdleOptimizerCheck(Check):
 
 
 def _is_placeholder(optimizer: Optimizer, in_module: int) -> bool:
-    """Lightning's, for a module with no optimizer; or a library's, over one dummy weight, to have its steps counted."""
+    """Return whether an optimizer is a dummy: Lightning's stand-in for none, or a library's that counts steps."""
     parameters = parameters_of(optimizer)
     if not any(parameter.requires_grad or isinstance(parameter, nn.Parameter) for parameter in parameters):
         return True
@@ -163,7 +166,7 @@ def _is_placeholder(optimizer: Optimizer, in_module: int) -> bool:
 
 
 def handling_of(context: Context, step: Step, optimizer: Optimizer, *, scale: float = 1.0) -> Handling | NotRun:
-    """Replay a step, and see what became of an optimizer's gradients."""
+    """Replay a step, and return what happened to an optimizer's gradients."""
     with context.replayer.open(step) as stage:
         gradients = Gradients(optimizer)
         stage.observe(gradients)

@@ -36,7 +36,7 @@ _IN_A_LIBRARY = Advice(
 
 
 class _InferenceTensors(Observer):
-    """Notes where the step makes such tensors, and which of them the last call outside that mode was given."""
+    """Records where a step makes inference tensors, and which ones the last call outside that mode was given."""
 
     def __init__(self) -> None:
         self.made: IdentityMap[Stack] = IdentityMap()  # by storage
@@ -54,7 +54,7 @@ class _InferenceTensors(Observer):
 
 
 class InferenceTensor(Explainer):
-    """Replays the step that raised. A tensor that is older than the step is looked up in the source."""
+    """Explains an error about an inference tensor by a replay, or from the source if the tensor predates the step."""
 
     name = "the search for an inference tensor"
 
@@ -90,7 +90,7 @@ class InferenceTensor(Explainer):
         return dataclasses.replace(finding, certainty="unlocated" if finding.origin is None else "observed")
 
     def _came_in_the_batch(self, error: Exception) -> bool:
-        """A replay cannot tell, since it gets a copy of the batch."""
+        """Return whether the failed step's batch holds an inference tensor. A replay gets a copy, so cannot tell."""
         steps = (
             frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == "training_step"
         )
@@ -98,7 +98,7 @@ class InferenceTensor(Explainer):
         return any(tensor.is_inference() for tensor in tensors_in(batches))
 
     def _made_in_step(self, finding: Finding, stack: Stack) -> Finding:
-        """Blames the call inside the block, since every op below it makes such tensors."""
+        """Return the finding with the outermost call inside the block as its origin, and not an op below it."""
         blocks = [(depth, syntax.no_grad_block(frame)) for depth, frame in enumerate(stack.frames)]
         depth, block = next(((depth, block) for depth, block in reversed(blocks) if block), (0, None))
         origin = self._context.locator.span(stack.outside(depth), "this makes it")
@@ -116,6 +116,6 @@ def _culprit(stage: Stage) -> tuple[Place | None, Stack | None]:
 
 
 def _is_in_place(node: ast.AST) -> bool:
-    """Such a write makes no tensor."""
+    """Return whether a syntax node is an in-place write, which makes no new tensor."""
     method = last_name(node.func) if isinstance(node, ast.Call) else None
     return isinstance(node, ast.AugAssign) or (method or "").endswith("_")

@@ -27,7 +27,7 @@ _TO_STATE = (
 
 
 class _Leaves(Observer):
-    """Notes which call made each tensor require a gradient, and what the last call was applied to."""
+    """Records which call made each tensor require a gradient, and which tensor the last call was applied to."""
 
     def __init__(self) -> None:
         self.made: IdentityMap[Stack] = IdentityMap()  # by storage
@@ -44,7 +44,7 @@ class _Leaves(Observer):
 
 
 class LeafWrite(Explainer):
-    """The traceback has the write. A replay adds what the tensor is, and where it became a leaf."""
+    """Explains a refused in-place write. The traceback gives the line; a replay, the tensor and what made it a leaf."""
 
     name = "the search for a refused write"
 

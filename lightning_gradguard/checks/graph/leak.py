@@ -30,7 +30,7 @@ _EPOCHS_IF_RESET = 2
 
 @dataclass
 class _Growth:
-    """What one holder's graphs have done since they began to pile up."""
+    """The growth of the graphs that one attribute holds, since they began to pile up."""
 
     batches: int
     epoch: int
@@ -40,7 +40,7 @@ class _Growth:
 
 
 class GraphLeakCheck(Check):
-    """Counts the nodes behind each attribute at the checkups. A graph that is cut now and then is no leak."""
+    """Counts the graph nodes behind each attribute at every checkup. A graph that is cut now and then is no leak."""
 
     name = "the check for leaking graphs"
 
@@ -84,7 +84,7 @@ class GraphLeakCheck(Check):
             yield _finding_for(names, leaks[names[0]], batches, program)
 
     def _is_unbounded(self, program: Program, name: str, batches: int, epochs: int) -> bool:
-        """Whether it has grown for longer than anything that the source does to it would explain."""
+        """Return whether an attribute has grown for longer than any trimming or reset in the source explains."""
         parts = set(re.findall(r"\w+", name))
 
         def is_on_it(node: ast.AST, *methods: str) -> bool:
@@ -117,7 +117,7 @@ class GraphLeakCheck(Check):
 
 
 def _is_bounded_queue(name: str) -> Callable[[ast.AST], bool]:
-    """Matches the assignment of a `deque` that may be short."""
+    """Return a predicate for syntax nodes that assign ``name`` a `deque` whose `maxlen` may be small."""
 
     def matches(node: ast.AST) -> bool:
         if not (isinstance(node, ast.Assign) and stores_to(name.rpartition(".")[2])(node)):
@@ -154,7 +154,7 @@ def _finding_for(names: list[str], growth: _Growth, batches: int, program: Progr
 
 
 def _adds_to_variable(name: str) -> Callable[[ast.AST], bool]:
-    """Matches `total += loss` and `total = total + loss`, as a plain loop has them."""
+    """Return a predicate for statements like `total += loss` and `total = total + loss`, as in a plain loop."""
 
     def matches(node: ast.AST) -> bool:
         uses = [part for part in ast.walk(node) if isinstance(part, ast.Name) and part.id == name]

@@ -16,7 +16,7 @@ _MESSAGE = "does not require grad and does not have a grad_fn"
 
 
 class LoudCut(Explainer):
-    """Replays the step that raised, and follows the parameters' values to the loss."""
+    """Explains a loss with no graph: it replays the step, and follows the parameters' values to the loss."""
 
     name = "the search for a cut"
 

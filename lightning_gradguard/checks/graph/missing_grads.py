@@ -1,4 +1,4 @@
-"""`graph_cut` with no symptom but a missing gradient. It counts only once it has lasted."""
+"""`graph_cut` with no symptom but a missing gradient, which is reported only once it has lasted several steps."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class _Absence:
 
 @dataclass
 class _Record:
-    """What one optimizer has been missing."""
+    """One optimizer's parameters that have no gradient, and the cuts that were found for them."""
 
     steps: int = 0
     absent: dict[int, _Absence] = field(default_factory=dict)
@@ -57,7 +57,7 @@ class _Record:
 
 
 class MissingGradCheck(Check):
-    """Follows a live step when gradients stay missing. What that leaves open is said as a suspicion."""
+    """Traces a live step to find the cut when gradients stay missing. An open case is reported as a suspicion."""
 
     name = "the check for missing gradients"
 
@@ -74,7 +74,7 @@ class MissingGradCheck(Check):
         self._cuts: Cuts | None = None
 
     def accounts_for(self, index: int) -> bool:
-        """Whether an optimizer's missing gradients have been reported as a cut, or seem to be a warm-up."""
+        """Return whether an optimizer's missing gradients have been reported as a cut, or seem to be a warm-up."""
         absent = self._records[index].absent.values() if index in self._records else ()
         return any(absence.due == math.inf or absence.seen == "in a warm-up" for absence in absent)
 
@@ -150,7 +150,7 @@ class MissingGradCheck(Check):
                 absence.norm = norm
 
     def _observe(self, record: _Record, cuts: Cuts) -> None:
-        """Most missing gradients are innocent, and most cuts are plain to see."""
+        """Record from a traced step which parameters are merely unused, as most are, and which may be cut off."""
         assert record.update is not None
         losses = cut_search.losses_for(self._context, cuts, record.update.optimizer)
         reached, excuse = cut_search.attached_anywhere(cuts, losses), partial(self._is_excused, record)
@@ -169,7 +169,7 @@ class MissingGradCheck(Check):
         self._sort(record, next(filter(None, shown), []))
 
     def _sort(self, record: _Record, found: Sequence[GraphCut]) -> None:
-        """Tell the cuts that will last from those that may end."""
+        """Sort the cuts into those that will last and those that may end, as after a warm-up."""
         record.certain, record.phases = [], []
         for graph_cut in found:
             absences = [a for parameter in graph_cut.parameters if (a := record.absent.get(id(parameter))) is not None]
@@ -193,7 +193,7 @@ class MissingGradCheck(Check):
 
     @staticmethod
     def _moved(absences: Sequence[_Absence]) -> list[bool]:
-        """Weights that move with no gradient are an average or a copy of others, or are stepped inside backward."""
+        """Return whether each weight has moved with no gradient: as an average, a copy, or by a step in backward."""
         norms = read_norms([absence.parameter for absence in absences])[0]
         return [absence.norm not in (None, norm) for absence, norm in zip(absences, norms, strict=True)]
 
@@ -207,7 +207,7 @@ class MissingGradCheck(Check):
         return cut_search.search(context, step, suspects, record.update.optimizer, excuse)[0]
 
     def _report_unfollowed(self, record: _Record) -> Iterator[Finding]:
-        """The parameters that have never had a gradient, if no step has been followed to learn why."""
+        """Yield a finding on the parameters that never had a gradient, if no step could be traced to learn why."""
         never = [a for a in record.absent.values() if a.since == 0 and a.seen is None and not self._is_ignored(a)]
         if never and record.steps >= LASTING and not (record.has_said_unfollowed or self._context.host.sharded):
             record.has_said_unfollowed = True
@@ -218,7 +218,7 @@ class MissingGradCheck(Check):
     def _report(
         self, record: _Record, found: list[GraphCut], due: list[_Absence], *, replayed: bool = True
     ) -> Iterator[Finding]:
-        """Each cut with the parameters among ``due`` that it strands, and that have not been reported yet."""
+        """Yield a finding for each cut, with the parameters among ``due`` that it cuts off and are unreported."""
         for graph_cut in found if due else ():
             stranded = set(map(id, graph_cut.parameters))
             absences = [a for a in due if id(a.parameter) in stranded and a.due < math.inf and not self._is_ignored(a)]

@@ -22,7 +22,7 @@ _COMPILED = "it did not recur when the step ran uncompiled; a compiled graph sav
 
 
 class SavedTensorCheck(Check, Explainer):
-    """Explains the two errors. With `audit`, it also replays inspected steps for the writes that torch cannot see."""
+    """Explains errors about saved tensors. With `audit`, it replays inspected steps for writes that torch misses."""
 
     name = "the check of saved tensors"
 
@@ -58,7 +58,7 @@ class SavedTensorCheck(Check, Explainer):
 
 @dataclass
 class _Recurrence:
-    """A replay that has met the error again."""
+    """A replay in which the error occurred again."""
 
     stage: Stage
     passes: Passes
@@ -70,7 +70,7 @@ class _Recurrence:
 
 @dataclass(frozen=True)
 class _Carried:
-    """A tensor that brought a spoiled graph into the step."""
+    """A tensor attribute that brought a freed or overwritten graph into the step."""
 
     name: str
     assignments: list[Span]
@@ -153,7 +153,7 @@ def _freed(context: Context, step: Step) -> Finding:
 
 
 def _audit(context: Context, step: Step) -> list[Finding]:
-    """The conflicts that torch cannot see."""
+    """Replay a step, and return findings on the writes to saved tensors that torch cannot see."""
     with context.replayer.open(step) as stage:
         writes = Writes(stage.tracer, stage.places, audit=True)
         stage.observe(writes)

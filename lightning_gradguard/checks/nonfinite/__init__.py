@@ -1,1 +1,1 @@
-"""NaN and infinity in the batch, the step and the state."""
+"""Checks for NaN and infinity in the batch, the training step, validation and the model's state."""

@@ -1,4 +1,4 @@
-"""What to change, for each way in which an op stops being finite."""
+"""The advice on what to change, for each way in which an op can produce NaN or infinity."""
 
 from __future__ import annotations
 
@@ -84,13 +84,13 @@ _UNDER_AUTOCAST = "; under autocast, convert with `.float()` before the clamp"
 
 
 def overflowed_half(cause: Cause) -> bool:
-    """Whether fp16's narrow range is to blame, and nothing about the op's domain."""
+    """Return whether fp16's narrow range is to blame, and not an input outside the op's domain."""
     benign = cause.hazard is None or cause.hazard.topic in ("exp", "division_tiny")
     return cause.values.dtype is torch.float16 and cause.mask is None and benign and _is_overflow(cause)
 
 
 def _is_overflow(cause: Cause) -> bool:
-    """Sums of overflowed terms give NaN as well as infinities, so NaN counts when the operands are huge."""
+    """Return whether an op overflowed. NaN counts if the operands are huge: sums of overflowed terms give it too."""
     huge = _largest_operand(cause) > math.sqrt(torch.finfo(cause.values.dtype).max) / 4
     return cause.how == "computed" and (huge or not cause.values.nan)
 

@@ -32,7 +32,7 @@ _MOST_WIDENED = 2**20  # parameters
 
 
 class Trace(NamedTuple):
-    """What the first replay of a step has shown of it."""
+    """What the first replay of a step has shown: its number of ops, and whether it uses half precision."""
 
     ops: int  # how many it has, and so what one more try costs
     is_narrow: bool  # some of them compute in fp16 or bf16
@@ -48,7 +48,7 @@ class NarrowTypes(Observer):
 
 
 class _Outcome(Observer):
-    """Whether a replay ends with a non-finite loss or gradient."""
+    """Records whether a replay ends with a non-finite loss or gradient."""
 
     def __init__(self, optimizer: Optimizer | None) -> None:
         self._optimizer = optimizer
@@ -92,7 +92,7 @@ def _fails_with(
 
 
 def triage(context: Context, step: Step, optimizer: Optimizer | None, finding: Finding, trace: Trace) -> Finding:
-    """Try whether the step passes without some rows, or in a wider type, and add the results to its finding."""
+    """Replay the step without some rows, and in a wider dtype. Return its finding with the results added."""
     if context.replayer.why_not(step) is not None:
         return finding
     layout = context.replayer.attempt(context.replayer.layout_of, step) or BatchLayout(None)
@@ -118,7 +118,7 @@ def triage(context: Context, step: Step, optimizer: Optimizer | None, finding: F
 def _try_rows(
     fails: Callable[[Sequence[int]], bool | NotRun], size: int, suspects: Sequence[int], tries: int
 ) -> tuple[list[int] | None, str, bool]:
-    """Return rows that were seen to fail by themselves, what was seen, and whether the step passes without them."""
+    """Return the rows that fail by themselves, a description of the result, and whether the rest are finite."""
     if size < 2:
         return None, "", False
     alone = None
@@ -145,7 +145,7 @@ def _try_rows(
 
 
 def _wider_type(context: Context, trace: Trace) -> torch.dtype | None:
-    """Choose a type to try. Converting the weights takes memory that a large model lacks; leaving autocast does not."""
+    """Return the wider dtype to try, if any. A large model lacks memory to convert weights, but can drop autocast."""
     parameters = [p for p in context.module_index.parameters.values() if p.is_floating_point()]
     is_small, types = sum(map(Tensor.numel, parameters)) <= _MOST_WIDENED, {p.dtype for p in parameters}
     if trace.is_narrow:
@@ -154,7 +154,7 @@ def _wider_type(context: Context, trace: Trace) -> torch.dtype | None:
 
 
 def nonfinite_rows(batch: object, layout: BatchLayout) -> dict[str, tuple[int, ...]]:
-    """By field, where its rows are known."""
+    """Return the rows that hold NaN or infinity, for each field of the batch whose layout is known."""
     return {
         name: layout.axes[name].rows_where(~values.isfinite())
         for name, array in nonfinite_fields(batch).items()
@@ -163,7 +163,7 @@ def nonfinite_rows(batch: object, layout: BatchLayout) -> dict[str, tuple[int, .
 
 
 def with_harmful_rows(context: Context, step: Step, optimizer: Optimizer | None, finding: Finding) -> Finding:
-    """Add the rows whose non-finite values do harm. Others may hold some too, as marks for what is missing."""
+    """Return the finding with the rows whose non-finite values make the step fail. Others may mark missing data."""
     rows, untried = context.replayer.attempt(_harmful_rows, context, step, optimizer, finding.evidence["field"]) or (
         finding.samples,
         None,
@@ -179,7 +179,7 @@ def with_harmful_rows(context: Context, step: Step, optimizer: Optimizer | None,
 def _harmful_rows(
     context: Context, step: Step, optimizer: Optimizer | None, field: str
 ) -> tuple[tuple[int, ...], NotRun | None]:
-    """Return those rows; or all that are not finite in the field, with the reason why they were not told apart."""
+    """Return the rows that make the step fail; or all the field's non-finite rows, and why they were not tried."""
     layout = context.replayer.layout_of(step)
     if field not in layout.axes:
         return (), None
@@ -204,14 +204,14 @@ def _harmful_rows(
 
 
 def is_cured_by_mending(context: Context, step: Step) -> bool:
-    """Whether the step runs through once its batch is finite, and with no collective in which a peer would wait."""
+    """Return whether the step runs once its batch is made finite, and has no collective for other ranks to wait in."""
     with context.replayer.open(step, alone=True) as stage:
         stage.arguments = (_mended(BatchLayout(None), None, stage.arguments[0]), *stage.arguments[1:])
         return stage.run() is None and not stage.collectives.calls
 
 
 def _mended(layout: BatchLayout, kept: Collection[int] | None, batch: Any) -> Any:
-    """The batch with ordinary values in place of the non-finite ones, except in the ``kept`` rows, if any."""
+    """Return the batch with ordinary values in place of the non-finite ones, except in the ``kept`` rows."""
     axes = {id(array): layout.axes[path] for path, array in arrays_in(batch) if path in layout.axes}
 
     def mend(array: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Taking a skipped batch back out of logged means and metrics, where its NaN would stay for the epoch."""
+"""The removal of a skipped batch from logged means and metrics, where its NaN would stay for the whole epoch."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from lightning_gradguard.support.tensors import overwrite, size_of, values_of
 if TYPE_CHECKING:
     from torchmetrics import Metric
 
-_SHARE_OF_BUDGET = 16  # one part in so many
+_SHARE_OF_BUDGET = 16  # the copies may take 1/16 of the memory budget
 
 
 class _Saved:
-    """Metrics as they were. ``logged`` ones only ever replace their tensors, so those need no copy."""
+    """A snapshot of the metrics' states. The ``logged`` ones only ever replace their tensors, so they need no copy."""
 
     def __init__(self, metrics: Sequence[Metric], logged: Sequence[Metric], room: int, spare: _Saved | None) -> None:
         self.attributes: dict[int, tuple[Metric, dict[str, object]]] = {}
@@ -38,7 +38,7 @@ class _Saved:
             self.copies = TensorCopies(fitting, None if spare is None else spare.copies)
 
     def restore(self, logged: Sequence[Metric]) -> None:
-        """Only those that have been updated since, and not reset."""
+        """Restore the metrics that were updated, and not reset, since the snapshot. Reset newly ``logged`` ones."""
         copies = {id(tensor): copy for tensor, copy in (self.copies.pairs() if self.copies else ())}
         for key, (metric, attributes) in self.attributes.items():
             if metric.update_count > self.counts[key]:
@@ -54,7 +54,7 @@ class _Saved:
 
 
 class MetricRestorer(Restorer):
-    """Saves the metrics before each window of batches, and puts them back after a skip."""
+    """Saves the metrics before each gradient accumulation window, and restores them after a skipped update."""
 
     name, saves = "taking a skipped batch out of the metrics", True
 

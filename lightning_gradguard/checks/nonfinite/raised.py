@@ -1,4 +1,4 @@
-"""An exception that a non-finite value has caused: in an argument check, or through a loss that was given up."""
+"""The explanation of exceptions that a non-finite value causes: in an argument check, or by a dropped loss."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ _LOST_GRAPH = ("does not require grad and does not have a grad_fn", "No inf chec
 
 
 class RaisedByValue(Explainer):
-    """Replays the step that raised. With ``lost_graph`` it answers for the errors about a missing graph alone."""
+    """Replays a step that raised, to find a NaN or infinity behind the error.
+
+    With ``lost_graph`` it explains only the errors about a missing graph, and without it only the others.
+    """
 
     name = "the search for a value behind an error"
 
@@ -49,7 +52,7 @@ class RaisedByValue(Explainer):
 
 
 def may_be_numeric(error: Exception) -> bool:
-    """Whether the values in a tensor could be what an error is about."""
+    """Return whether the values in a tensor could have caused this error."""
     lost = torch.distributed.is_available() and isinstance(error, torch.distributed.DistError)
     other = isinstance(error, RuntimeError) and any(word in str(error).lower() for word in _OTHER_CAUSES)
     return not (lost or other or isinstance(error, _NOT_NUMERIC) or is_out_of_memory(error))

@@ -1,4 +1,4 @@
-"""`nonfinite_state`: when to look for poisoned weights, buffers and optimizer state, and what to do about them."""
+"""`nonfinite_state`: when to scan weights, buffers and optimizer state for NaN and infinity, and how to respond."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ KIND = "nonfinite_state"
 
 
 class StateRule(Rule, Restorer, Check):
-    """Reads small buffers with every update. It scans the rest on inspected steps, and when that may be poisoned."""
+    """Checks small buffers at every update, and all state on inspected steps and when it may have gone non-finite."""
 
     name = "the scan of the weights"
     width, is_local = 2, True
@@ -35,7 +35,7 @@ class StateRule(Rule, Restorer, Check):
     def __init__(self, context: Context) -> None:
         self._wanted, self._context, self._weights = context.policy.wants(KIND), context, context.weights
         self._host, self._index, self._step_buffer = context.host, context.module_index, context.step_buffer
-        self._at_start: set[str] = set()  # what was poisoned before the first update, and has not been reported
+        self._at_start: set[str] = set()  # what was non-finite before the first update, and has not been reported
         self._clean_step: int | None = None
         self._updates: deque[Update] = deque(maxlen=2)
         self._buffers: list[Poison] = []  # that have turned non-finite in the pending update's steps
@@ -44,7 +44,7 @@ class StateRule(Rule, Restorer, Check):
         self.has_bad_buffers = False  # on any rank
 
     def begin_step(self, step: Step) -> Findings:
-        """Scan the state that the fit begins with. The verdict waits, since a first forward may initialise a weight."""
+        """Scan the state that the fit begins with. Errors wait, since the first forward may initialise a weight."""
         self.is_measuring |= self.inspecting  # which may find new buffers
         if self._clean_step is not None:
             return None
@@ -74,7 +74,7 @@ class StateRule(Rule, Restorer, Check):
         self._updates.append(update)
         if self.inspecting or update.index not in self._fragile:
             self._fragile[update.index] = is_fragile(update.optimizer)
-        # With no statistics it goes ahead unchecked.
+        # Scan after an update that could overflow, or that has no statistics and so goes ahead unchecked.
         if self.watching != (stats is None or could_overflow(update.optimizer, stats, self._fragile[update.index])):
             self.watching = not self.watching
         # Buffers that turn bad along with the loss have its cause.
@@ -101,7 +101,7 @@ class StateRule(Rule, Restorer, Check):
             self._weights.accept(self._buffers, is_sure=finding is None)
 
     def restore(self, undoing: Undoing) -> list[str]:
-        """Mend the buffers that are still poisoned once all have been put back."""
+        """Repair the buffers that are still non-finite after the steps' snapshots have been restored."""
         poisons, self._uncopied = [*self._buffers, *self._uncopied], []
         mended = [state_search.mend(self._context, poison) for poison in poisons]
         if not all(mended):
@@ -125,7 +125,7 @@ class StateRule(Rule, Restorer, Check):
     def scan(
         self, *, just_updated: bool = False, by_update: bool = False, outside: Step | None = None
     ) -> list[Finding]:
-        """Scan everything, and return what is new. ``outside`` is a step that has moved weights out of reach."""
+        """Scan all state, and return the new findings. ``outside`` is a step that updated weights unguarded."""
         was_let_through, poisons = self._weights.is_let_through, self._weights.scan().unexplained
         weights = [poison for poison in poisons if poison.role != "buffer"]
         read = {name for name, _, _ in self._step_buffer.recorder.copied_buffers} if just_updated else set()
@@ -149,7 +149,7 @@ class StateRule(Rule, Restorer, Check):
         return [] if found is None else [found]
 
     def new_poison(self) -> list[Poison]:
-        """Return the weights and optimizer state that have turned non-finite. Buffers have a path of their own."""
+        """Scan the state, and return the weights and optimizer state that are newly non-finite, but no buffers."""
         self._index.refresh()
         found, read = self._weights.scan().unexplained, {poison.name for poison in self._buffers}
         poisons = [poison for poison in found if poison.role != "buffer"]
@@ -165,7 +165,7 @@ class StateRule(Rule, Restorer, Check):
         by_update: bool = False,
         during: Update | None = None,
     ) -> Finding:
-        """Return the finding on poisoned weights, and see to it that they are not reported again."""
+        """Return the finding on non-finite weights, and mark them so that they are not reported again."""
         initial, steps = [poison for poison in poisons if poison.label in self._at_start], self._step_buffer.steps
         self._condemn(poisons)
         if initial:
@@ -216,7 +216,7 @@ class StateRule(Rule, Restorer, Check):
         self._at_start = set()
 
     def _explain_buffers(self, poisons: list[Poison]) -> Finding | None:
-        """None if the values were put there on purpose, as a mask or a starting bound is."""
+        """Return the finding on non-finite buffers, or None if the values are deliberate, as a mask or bound is."""
         context, statistics = self._context, any(map(self._weights.is_statistic, poisons))
         if not statistics and state_search.look_deliberate(context, poisons):
             return None
@@ -235,7 +235,7 @@ class StateRule(Rule, Restorer, Check):
 
 
 def _with_reason(finding: Finding, search: object) -> Finding:
-    """Say so in a finding, if the search for the write could not be run."""
+    """Return the finding, with a note on the reason if the search for the write could not be run."""
     return (
         with_notes(finding, f"the write was not looked for: {search.reason}") if isinstance(search, NotRun) else finding
     )

@@ -1,4 +1,4 @@
-"""`nonfinite_state`: a weight, buffer, optimizer state or learning rate that is not finite."""
+"""The findings of `nonfinite_state`: a weight, buffer, optimizer state or learning rate that is not finite."""
 
 from __future__ import annotations
 
@@ -123,7 +123,7 @@ def troubles_of(step: Step) -> tuple[str, ...]:
 
 
 def written_by(poisons: Sequence[Poison], writer: Stack, name: str, locator: Locator, cause: Cause | None) -> Finding:
-    """``cause`` is where the value was made, if the replay made it again."""
+    """Build the finding on state that the step wrote. ``cause`` is the value's origin, if a replay reproduced it."""
     finding = _finding(poisons, "from a side effect of the step", "")
     return with_writer(finding, poisons[0].values.word, writer, name, locator, cause)
 
@@ -131,7 +131,7 @@ def written_by(poisons: Sequence[Poison], writer: Stack, name: str, locator: Loc
 def with_writer(
     finding: Finding, word: str, writer: Stack, name: str, locator: Locator, cause: Cause | None
 ) -> Finding:
-    """Name the statement that stored the value. If that also made it, underline the op that did."""
+    """Return the finding with the statement that stored the value. If that computed it too, underline the op."""
     origin = locator.span(writer, f"`{op_name(name)}` writes {word} here", op=op_name(name))
     finding = dataclasses.replace(
         finding,

@@ -1,4 +1,4 @@
-"""Finding the line that poisoned a weight or a buffer, and the last clean copy of a buffer."""
+"""The search for the line that made a weight or a buffer non-finite, and for a buffer's last finite copy."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ _STORES = ("copy", "fill", "index_put", "index_add", "index_copy", "scatter_add"
 
 
 class _Stores(Observer):
-    """Follows each NaN or infinity that a replay computes into the tensors that keep it.
+    """Follows each NaN or infinity that a replay computes into the tensors that store it.
 
-    Those may be poisoned already, and `Provenance` would then give the older cause.
+    Those tensors may be non-finite already, and `Provenance` would then give the older cause.
     """
 
     def __init__(self, stage: Stage) -> None:
@@ -58,7 +58,7 @@ class _Stores(Observer):
                 self._spoiled.set(storage_of(result), (call.op, cause))
 
     def into(self, tensor: Tensor) -> tuple[Op, Cause] | None:
-        """The op that spoiled this tensor, which it may also have made, and the cause."""
+        """Return the op that stored a non-finite value in this tensor, and the cause, which may be the same op."""
         if not is_nonfinite(tensor):
             return None
         writer, cause = self._provenance.writer_of(tensor), self._provenance.cause_of(tensor)
@@ -68,7 +68,10 @@ class _Stores(Observer):
 
 
 def writer_of(context: Context, poisons: list[Poison], in_this_step: bool, clean_step: int | None) -> Finding | None:
-    """The weights are past replaying. But a write may get a bad value again, or be the only one but the optimizer's."""
+    """Replay the last steps, and return a finding on the line that made a weight non-finite, if one is found.
+
+    The old weights are lost, but a write may store a bad value again, or be the only one besides the optimizer's.
+    """
     step, tensor = context.step_buffer.latest, poisons[0].tensor
     if step is None or context.replayer.why_not(step) is not None:
         return None
@@ -114,14 +117,14 @@ def _store_into(context: Context, step: Step, goes_on: bool, tensor: Tensor) -> 
 
 
 def _run(stage: Stage, goes_on: bool) -> None:
-    """Run a step with its hooks and, if it ``goes_on``, those between it and the next batch."""
+    """Replay a step with its hooks and, if ``goes_on`` is set, the hooks between it and the next batch."""
     stage.run(hooks=True)
     if goes_on:
         stage.run_hooks_between_batches()
 
 
 def with_earlier_writer(context: Context, finding: Finding, step: Step) -> Finding:
-    """For a buffer or attribute that was bad when ``step`` began: the write, if the batch before makes it again."""
+    """Add the write that made a buffer or attribute non-finite before ``step``, if the previous batch repeats it."""
     before, name = context.step_buffer.before(step), finding.parameters[0]
     if before is None or context.replayer.why_not(before) is not None:
         return finding
@@ -140,7 +143,7 @@ def with_earlier_writer(context: Context, finding: Finding, step: Step) -> Findi
 
 
 def look_deliberate(context: Context, poisons: list[Poison]) -> bool:
-    """With no replay: each is an additive mask, or a function that names it also spells out its NaN or infinity."""
+    """Return whether each buffer is an additive mask, or is named in a function that spells out its NaN or inf."""
     beside = context.assignments().beside
 
     def is_deliberate(poison: Poison) -> bool:
@@ -171,8 +174,8 @@ def buffers_writer(context: Context, step: Step, poisons: list[Poison]) -> Findi
 
 
 def last_clean_step(context: Context, poison: Poison) -> Step | None:
-    kept = context.step_buffer
-    for step in reversed([*filter(None, [kept.previous]), *kept.steps]):
+    step_buffer = context.step_buffer
+    for step in reversed([*filter(None, [step_buffer.previous]), *step_buffer.steps]):
         for _, saved in step.state.saved_buffers([poison.name]) if step.state is not None else ():
             if not (Summary.of(saved).nan if poison.values.nan else is_nonfinite(saved)):
                 return step
@@ -180,7 +183,10 @@ def last_clean_step(context: Context, poison: Poison) -> Step | None:
 
 
 def mend(context: Context, poison: Poison) -> Literal["put back", "reset"] | None:
-    """Poison may predate the dropped steps, or lie in a new or lazy module that had no statistics to copy yet."""
+    """Make a buffer finite from its last finite copy, or by resetting its statistics. Return how, or None.
+
+    The bad value may predate the dropped steps, or lie in a new or lazy module that had no statistics to copy yet.
+    """
     index = context.module_index
 
     def is_mended() -> bool:

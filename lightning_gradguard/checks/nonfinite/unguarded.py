@@ -1,4 +1,4 @@
-"""Weights that move outside any step that the guard can intercept: in SAM's two steps, say, or inside backward."""
+"""The check of weights that change outside any step that the guard can intercept, as with SAM or inside backward."""
 
 from __future__ import annotations
 
@@ -18,17 +18,17 @@ _FIRST_LOOKS, _LATER_LOOKS = 32, 4  # batches, from the start and from each late
 
 
 class UnguardedUpdateCheck(Check):
-    """Reads such weights after every batch, so that a bad update is reported in its own.
+    """Reads unguarded weights after every batch, so that a bad update is reported in the batch that made it.
 
-    They are the trainable ones whose optimizer has not been seen to step with gradients. Those that stand still are
-    read only for a few batches.
+    A trainable weight is unguarded if its optimizer has not been seen to step with gradients. If none of them changes,
+    they are read only for a few batches.
     """
 
     name = "the check for updates outside a step"
 
     def __init__(self, context: Context, state: StateRule) -> None:
         self._host, self._state = context.host, state
-        self._guarded: dict[int, list[Tensor]] = {}  # by optimizer's id: the parameters that it borrows
+        self._guarded: dict[int, list[Tensor]] = {}  # by optimizer's id: the parameters behind its master copies
         self._parameters: list[Tensor] | None = None
         self._norms: list[float] | None = None
         self._looks: float = _FIRST_LOOKS
@@ -71,8 +71,8 @@ class UnguardedUpdateCheck(Check):
     def _unguarded(self) -> list[Tensor]:
         if self._parameters is None:
             guarded = [optimizer for optimizer in self._host.optimizers if id(optimizer) in self._guarded]
-            borrowed = {id(parameter) for parameters in self._guarded.values() for parameter in parameters}
-            self._parameters = [p for p in self._host.module_index.unheld(guarded) if id(p) not in borrowed]
+            behind_copies = {id(parameter) for parameters in self._guarded.values() for parameter in parameters}
+            self._parameters = [p for p in self._host.module_index.unheld(guarded) if id(p) not in behind_copies]
         return self._parameters
 
     def _explain(self, step: Step) -> Findings:

@@ -34,7 +34,7 @@ _RECORDS = ("best", "min", "max", "lowest")  # which start at infinity
 
 
 class _Numbers(Observer):
-    """The causes of the non-finite values that leave their tensors, as by `item()`."""
+    """Collects the causes of the non-finite values that are converted to Python numbers, as by `item()`."""
 
     def __init__(self, provenance: Provenance) -> None:
         self._provenance = provenance
@@ -47,7 +47,7 @@ class _Numbers(Observer):
 
 
 class ValidationCheck(Check):
-    """Reads what a validation has logged, once. If that has failed, it replays the batch or hook to blame."""
+    """Reads the logged values after each validation. If one is not finite, it replays the batch or hook to blame."""
 
     name = "the check of validation"
 
@@ -111,7 +111,7 @@ class ValidationCheck(Check):
         return at_close and dataclasses.replace(at_close, origin=None, certainty="unlocated", notes=(_STORED,))
 
     def _behind_a_number(self, evaluation: Evaluation, name: str, at_close: Finding) -> Finding:
-        """The closing hook has logged a Python number, which may have left a tensor in some batch."""
+        """Explain a non-finite Python number logged at the epoch's end, by finding the batch that produced it."""
         for step in evaluation.batches(name, None, list):
             with self._context.replayer.open(step, alone=True) as stage:
                 provenance = Provenance(stage.places, stage.rows(self._context.replayer.layout_of(step)))
@@ -127,7 +127,7 @@ class ValidationCheck(Check):
         )
 
     def _tensors_like(self, names: list[str]) -> list[Tensor]:
-        """The attributes that have these names, but for their place in a list."""
+        """Return the tensor attributes that have these names, whatever their index in a list."""
         wanted = {re.sub(r"\[\d+\]", "[]", name, count=1) for name in names}
         tensors = self._context.step_buffer.recorder.survey().tensors.values() if wanted else ()
         return [tensor for path, tensor in tensors if re.sub(r"\[\d+\]", "[]", path, count=1) in wanted]
@@ -145,7 +145,7 @@ class ValidationCheck(Check):
 
 
 def _is_the_loss(name: str, values: dict[str, float]) -> bool:
-    """Or else stands in for it. A score for one class may be 0/0, and so may one part of a loss."""
+    """Return whether ``name`` is the total loss or stands in for it. A class's score or a loss term may be 0/0."""
     names = [other for other in values if _words_of(other).isdisjoint(_RECORDS)]
     losses = [other for other in names if "loss" in other.lower()]
     if totals := [other for other in losses if _words_of(other) <= _OF_THE_LOSS]:

@@ -1,4 +1,4 @@
-"""`nonfinite_input`, `nonfinite_forward` and `nonfinite_backward`: one cause, named by what it reached."""
+"""The findings `nonfinite_input`, `nonfinite_forward` and `nonfinite_backward`, built from a value's traced cause."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _OUT_OF_SIGHT = "a tensor that was made before this step, or filled by a kernel 
 
 
 def op_name(name: str) -> str:
-    """An ATen name as people would write it."""
+    """Return an ATen op's name as users would write it."""
     plain = name.lstrip("_").removeprefix("native_").removesuffix("_forward")
     return {"to_copy": "to", "index_put_": "[...] =", "lift_fresh": "tensor", "nll_loss2d": "nll_loss"}.get(
         plain, plain
@@ -103,7 +103,7 @@ def _from_op(cause: Cause, reached: Reached, locator: Locator, certainty: Certai
 
 
 def label_for(cause: Cause) -> str:
-    """What was wrong with the values, to stand under the expression."""
+    """Return the label that goes under the source expression, and says what was wrong with the values."""
     values, hazard = cause.values, cause.hazard
     in_derivative = cause.op is not None and cause.op.node is not None
     where = f", batch {words.rows(cause.rows)}" if cause.rows else ""
@@ -133,7 +133,7 @@ def evidence_for(cause: Cause) -> dict[str, Any]:
 
 
 def path_of(cause: Cause, locator: Locator) -> list[dict[str, Any]]:
-    """The user's lines through which the values travelled, in order."""
+    """Return the user's lines through which the non-finite values passed, in order."""
     hops: list[dict[str, Any]] = []
     for op in (*cause.path[:64], *cause.path[64:][-16:]):
         source, stack = op.source

@@ -38,7 +38,7 @@ _GUESSED = "the replay could not get the other ranks' part of a collective, and 
 
 
 def suspects(steps: Sequence[Step]) -> Sequence[Step]:
-    """The first step with a bad loss, or else all of them."""
+    """Return the steps to replay: the first with a non-finite loss, or else all of them."""
     return [step for step in steps if step.has_bad_loss][:1] or steps
 
 
@@ -63,7 +63,7 @@ def locate(context: Context, update: Update, *, scale: float, together: bool) ->
 def cause_in(
     context: Context, step: Step, update: Update, scale: float, *, hooks: bool, triages: bool = True
 ) -> Finding | NotRun | None:
-    """Replay one step, and trace its first harmful value. Return None if it does not fail."""
+    """Replay one step, and trace the first non-finite value that reaches the loss or a gradient, if any does."""
     optimizer = update.optimizer
     with context.replayer.open(step) as stage:
         provenance = Provenance(stage.places, stage.rows(context.replayer.layout_of(step)))
@@ -101,7 +101,7 @@ def _is_in_batch(harm: Harm) -> bool:
 def explain(
     context: Context, harm: Harm, step: Step, optimizer: Optimizer | None, *, replayed: bool, trace: Trace | None = None
 ) -> Finding:
-    """Make the finding for a harmful value, with its rows and records. Given the step's ``trace``, triage it too."""
+    """Build the finding on a non-finite value, with its rows and records. Given a ``trace``, run `triage` too."""
     certainty: Certainty = "reproduced" if replayed else "observed"
     finding = value_findings.finding_for(harm.cause, harm.reached, context.locator, certainty)
     if "field" in finding.evidence:
@@ -125,7 +125,7 @@ def unlocated(context: Context, steps: Sequence[Step], why: str | None) -> Findi
 
 
 def behind_exception(context: Context, step: Step, error: Exception, *, lost_graph: bool) -> Finding | None:
-    """The non-finite value that made the step raise, if one did; with ``lost_graph``, that made it drop its loss."""
+    """Return a finding on the non-finite value that made the step raise or, with ``lost_graph``, drop its loss."""
     with context.replayer.open(step) as stage:
         provenance = Provenance(stage.places, stage.rows(context.replayer.layout_of(step)))
         causes = ErrorCauseTracker(provenance)
@@ -143,7 +143,7 @@ def behind_exception(context: Context, step: Step, error: Exception, *, lost_gra
 def bad_batches(
     context: Context, update: Update, cause: Finding, known: Step | None, *, any_bad_loss: bool
 ) -> Iterator[Finding]:
-    """A finding for each of an update's steps that fails in the way of ``cause``, which is about the ``known`` one."""
+    """Yield a finding for each of an update's steps that fails as in ``cause``, the finding on the ``known`` step."""
     for step in update.steps:
         if step is known or step.failure is not None:
             yield step.failure or cause
@@ -153,7 +153,7 @@ def bad_batches(
 
 
 def _bad_batch(context: Context, step: Step, update: Update, cause: Finding) -> Finding | NotRun | None:
-    """With no replay, if the batch leaves no doubt."""
+    """Return the finding on one failing step. It is replayed only if its batch leaves doubt about the cause."""
     fields = list(nonfinite_fields(step.batch))
     if step.has_bad_loss and fields == [cause.evidence.get("field")]:
         rows = nonfinite_rows(step.batch, context.replayer.layout_of(step)).get(fields[0], ())

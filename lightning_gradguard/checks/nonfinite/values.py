@@ -1,4 +1,4 @@
-"""A loss or gradient that is not finite."""
+"""The rule that objects to an update whose loss or gradient is not finite."""
 
 from __future__ import annotations
 
@@ -33,14 +33,14 @@ _REPAIRED = "a hook repaired the gradients before the step"
 
 
 class ValueRule(Rule, Check):
-    """Replays the failing steps. If that gives no line, it follows the next ones op by op in case the fault returns."""
+    """Locates a non-finite loss or gradient by replay. Failing that, it traces the next steps in case it returns."""
 
     name, tests_sound_updates = "the check for non-finite values", False
 
     def __init__(self, context: Context, state: StateRule) -> None:
         self._context, self._state, self._host = context, state, context.host
         self._peers, self._follower = context.peers, context.follower
-        self._is_refused = False  # the last search was given up for the program's sake
+        self._is_refused = False  # the last replay was abandoned, since it could have harmed the program
         self._unlocated = 0
         self._steps_to_trace = 0
         self._detector: NonFiniteDetector | None = None
@@ -97,7 +97,7 @@ class ValueRule(Rule, Check):
                 self._steps_to_trace, self.watching = _TRACED_STEPS, True
 
     def _explain(self, update: Update, total: Numbers) -> Finding | None:
-        """An error only if going on would harm the run."""
+        """Return the finding on a non-finite update. It is an error only if going on would harm the run."""
         finding = self.cause_of(update, scale=1.0, certain=True)
         harms = total.gradients or (self._state.has_bad_buffers and not total.overflow)
         if finding is None or self.is_about_weights(finding) or harms:
@@ -113,7 +113,7 @@ class ValueRule(Rule, Check):
         return dataclasses.replace(with_notes(finding, note), severity="warning")
 
     def is_about_weights(self, finding: Finding) -> bool:
-        """Return whether a finding from `cause_of` says that the weights themselves are poisoned."""
+        """Return whether a finding from `cause_of` says that the weights themselves are not finite."""
         condemned = self._context.weights.condemned
         return finding.kind == "nonfinite_state" and any(role != "buffer" for role in condemned.values())
 
@@ -123,7 +123,7 @@ class ValueRule(Rule, Check):
         return list(value_search.bad_batches(self._context, update, finding, known, any_bad_loss=bool(total.loss)))
 
     def cause_of(self, update: Update, *, scale: float, certain: bool) -> Finding | None:
-        """Why an update's values are not finite under a loss scale. If they ``certain``ly are, there is a finding."""
+        """Return why an update is not finite at a loss ``scale``. With ``certain``, there is always a finding."""
         if update.was_applied and update.stats is not None and update.stats.spoiled:
             return self._naming_gradients(value_search.unlocated(self._context, update.steps, _APPLIED), update)
         context, poisons, together = self._context, self._state.new_poison(), self._peers.in_agreement

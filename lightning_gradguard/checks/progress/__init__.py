@@ -1,1 +1,1 @@
-"""Runs that go on, but do not learn as they should."""
+"""Checks for runs that raise no error, but do not learn as they should."""

@@ -1,4 +1,4 @@
-"""`divergence`: the loss runs away over many steps. It also tells any error's story from its first sign."""
+"""`divergence`: the loss runs away over many steps. Other findings get the first sign of it as their history."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _HELP = (
 
 
 class DivergenceCheck(Check):
-    """Reads only the history. A loss may rise on purpose, so what the program could be doing sets the bar."""
+    """Detects divergence from the history of updates. The bar is higher if the program may raise its loss by design."""
 
     name = "the check for divergence"
 
@@ -56,13 +56,13 @@ class DivergenceCheck(Check):
             self._weights_at_start = self._weights()
 
     def is_running_away(self, index: int) -> bool:
-        """Whether an optimizer's last losses are far above their untrained size."""
+        """Return whether an optimizer's last losses are far above their size before training."""
         self._take(self._history.unreviewed)
         trend = self._trends[index]
         return bool(trend.recent) and abs(Level.of(list(trend.recent)[-3:]).loss) > 10 * trend.size
 
     def begins_a_stage(self, index: int, step: int) -> bool:
-        """Whether the loss jumped to a new level at this step and kept to it, in a program that may reweight it."""
+        """Return whether the loss jumped at this step and kept its new level, in a program that may reweight it."""
         since = [e for e in self._history.entries if e.optimizer == index and e.global_step >= step][:BLOCK]
         losses = [abs(entry.loss) for entry in since if entry.loss is not None and entry.was_applied]
         if len(losses) < BLOCK or since[0].global_step != step:
@@ -112,7 +112,7 @@ class DivergenceCheck(Check):
         return finding
 
     def _after_jump(self, finding: Finding, trend: Trend) -> Finding | None:
-        """Blame the update that has thrown the weights far off, if one has and the loss has not shown it yet."""
+        """Return the finding with the update that blew up the weights, if one did and the loss has yet to show it."""
         state = self._context.reporter.scan()
         if state.suspect_since is None or state.growth < _BEFORE_A_NAN:
             return None
@@ -127,14 +127,14 @@ class DivergenceCheck(Check):
         return _in_place_of(finding, f"{grew} at some point from step {step} on" if onset is None else _began(onset))
 
     def _may_replace(self, finding: Finding) -> bool:
-        """The other kind's options protect the run, and must go on doing so."""
+        """Return whether a finding may become a `divergence` without losing the options that protect the run."""
         policy = self._policy
         return (
             policy.wants(KIND) and policy.options(KIND) is policy.options(finding.kind) and not policy.ignores(finding)
         )
 
     def _take(self, entries: Sequence[Entry]) -> None:
-        """Add those that are new."""
+        """Add the entries that have not been seen yet to their optimizers' trends."""
         start = next((at + 1 for at, entry in enumerate(entries) if entry is self._last_seen), 0)
         self._last_seen = entries[-1] if entries else self._last_seen
         self._unjudged |= {entry.optimizer for entry in entries[start:] if self._trends[entry.optimizer].add(entry)}
@@ -170,12 +170,12 @@ class DivergenceCheck(Check):
         return self._relapse(index)
 
     def _has_blown_up(self, trend: Trend) -> bool:
-        """Whether the weights have grown with the loss, which a change in the data alone does not do so fast."""
+        """Return whether the weights have grown with the loss, faster than a change in the data would cause."""
         return trend.updates <= 5 * BLOCK and bool(self._sudden_growth(5 * BLOCK))
 
     @staticmethod
     def _keeps_growing(trend: Trend) -> bool:
-        """Through several orders of magnitude, one after another. A new stage or a new weight makes one jump."""
+        """Return whether the loss rose through several orders of magnitude. A new stage or weight makes one jump."""
         points = (*trend.first, *trend.blocks, *trend.recent)
         return len({int(math.log10(point.loss / trend.size)) for point in points if point.loss > 10 * trend.size}) >= 3
 
@@ -198,7 +198,7 @@ class DivergenceCheck(Check):
         return self._finding(index, now, what, is_sure and not trend.is_resumed)
 
     def _never_learnt(self, index: int) -> Finding | None:
-        """A rate that is too high from the start may throw the loss up at once, and hold it there."""
+        """Return a finding if the loss rose at once and stayed high, as when the rate is too high from the start."""
         trend = self._trends[index]
         if len(trend.blocks) < _RELAPSE or trend.updates < 2 * self._weighed_at or self.has_reported(index):
             return None
@@ -214,7 +214,7 @@ class DivergenceCheck(Check):
         return self._finding(index, now, what, self._has_fixed_objective(), trend.first[1])
 
     def _has_fixed_objective(self) -> bool:
-        """Whether nothing in the program reweights its loss over time, or makes its own data."""
+        """Return whether nothing in the program reweights its loss over time, or makes its own data."""
         if self._is_fixed is None:
             program, context = self._context.program(), self._context
             keeps_time = program.changes_over_time or bool(context.assignments().counters)
@@ -245,7 +245,7 @@ class DivergenceCheck(Check):
         return math.hypot(*read_norms(parameters)[0])
 
     def _sudden_growth(self, within: int = _SUDDEN) -> float:
-        """How many times the weights' norm has grown, if that is very much for the run's first steps; else 0."""
+        """Return the factor by which the weights' norm has grown, if that is large for a run's first steps, or 0."""
         updates, start = max((trend.updates for trend in self._trends.values()), default=0), self._weights_at_start
         if not 0 < updates <= within or not start or not math.isfinite(start):
             return 0

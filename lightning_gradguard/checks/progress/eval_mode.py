@@ -34,9 +34,9 @@ _LEFT = "call `train()` on it once the evaluation is done, best in a `finally` b
 
 
 class EvalModeCheck(Check):
-    """Reads the layers' flags at each review, and looks in the source for the call that switched those that stay off.
+    """Finds the layers that stay in eval mode, and looks in the source for the call that switched them.
 
-    Before it warns, it watches one step, which may switch them on and off again.
+    Before it warns, it watches one step, which may switch them to training mode and back.
     """
 
     name = "the check of the layers' modes"
@@ -116,7 +116,7 @@ class EvalModeCheck(Check):
             if id(layer) in self._were_on and layer not in shared and (name := self._index.name_of(layer)):
                 groups[_outermost_off(name, modules)].append(layer)
         for name, group in groups.items():
-            if modules[name] not in group and self._trains(modules[name]):  # else it is aimed at them, or frozen
+            if modules[name] not in group and self._trains(modules[name]):  # else it is deliberate, or frozen
                 switches = [s for s in switches_in(self._context.program()) if _may_reach(s, name, modules)]
                 finding = self._finding(group, _LEFT, is_sure=bool(switches) and all(map(_evaluates, switches)))
                 label = "this switches them, and nothing switches them back"
@@ -128,7 +128,7 @@ class EvalModeCheck(Check):
         return module is not None and any(id(parameter) in moving for parameter in module.parameters())
 
     def _is_shared(self, layer: nn.Module) -> bool:
-        """Whether it trains as a part of one network, and was switched as a part of another."""
+        """Return whether a layer trains as part of one network, and was put in eval mode as part of another."""
         named = list(self._index.module.named_modules(remove_duplicate=False))
         paths, modules = [name.split(".") for name, module in named if module is layer], dict(named)
         prefixes = [[".".join(path[:depth]) for depth in range(1, len(path))] for path in paths]
@@ -158,14 +158,14 @@ class EvalModeCheck(Check):
 
 
 def _outermost_off(name: str, modules: dict[str, nn.Module]) -> str:
-    """The name of the largest module around a layer that is in eval mode."""
+    """Return the name of the largest module that encloses a layer and is, like the layer, in eval mode."""
     while name and (parent := name.rpartition(".")[0]) in modules and not modules[parent].training:
         name = parent
     return name
 
 
 def _may_reach(switch: Switch, name: str, modules: dict[str, nn.Module]) -> bool:
-    """Whether the call may be one on the module of this name: it is not, if it names another."""
+    """Return whether a call that switches the mode may apply to the module ``name``: not if it names another."""
     receiver, code = switch.receiver, switch.code
     if isinstance(receiver, ast.Name) and code.co_varnames[:1] == (receiver.id,) and "." in code.co_qualname:
         cls = code.co_qualname.split(".")[-2]
@@ -176,7 +176,7 @@ def _may_reach(switch: Switch, name: str, modules: dict[str, nn.Module]) -> bool
 
 
 def _evaluates(switch: Switch) -> bool:
-    """Whether the function that switches goes on to measure something. A step that trains so may log, too."""
+    """Return whether the function that sets eval mode goes on to evaluate. In a training step, logging is no sign."""
     code, line = switch.code, switch.span.end_line or 0
     if switch.without_grad:
         return True

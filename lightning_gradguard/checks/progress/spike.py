@@ -32,7 +32,7 @@ _NEW_STAGE = "the loss kept to its new level, as when a term is turned on or a n
 
 
 class SpikeRule(Rule, Check):
-    """Keeps the recent range of each optimizer's gradient norm, over the whole job."""
+    """Objects to a gradient norm, taken over all ranks, that is far above its optimizer's recent range."""
 
     name = "the check for spikes"
 
@@ -44,7 +44,7 @@ class SpikeRule(Rule, Check):
             context.policy.wants(DIVERGENCE) and not context.policy.options(KIND).save_repro,
         )
         self._count = 0
-        self._told: list[Finding] = []  # or kept back
+        self._told: list[Finding] = []  # the spikes that were reported, or are held back
         self._kept_back: list[Finding] = []
 
     def test(self, update: Update, total: Numbers, sums: Sequence[float]) -> Alarm | None:
@@ -65,7 +65,10 @@ class SpikeRule(Rule, Check):
         return Alarm(finding, explain, signature=signature, mark="spike", withholds=self._withholds, itemize=itemize)
 
     def _withholds(self, finding: Finding) -> bool:
-        """One that no record explains may be the start of a divergence, which is then the one alarm."""
+        """Return whether to hold back a spike's finding: for good if it is nothing new, or else for a while.
+
+        A spike that no record explains may be the start of a divergence, which is then reported in its place.
+        """
         if not self._is_news(finding):
             return True
         self._told.append(finding)
@@ -87,7 +90,7 @@ class SpikeRule(Rule, Check):
         return self._release(entries[-1].global_step) if self._kept_back and entries else None
 
     def with_history(self, finding: Finding) -> None:
-        if finding.severity == "error":  # its story begins with them
+        if finding.severity == "error":  # the error's own history covers the spikes of a divergence
             self._kept_back = [f for f in self._kept_back if not self._divergence.is_running_away(f.optimizer or 0)]
 
     def close(self) -> Findings:
@@ -125,7 +128,7 @@ class SpikeRule(Rule, Check):
 
 
 def _subject(finding: Finding) -> tuple[object, ...]:
-    """The same for a record that comes again in every epoch."""
+    """Return a key for the data behind a spike, which is the same for a record that recurs in every epoch."""
     return finding.evidence.get("field"), [(record["dataset"], record["index"]) for record in finding.records]
 
 

@@ -56,7 +56,7 @@ class _Pass:
 
 @dataclass
 class _Account:
-    """One optimizer's gradients since its last update."""
+    """What has happened to one optimizer's gradients since its last update."""
 
     spent: list[_Mark] = field(default_factory=list)  # as that update left them
     spent_norms: dict[int, float] = field(default_factory=dict)  # a write through `.data` leaves no other trace
@@ -71,7 +71,7 @@ class _Account:
 
 
 class StaleGradientCheck(Check):
-    """Watches the backward passes of a few updates, from each inspected step on, and for longer on a suspicion."""
+    """Watches how gradients are cleared, for a few updates from each inspected step and longer on a suspicion."""
 
     name = "the check for stale gradients"
     reads_gradients = True
@@ -167,13 +167,13 @@ class StaleGradientCheck(Check):
 
     @staticmethod
     def _had_no_use(discarded: _Pass, index: int, account: _Account) -> bool:
-        """A pass may be for another optimizer, for the input, or for a move of the weights, as in SAM."""
+        """Return whether a backward pass served no other optimizer, no input, and no move of the weights (SAM)."""
         return (
             discarded.fed == {index} and not discarded.serves_others and discarded.weights == account.passes[-1].weights
         )
 
     def _is_direct(self, stack: Stack) -> bool:
-        """Whether the user's own code called backward. A library that does may also read the gradients."""
+        """Return whether the user's own code called backward. A library that does may also read the gradients."""
         files = (frame.code.co_filename for frame in stack.frames)
         caller = next((file for file in files if not in_package(file, *_FRAMEWORKS)), None)
         return caller is None or self._context.module_index.ownership.owns_file(caller)
@@ -241,7 +241,7 @@ class StaleGradientCheck(Check):
 
 
 def clears_gradients(context: Context) -> bool:
-    """Whether the program calls `zero_grad`, though the framework may do so too."""
+    """Return whether the user's code calls `zero_grad`, whether or not the framework does so too."""
     with contextlib.suppress(Exception):
         return context.program().mentions("zero_grad")
     return False
@@ -269,7 +269,7 @@ def _is_test_for_none(node: ast.AST) -> bool:
 
 
 def _marks(parameters: Sequence[Tensor]) -> list[_Mark]:
-    """Equal for as long as each gradient is the same tensor, and has not been written to."""
+    """Return a token for each gradient, which stays equal while it is the same tensor and is not written to."""
     return [None if (g := p.grad) is None else (_Identity(g), torch_private.version(g)) for p in parameters]
 
 

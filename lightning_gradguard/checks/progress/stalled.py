@@ -38,7 +38,7 @@ _MOMENTS = re.compile(r"(max_)?exp_(avg|inf)\w*|moment\w*|(square|grad)_avg|sum|
 
 @dataclass
 class _Course:
-    """One optimizer's updates so far."""
+    """A summary of one optimizer's updates and learning rates so far."""
 
     updates: int = 0
     first: Entry | None = None
@@ -51,7 +51,7 @@ class _Course:
 
 
 class StalledUpdateCheck(Check):
-    """Compares the weights' digests between checkups, and asks the history why they stand still."""
+    """Compares the weights' digests between checkups, and looks in the history for why they have not changed."""
 
     name = "the check for weights that stand still"
 
@@ -152,7 +152,7 @@ class StalledUpdateCheck(Check):
         (before, began), least = course.zero_since, _AT_THE_END if has_ended else _LASTING // 2
         lasted, epochs = course.updates - before, course.last.epoch - began.epoch + has_ended
         if lasted < max(least, _AT_ZERO * course.updates) or any(
-            self._rest(index, name) < lasted // 2 for name in held
+            self._still_for(index, name) < lasted // 2 for name in held
         ):
             return None
         if before:  # a schedule that is stepped by the epoch may touch zero for one
@@ -181,7 +181,7 @@ class StalledUpdateCheck(Check):
         still = {
             name: parameter
             for name, parameter in held.items()
-            if self._rest(index, name) >= max(least, _STILL * course.updates) and rates[id(parameter)] != 0
+            if self._still_for(index, name) >= max(least, _STILL * course.updates) and rates[id(parameter)] != 0
             if _has_gradient(parameter, course.sample) and not self._policy.ignores_name(KIND, name)
         }
         is_most = 2 * sum(map(Tensor.numel, still.values())) >= sum(map(Tensor.numel, held.values()))
@@ -201,7 +201,7 @@ class StalledUpdateCheck(Check):
             if narrowest.element_size() <= 2
             else "raise the learning rate, and check that its schedule is not stepped too often"
         )
-        lasted = min(self._rest(index, name) for name in still)
+        lasted = min(self._still_for(index, name) for name in still)
         summary = f"{words.counted(len(still), 'parameter')} got gradients for {lasted} updates, and did not change"
         if all(steps[name][0] > 1 for name in still):
             return _finding(index, summary, _TAKEN_AWAY, list(still), {}, is_sure=False)
@@ -212,15 +212,15 @@ class StalledUpdateCheck(Check):
         return _finding(index, summary, help, list(still), {"rate": rate}, is_sure=is_sure)
 
     def _steps_in_ulps(self, name: str, parameter: Tensor, rate: Any, course: _Course) -> tuple[float, float]:
-        """The least and the most that an optimizer, adaptive or not, would move a weight, in units of its precision."""
+        """Return the least and the most that an optimizer, adaptive or not, would move a weight, in ulps."""
         count = math.sqrt(parameter.numel())
         gradient = statistics.median(_norm_in(entry, parameter) for entry in course.sample) / count
         ulp = torch.finfo(parameter.dtype).eps * self._still[name][0].norm / count
         scale = float(rate) / ulp if rate is not None and ulp else math.inf
         return scale * min(gradient, 0.01), scale * max(gradient, 1)
 
-    def _rest(self, index: int, name: str) -> int:
-        """For how many of an optimizer's updates a weight has been seen to stand still."""
+    def _still_for(self, index: int, name: str) -> int:
+        """Return for how many of an optimizer's updates a weight has been seen not to change."""
         return self._courses[index].updates - self._still[name][1].get(index, 0)
 
 
@@ -234,7 +234,7 @@ def _has_gradient(parameter: Tensor, entries: Sequence[Entry]) -> bool:
 
 
 def _may_carry_errors(optimizer: Optimizer, parameter: Tensor) -> bool:
-    """Whether it keeps more for each value than moments, and so may be saving up what was rounded away."""
+    """Return whether the optimizer keeps more for each value than moments, and so may compensate for rounding."""
     state = getattr(optimizer, "state", {}).get(parameter, {})
     return any(
         getattr(v, "shape", None) == parameter.shape and not _MOMENTS.fullmatch(str(k))

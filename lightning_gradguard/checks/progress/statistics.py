@@ -15,7 +15,7 @@ from lightning_gradguard.replay.step import Step
 
 
 class StatisticsLog(Rule, Check):
-    """The norms of modules are summed over the ranks only in a batch that will be logged."""
+    """Collects gradient norms to log. Those of modules are summed over the ranks only in a batch that is logged."""
 
     name, always_watches = "its statistics", True
 

@@ -25,7 +25,7 @@ _FREEZE = "if they should stay fixed, `requires_grad_(False)` saves their gradie
 
 
 class UnoptimizedParamCheck(Check):
-    """Notes such parameters on an inspected step, and reports those that have not moved some steps later."""
+    """Finds parameters with gradients and no optimizer on inspected steps, and reports those that then stay fixed."""
 
     name = "the check for unoptimized parameters"
 
@@ -52,7 +52,7 @@ class UnoptimizedParamCheck(Check):
         return None
 
     def end_fit(self) -> Iterator[Finding]:
-        """Weights that have moved are trained by other means: by hand, or by an optimizer that the module keeps."""
+        """Report the suspects that have not moved. The rest are trained by hand, or by an optimizer not seen."""
         before, self._norms = self._norms, {}
         self._judged.update(before)
         outside = {name: parameter for name, parameter in self._outside().items() if name in before} if before else {}
@@ -64,7 +64,7 @@ class UnoptimizedParamCheck(Check):
             yield self._with_replacement(with_ignore_note(finding), [outside[name] for name in names])
 
     def _with_replacement(self, finding: Finding, parameters: list[Tensor]) -> Finding:
-        """With the line that put them in the place of others, which an optimizer still holds."""
+        """Return the finding with the line, if any, that swapped these parameters for ones an optimizer holds."""
         held = [parameter for optimizer in self._host.optimizers for parameter in parameters_of(optimizer)]
         stack = self._host.replacements.arrival_of(parameters)
         if stack is None or not any(self._host.replacements.removal_of([old]) is stack for old in held):

@@ -61,7 +61,7 @@ class _Run:
 
 
 class ZeroGradientCheck(Check):
-    """Counts in the history, and follows one live backward pass to see which op is responsible."""
+    """Counts the updates with a gradient of zero, and traces one live backward pass to find the op responsible."""
 
     name = "the check for gradients of zero"
 
@@ -130,7 +130,7 @@ class ZeroGradientCheck(Check):
 
     def _report(self, due: list[_Run]) -> Iterator[Finding]:
         for index in dict.fromkeys(run.optimizer for run in due):
-            # Those that fell silent a few steps later have the same cause.
+            # Gradients that became zero a few steps later have the same cause.
             runs = [run for run in self._runs.values() if run.optimizer == index and run.due <= due[0].due]
             runs = [
                 run for run in runs if run.length >= _SUSPICIOUS and run.causes is not None and self._is_wanted(run)
@@ -154,7 +154,7 @@ class ZeroGradientCheck(Check):
         return sum(run.parameter.numel() for run in runs) / max(total, 1)
 
     def _verdict(self, runs: list[_Run]) -> Finding | None:
-        """None for a loss that has nothing left to teach."""
+        """Return the finding on these zero gradients, or None if the loss has simply reached its minimum."""
         causes = list({id(cause): cause for run in runs for cause in run.causes or ()}.values())
         is_early, (first, last) = all(run.is_early for run in runs), self._losses[runs[0].optimizer]
         has_learnt = first is not None and last is not None and last < first

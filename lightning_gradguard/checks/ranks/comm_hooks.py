@@ -1,4 +1,4 @@
-"""The state of DDP's communication hooks, which keeps a NaN that a skip has dropped from the gradients."""
+"""The cleanup of DDP's communication hooks, whose state would keep the NaN of a skipped update."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _POWER_SGD = ("error_dict", "p_memory_dict", "q_memory_dict")  # it fills these 
 
 
 class CommHookState(Restorer):
-    """Resets PowerSGD's error feedback after a dropped step, and names any other hook whose state is poisoned."""
+    """Resets PowerSGD's error feedback after a dropped step, and names any other hook whose state is not finite."""
 
     name = "the check of DDP's communication hook"
 

@@ -1,4 +1,4 @@
-"""`rank_desync`: every rank waits, and not for the same thing."""
+"""`rank_desync`: the ranks are deadlocked, because they wait in different calls."""
 
 from __future__ import annotations
 
@@ -31,7 +31,10 @@ _BROKEN = re.compile(r"gloo.*Connection (closed|reset) by peer")
 
 
 class RankDesyncCheck(Check, Explainer):
-    """A watchdog votes while this rank waits. On a deadlock it aborts the group; the fit's thread explains."""
+    """Detects a deadlock between ranks, by a vote of their watchdog threads while they wait.
+
+    On a deadlock the watchdog aborts the process group, and the training thread explains the error that follows.
+    """
 
     name, always_watches = "the watch for ranks that wait for each other", True
 
@@ -119,7 +122,7 @@ class RankDesyncCheck(Check, Explainer):
             self._waiting = None
 
     def _on_stall(self, stalled: float) -> bool:
-        """On the watchdog's thread. Returns whether its work is done."""
+        """Vote on a deadlock, on the watchdog's thread. Return whether the watchdog's work is done."""
         self._stalls.on_stall(self._thread, self._callers, stalled)
         wait = self._wait(stalled)
         if wait is None or (self._waiting is not None and self._waiting[0] != wait):
@@ -142,20 +145,20 @@ class RankDesyncCheck(Check, Explainer):
         return Wait(self._peers.rank, what, self._peers.collectives_begun())
 
     def _agreed(self) -> tuple[Wait, Wait] | None:
-        """The deadlock that the ranks have agreed on."""
+        """Return the two conflicting waits of the deadlock that the ranks have agreed on, if there is one."""
         with contextlib.suppress(RuntimeError):
             self._deadlock = self._deadlock or self._vote.outcome()
         return self._deadlock
 
     def _explain(self) -> Finding | None:
-        """The deadlock that this rank has just been freed from, if there was one."""
+        """Return the finding on the deadlock that this rank has just been freed from, if there was one."""
         if self._policy.options(KIND).action == "warn" or (pair := self._agreed()) is None:
             return None
         self._stop_watching()
         return self._finding(pair, may_replay=True)
 
     def _explain_departure(self, error: Exception) -> Finding | None:
-        """A collective has failed because a peer had ended its fit, and then its process."""
+        """Return a finding if a collective failed because another rank had ended its fit and exited."""
         stack, begun = Stack.of_error(error), self._peers.collectives_begun()
         with contextlib.suppress(RuntimeError):
             if (left := self._vote.first_to_leave()) is not None and begun > left.begun:

@@ -1,4 +1,4 @@
-"""The finding of `rank_desync`, from the accounts of two ranks that wait for different things."""
+"""The finding of `rank_desync`, built from the reports of two ranks that wait for different things."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _HELP = "every rank must run the same backwards and collectives in the same orde
 
 @dataclass(frozen=True)
 class Account:
-    """Where one rank is, and how it got there. Of a rank that gave none, only ``wait`` is known."""
+    """One rank's report of where it waits and how it got there. If the rank sent none, only ``wait`` is known."""
 
     wait: Wait
     host: str = ""
@@ -76,7 +76,7 @@ class Account:
 
 
 def finding_for(one: Account, other: Account, world_size: int) -> Finding:
-    """The same on every rank."""
+    """Build the finding on a deadlock between two ranks. It comes out the same on every rank."""
     odd, summary, help, origin, moment = _cause(one, other)
     places = (
         dataclasses.replace(account.place, role="waiting", label=f"rank {account.wait.rank} waits here")
@@ -101,7 +101,7 @@ def finding_for(one: Account, other: Account, world_size: int) -> Finding:
 
 
 def _cause(one: Account, other: Account) -> tuple[Account, str, str, Span | None, Moment | None]:
-    """The odd rank's account, a summary, the help, the line and the time."""
+    """Return the account of the rank to blame, a summary, the help, the source line and the batch of the fault."""
     orders = [(one, other), (other, one)] if one.moment and other.moment else []
     for odd, peer in orders:
         is_peers_turn = peer.in_batch or peer.batches == odd.batches
@@ -126,7 +126,10 @@ def _cause(one: Account, other: Account) -> tuple[Account, str, str, Span | None
 
 
 def _skipped_alone(odd: Account, peer: Account) -> bool:
-    """A peer that waits in its batch may have been about to skip it too, unless it waits in its backward."""
+    """Return whether ``odd`` skipped a backward that ``peer`` did not.
+
+    A peer that waits under a condition in the same batch may have been about to skip it too.
+    """
     is_undecided = peer.in_batch and peer.batches == odd.batches and peer.is_conditional
     return odd.idle > peer.idle and not is_undecided
 

@@ -23,7 +23,7 @@ _MOST_PENDING = 4  # checkups that a neighbour has yet to answer
 
 
 class _Reading(NamedTuple):
-    """One rank's weights and rates after a number of batches."""
+    """One rank's weight digests and learning rates after a number of batches."""
 
     position: list[int]  # epoch and batch
     updates: int
@@ -32,7 +32,7 @@ class _Reading(NamedTuple):
 
 
 class ReplicaDriftCheck(Check):
-    """At each checkup it leaves its weights' digests in the store for its two neighbours, and waits for neither."""
+    """Compares weight digests with the two neighbouring ranks at each checkup, through the store, with no waiting."""
 
     name = "the comparison of the replicas"
 
@@ -62,7 +62,7 @@ class ReplicaDriftCheck(Check):
 
     @staticmethod
     def suits(context: Context) -> bool:
-        """Return whether all ranks are replicas of one model, and have a channel."""
+        """Return whether all ranks are DDP replicas of one model, and the guard can communicate between them."""
         ddp, peers = context.host.ddp, context.peers
         return peers.board is not None and ddp is not None and ddp.process_group.size() == peers.world_size
 
@@ -145,7 +145,10 @@ class ReplicaDriftCheck(Check):
         return finding_for(drift, self._context)
 
     def _were_thawed(self, names: list[str], trainable: int) -> bool:
-        """DDP reduces only what was trainable when it wrapped the model, which may be before the first step."""
+        """Return whether these parameters were frozen when DDP wrapped the model, so that it never reduces them.
+
+        They may have been unfrozen before the first step, so the number that DDP reduces is compared too.
+        """
         ddp = self._context.host.ddp
         assert ddp is not None and self._frozen_at_first is not None
         reduced = distributed_private.reduced_parameter_count(ddp)

@@ -25,7 +25,7 @@ _AVERAGERS = ("average_parameters", "PeriodicModelAverager", "HierarchicalModelA
 
 @dataclass(frozen=True)
 class Drift:
-    """How two ranks differ. Lists have an entry for each."""
+    """The differences between two ranks' replicas. Each list has one entry for each rank."""
 
     ranks: list[int]
     gaps: dict[str, float]  # by parameter: between its norms, relative to the larger
@@ -113,7 +113,7 @@ def _thaws(node: ast.AST) -> bool:
 
 
 def _intent(context: Context, program: Program) -> str | None:
-    """Why the replicas may be apart by design, as they are between the rounds of local SGD."""
+    """Return a reason why the replicas may differ by design, as between the rounds of local SGD, or None."""
     host = context.host
     if host.ddp is not None and distributed_private.has_comm_hook(host.ddp):
         return "DDP has a communication hook"

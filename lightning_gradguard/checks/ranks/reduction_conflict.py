@@ -27,7 +27,7 @@ _OUTSIDE = -1
 
 
 class _Uses(Observer):
-    """For each parameter, its first use in each reentrant checkpoint and outside them all. Each has its own pass."""
+    """Records each parameter's first use in each reentrant checkpoint, which has its own backward, and outside."""
 
     def __init__(self, module_index: ModuleIndex) -> None:
         self._index = module_index
@@ -50,7 +50,7 @@ class _Uses(Observer):
 
 
 class ReductionConflict(Explainer):
-    """Replays the forward pass of the step that raised."""
+    """Explains DDP's "mark a variable ready only once" error, by replaying the step's forward pass."""
 
     name = "the search for a parameter that is reduced twice"
 
@@ -89,7 +89,7 @@ class ReductionConflict(Explainer):
             uses.get(_OUTSIDE) or [*uses.values()][-1],
         )
         origin = locator.span(checkpoint, "this reentrant checkpoint runs a backward of its own")
-        again = locator.related(_where_they_part(other, checkpoint), "they are used again here", "second use")
+        again = locator.related(_from_first_difference(other, checkpoint), "they are used again here", "second use")
         return Finding(
             KIND,
             "error",
@@ -105,7 +105,7 @@ class ReductionConflict(Explainer):
         )
 
 
-def _where_they_part(second: Stack, first: Stack) -> Stack:
-    """The second stack from the innermost frame in which it differs from the first."""
+def _from_first_difference(second: Stack, first: Stack) -> Stack:
+    """Return the second stack, from the innermost frame in which it differs from the first."""
     pairs = enumerate(zip(second.frames, first.frames, strict=False))
     return second.outside(next((depth for depth, (mine, theirs) in pairs if mine != theirs), 0))

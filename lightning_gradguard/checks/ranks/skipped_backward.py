@@ -1,4 +1,4 @@
-"""The line at which a rank parted from the others: a way round its backward, or a collective that it alone enters."""
+"""The search for the line at which one rank skipped its backward, or entered a collective without the others."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class _Frames(Observer):
 
 
 def way_round_backward(context: Context, step: Step) -> Span | None:
-    """Replay a step that had no backward, and see where the function that could have run one returned."""
+    """Replay a step that ran no backward, and return the `return` or the condition that skipped it, if known."""
     codes = [code for code in context.program().codes if not names_in(code).isdisjoint(_BACKWARDS)]
     with context.replayer.open(step, alone=True) as stage:
         stage.observe(seen := _Frames(codes))
@@ -58,7 +58,7 @@ def way_round_backward(context: Context, step: Step) -> Span | None:
 
 
 def _detours(code: CodeType, line: int | None) -> Iterator[Span]:
-    """The early returns on this line, or on any; and the conditions that all of the function's backwards are under."""
+    """Yield a function's early returns on ``line`` (any, if None), and the conditions around all its backwards."""
     nodes = _nodes_of(code)
     calls = [node.lineno for node in nodes if isinstance(node, ast.Call) and is_call_of(node, *_BACKWARDS)]
     early = [node for node in nodes if isinstance(node, ast.Return) and node.lineno < min(calls, default=0)]
@@ -73,7 +73,7 @@ def _detours(code: CodeType, line: int | None) -> Iterator[Span]:
 
 
 def conditions_on(stack: Stack, ownership: Ownership) -> Iterator[str]:
-    """Those under which the user's functions on this stack have got to where they are."""
+    """Yield the source of the `if` conditions that decided whether the user's code got to the calls on this stack."""
     for frame in stack.frames:
         if frame.code.co_filename.endswith("rank_zero.py"):  # the wrapper of `@rank_zero_only`
             yield "rank"

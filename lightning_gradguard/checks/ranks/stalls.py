@@ -1,4 +1,4 @@
-"""What a rank does about a long wait that is not proven to be a deadlock. It ends nothing."""
+"""The handling of a long wait that is not proven to be a deadlock. It never ends the job."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _OUT_OF_STEP = "the ranks do not step their optimizers at the same points"
 
 
 class Stalls:
-    """Ends a wait that is the guard's own doing. After ``patience`` seconds of any other, says where this rank is."""
+    """Ends a wait that the guard itself causes. After ``patience`` seconds of any other, prints where the rank is."""
 
     def __init__(self, peers: Communicator, vote: DeadlockVote, locator: Locator, patience: float) -> None:
         assert peers.board is not None
@@ -25,7 +25,7 @@ class Stalls:
         self._board, self._has_spoken = peers.board.under("stalls"), False
 
     def on_stall(self, thread: int, callers: Collection[Frame], seconds: float) -> None:
-        """On the watchdog's thread, while the fit's own ``thread`` makes no progress."""
+        """Handle a stall of the training ``thread``. The watchdog's thread calls this for as long as it lasts."""
         peers, board = self._peers, self._board
         position = [peers.exchanges, peers.collectives_begun()]
         if peers.is_exchanging:

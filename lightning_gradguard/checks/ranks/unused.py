@@ -52,7 +52,10 @@ class DDPUnusedParamCheck(Check):
         return None
 
     def _never_began(self, ddp: DistributedDataParallel, loss: Tensor) -> bool:
-        """DDP does not notice a backward that reaches no parameter at all. It does no harm if no rank's does."""
+        """Return whether this rank's backward reached no parameter, unless the same is true of all ranks.
+
+        DDP does not notice such a backward, and it does no harm if all ranks run one.
+        """
         if self._all_idle >= _ROUTINE or not ddp.require_backward_grad_sync:
             return False
         if reaches_a_parameter(loss):

@@ -23,7 +23,7 @@ _STALLED = 8  # skips in a row
 
 
 class CollapseRule(Rule, Check):
-    """Counts each optimizer's overflows. When they stop looking routine, it tries the step at the lowest scale."""
+    """Counts each optimizer's overflows, and replays the step at a very low scale when they stop looking routine."""
 
     name = "the check of the loss scale"
 
@@ -67,7 +67,7 @@ class CollapseRule(Rule, Check):
 
 
 def _finding_for(cause: Finding, scale: float, overflows: Overflows) -> Finding:
-    """``cause`` explains the non-finite values of a replay at the lowest useful scale."""
+    """Build the `scale_collapse` finding from ``cause``, which explains the non-finite values of a replay."""
     stalled = overflows.in_a_row >= _STALLED or scale < LOWEST_USEFUL_SCALE
     skipped = f"{words.counted(overflows.in_a_row, 'step')} in a row, {overflows.skipped} in all"
     tested = () if cause.certainty == "unlocated" else (f"it fails at a scale of 1/{1 / LOWEST_USEFUL_SCALE:g} too",)

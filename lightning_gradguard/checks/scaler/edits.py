@@ -1,4 +1,4 @@
-"""Finding out what changed gradients while they carried the loss scale: a plain backward, or a clip."""
+"""The search for what changed gradients while they carried the loss scale: an unscaled backward, or a clip."""
 
 from __future__ import annotations
 
@@ -27,23 +27,23 @@ _ENOUGH = 2  # edited updates among them
 
 @dataclass
 class _Suspicion:
-    """One optimizer's edited updates."""
+    """The state of the search for one optimizer, whose gradients were edited while they were scaled."""
 
     update: Update  # the last of them
     misuse: Misuse
     began: Moment
     count: int = 0
     batches_left: int = 0
-    seen: int = 0  # while following
+    seen: int = 0  # edited updates among the traced steps
     edited_now: bool = False
     observer: Gradients | None = None
     clip: Clip | None = None  # whose limit may or may not allow for the scale
-    is_open: bool = True  # no step that was followed has settled it
+    is_open: bool = True  # no traced step has settled it
     reported: bool = False
 
 
 class ScaledEdits:
-    """The ledger only knows that gradients were edited. The next live steps show how; with `audit`, a last replay."""
+    """Finds out how scaled gradients were edited, by tracing the next steps or, with `audit`, by a final replay."""
 
     def __init__(self, context: Context) -> None:
         self._context, self._follower = context, context.follower
@@ -92,7 +92,7 @@ class ScaledEdits:
                 yield from filter(None, [self._context.replayer.search(KIND, self._replay, suspicion)])
 
     def _clip_finding(self, clip: Clip, suspicion: _Suspicion) -> Finding | None:
-        """None if the limit may allow for the loss scale."""
+        """Return the finding on a clip of scaled gradients, or None if its limit may allow for the loss scale."""
         finding, stats = suspicion.misuse.clipped_while_scaled(clip), suspicion.update.stats
         if self._is_fixed(clip, suspicion.clip):
             return dataclasses.replace(finding, certainty="observed")
@@ -100,7 +100,10 @@ class ScaledEdits:
         return dataclasses.replace(finding, certainty="suspected") if is_tiny else None
 
     def _is_fixed(self, clip: Clip, earlier: Clip | None) -> bool:
-        """A limit that is multiplied by the scale, on purpose, is a new number each time and stands in no source."""
+        """Return whether the clip's limit is a constant: a literal in the source, or the same object as before.
+
+        A limit that is multiplied by the scale on purpose is a new number each time.
+        """
         owns = self._context.module_index.ownership.owns_file
         literals = [c for frame in clip.stack.frames if owns(frame.code.co_filename) for c in frame.code.co_consts]
         is_literal = any(clip.given is literal for literal in literals)

@@ -1,4 +1,4 @@
-"""The calls that a program makes to a loss scaler, each written to the ledger with its place in the program."""
+"""The recording of a program's calls to a loss scaler in the `Ledger`, each with its call site."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _NOWHERE = Stack()
 
 
 class ScalerEvents(Part):
-    """What the wrappers on a scaler call. It only takes notes: `GradScalerCheck` reads misuse out of them."""
+    """Records the calls that the wrappers on a scaler pass on. `GradScalerCheck` looks for misuse in them."""
 
     name = "the scaler's ledger"
 
@@ -31,7 +31,7 @@ class ScalerEvents(Part):
         self.is_used = self.is_inspecting = False
         self.unscaled: dict[int, GradScaler] = {}  # by the optimizer's id, until the scaler's update
         self.ledger: Ledger[Stack] = Ledger()
-        self.last: tuple[Account[Stack], Stack] | None = None  # whom the scaler was last asked about, and where
+        self.last: tuple[Account[Stack], Stack] | None = None  # the optimizer and site of the last call
         self.updating: Stack | None = None  # the call of `update` that is under way
         self.has_stepped = False  # since the last `update`
         self.zeroes_in_place: set[int] = set()  # accounts, by id
@@ -41,11 +41,11 @@ class ScalerEvents(Part):
 
     @uncompiled
     def before_backward(self) -> None:
-        """Account for what has happened to the gradients, before a scaled backward pass of a manual step."""
+        """Record whether the gradients were cleared or edited, before a scaled backward pass of a manual step."""
         try:
             for account in self.ledger.accounts.values():
                 if account.reconcile():
-                    account.backwards.clear()  # what is left of them can no longer be told
+                    account.backwards.clear()  # their share of the gradients is no longer known
                     if account.edited and (id(account) in self.zeroes_in_place or not any(_read(account))):
                         self.zeroes_in_place.add(id(account))
                         account.edited = False
@@ -56,7 +56,7 @@ class ScalerEvents(Part):
 
     @uncompiled
     def after_backward(self, scaler: GradScaler, site: Stack | None = None) -> None:
-        """Note a scaled backward pass, which was called at ``site``, or else by the caller."""
+        """Record a scaled backward pass. ``site`` is where it was called, by default the current stack."""
         self.is_used = True
         try:
             self.on_users_call()
@@ -70,7 +70,7 @@ class ScalerEvents(Part):
 
     @uncompiled
     def before_unscale(self, scaler: GradScaler, handle: Optimizer, update: Update | None) -> None:
-        """Note a call of `unscale_`, which may be part of an ``update``."""
+        """Record a call of `unscale_`. ``update`` is the optimizer update that it is part of, if any."""
         try:
             if (account := self.ledger.accounts.get(id(handle)) or self.ledger.account(handle)) is not None:
                 # Capturing a stack is dear, and an update has one already for the calls that the framework makes in it.
@@ -90,7 +90,7 @@ class ScalerEvents(Part):
 
     @uncompiled
     def after_unscale(self, scaler: GradScaler, handle: Optimizer) -> None:
-        """Note that the scaler has allowed a call of `unscale_`."""
+        """Record that a call of `unscale_` has succeeded."""
         optimizer = handle if id(handle) in self.ledger.accounts else raw_optimizer(handle)
         self.unscaled[id(optimizer)] = scaler
         try:
@@ -105,7 +105,7 @@ class ScalerEvents(Part):
             self._supervisor.note_part(self, error)
 
     def before_read(self, update: Update) -> GradScaler | None:
-        """Note that an update is about to be measured. Return the scaler whose scale its gradients carry."""
+        """Record that an update is about to be measured. Return the scaler whose scale its gradients carry."""
         try:
             account = self.ledger.accounts.get(id(update.optimizer))
             if account is not None and (update.scaler is not None or account.backwards):
@@ -120,7 +120,7 @@ class ScalerEvents(Part):
 
     @uncompiled
     def after_scale_update(self, scaler: GradScaler) -> None:
-        """Note that the call of the scaler's `update` at ``updating`` has returned."""
+        """Record that the call of `scaler.update()` whose stack is in ``self.updating`` has returned."""
         site, self.updating, self.has_stepped = self.updating, None, False
         for key, other in list(self.unscaled.items()):
             if other is scaler:
@@ -131,7 +131,7 @@ class ScalerEvents(Part):
             self._supervisor.note_part(self, error)
 
     def reset(self) -> None:
-        """Start the ledger afresh with the next step, since one with a gap would accuse a sound program."""
+        """Start a new ledger with the next step, since one with a gap would make a correct program look wrong."""
         self.ledger, self.last, self._norms = Ledger(), None, {}
         self.on_users_call()
 

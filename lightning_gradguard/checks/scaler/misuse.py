@@ -1,4 +1,4 @@
-"""`scaler_misuse`: reading misuse out of the scaler's ledger."""
+"""`scaler_misuse`: the detection of calls to a loss scaler that are missing, repeated or out of order."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ _MESSAGES = (
 
 
 class GradScalerCheck(Check, Explainer):
-    """Holds each optimizer's dealings with a scaler against the scaler's protocol, and explains its errors."""
+    """Checks each optimizer's recorded scaler calls against `GradScaler`'s protocol, and explains its errors."""
 
     name = "the scaler's ledger"
 
@@ -60,7 +60,7 @@ class GradScalerCheck(Check, Explainer):
             for call in account.calls if account.unscales or account.step else ():
                 call.carried = True
             if account.unscales and account.step is None:
-                events.zeroes_in_place.discard(id(account))  # a clip of unscaled gradients must not pass for that
+                events.zeroes_in_place.discard(id(account))  # or a later clip would pass for zeroing
         if self._edits.suspicions:
             self._edits.begin_step()
 
@@ -97,7 +97,7 @@ class GradScalerCheck(Check, Explainer):
         self._events.reset()
 
     def _watch(self) -> None:
-        """Follow every update from now on. A scaler that only the framework touches cannot be misused."""
+        """Check every update from now on. Until then only the framework uses the scaler, so there is no misuse."""
         if not self.watching:
             self.watching = True
 
@@ -131,7 +131,7 @@ class GradScalerCheck(Check, Explainer):
         return misuse.unscaled_again(sites[-1], sites[-2]) if raised else misuse.unscaled_by_another_name(own)
 
     def _refused_unscale(self, account: Account[Stack], misuse: Misuse) -> Finding | None:
-        """The scaler's record says that the gradients are unscaled: those of this step, or of an earlier one."""
+        """Explain an `unscale_` that raised because it had been called already, in this step or an earlier one."""
         *before, refused = account.unscales
         earlier = next(filter(refused.shares_record, before), None)
         if earlier is None:
@@ -143,7 +143,7 @@ class GradScalerCheck(Check, Explainer):
     def _left_open(
         self, account: Account[Stack], unscale: Call[Stack], misuse: Misuse, later: Stack, *, raised: bool
     ) -> Finding:
-        """An `unscale_` was followed by no update, and the call at ``later`` has met its record."""
+        """Explain an `unscale_` that no `scaler.update()` followed before the call at ``later``."""
         if not self._is_direct(unscale.site):
             return misuse.step_left_unfinished(unscale.site, later, raised=raised)
         if account.unfinished is not None:
@@ -154,7 +154,7 @@ class GradScalerCheck(Check, Explainer):
         return misuse.unscaled_too_early(unscale.site, later, by_lightning=by_lightning, raised=raised)
 
     def _is_direct(self, site: Stack) -> bool:
-        """Whether the user's code made this call itself, and not Lightning or the scaler on its behalf."""
+        """Return whether the user's code made this call itself, and not Lightning or the scaler on its behalf."""
         files = (frame.code.co_filename for frame in site.frames)
         caller = next(
             (file for file in files if not in_package(file, "lightning_gradguard") and "_dynamo" not in file), ""

@@ -1,4 +1,4 @@
-"""`scaler_misuse`: the loss scaler's protocol was broken."""
+"""The findings of `scaler_misuse`, one for each way to break the loss scaler's protocol."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _REMOVE_UNSCALE = f"remove this `unscale_`, and read or clip the gradients {_IN_
 
 
 class Misuse:
-    """The findings about one optimizer. ``factor`` is the gradient that it applied over the true one."""
+    """Builds the findings about one optimizer. A ``factor`` is the applied gradient divided by the true one."""
 
     def __init__(self, locator: Locator, index: int | None, scale: float | None) -> None:
         self._locator, self._index, self._scale = locator, index, scale
@@ -65,7 +65,7 @@ class Misuse:
         )
 
     def unscaled_twice(self, sites: Sequence[Stack], own: Stack | None, *, raised: bool) -> Finding:
-        """Under Lightning's scaler. ``own`` is the call of `unscale_` that the user's code made itself."""
+        """Build the finding on a double `unscale_` of Lightning's scaler. ``own`` is the user's own call."""
         others = [site for site in sites if site is not own]
         return self._finding(
             "error" if raised else "warning",
@@ -127,7 +127,7 @@ class Misuse:
         )
 
     def _left_open(self, summary: str, help: str, origin: Span | None, later: Stack, raised: bool) -> Finding:
-        """The scaler still takes the gradients for unscaled, so it refuses an `unscale_` and leaves out its own."""
+        """Build a finding on a missing `update()`, after which the scaler refuses `unscale_` and omits its own."""
         label = "the scaler refuses this call" if raised else "this step takes the new gradients for unscaled"
         return self._finding(
             "error" if raised else "warning",
