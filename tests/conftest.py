@@ -66,6 +66,7 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("GRADGUARD", raising=False)
     torch.manual_seed(0)
+    torch.distributions.Distribution.set_default_validate_args(True)  # `torch.compile` turns it off for good
     yield
     if anything_compiled():  # the guard follows no live step after that
         torch.compiler.reset()

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import sys
+import traceback
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -214,6 +216,16 @@ class OptimizerHooks:
         return self._session.attempt("reading the gradients", _first_version, update.optimizer)
 
     @uncompiled
+    def _still_running(self) -> Update | None:
+        """Return the open update. One whose unwrapped step has raised is closed first: no hook is told of that."""
+        updates = self._session.updates
+        if type(update := updates.current) is HookedUpdate and all(
+            f is not update.caller for f, _ in traceback.walk_stack(sys._getframe())
+        ):
+            updates.end(update, completed=False)
+        return updates.current
+
+    @uncompiled
     def _begin(self, cls: type[_U], handle: Optimizer, scaler: GradScaler | None = None) -> _U | None:
         if not self.is_active or (self._listener and self._listener.before_update(handle) is False):
             return None
@@ -221,7 +233,7 @@ class OptimizerHooks:
 
     @transparent
     def _optimizer_step(self, optimizer: Optimizer, original: Original, *args: Any, **kwargs: Any) -> Any:
-        running = self._session.updates.current
+        running = self._session.updates.current and self._still_running()
         is_its_own = running is not None and running.optimizer is optimizer
         if is_its_own or (update := self._begin(WrappedUpdate, optimizer)) is None:
             return original(*args, **kwargs)
@@ -249,9 +261,13 @@ class OptimizerHooks:
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments | None:
         """Review a step that bypassed the wrapper: an optimizer's first, or a call of a `step` bound earlier."""
-        if self._session.updates.current is not None or (update := self._begin(HookedUpdate, optimizer)) is None:
+        if (running := self._session.updates.current) is not None and (
+            type(running) is not HookedUpdate or self._still_running()
+        ):
             return None
-        update.can_cancel = is_from_torch(optimizer)
+        if (update := self._begin(HookedUpdate, optimizer)) is None:
+            return None
+        update.can_cancel, update.caller = is_from_torch(optimizer), sys._getframe(1)
         if len(handles := self._hooks[optimizer]) == 1:
             handles.append(optimizer.register_step_post_hook(self._after_unwrapped_step))
         if (closure := closure_in(args[1:], kwargs)) is None:
@@ -281,6 +297,7 @@ class OptimizerHooks:
     def _after_unwrapped_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         update = self._session.updates.current
         if type(update) is HookedUpdate and update.optimizer is optimizer and not update.is_in_review:
+            update.caller = None
             self._session.updates.end(update, completed=True)
             if self._listener is not None:
                 self._listener.after_update()
@@ -324,10 +341,8 @@ class OptimizerHooks:
     def _scaler_step(
         self, scaler: GradScaler, original: Original, optimizer: Optimizer, *args: Any, **kwargs: Any
     ) -> Any:
-        if (
-            self._session.updates.current is not None
-            or (update := self._begin(ScaledUpdate, optimizer, scaler)) is None
-        ):
+        running = self._session.updates.current and self._still_running()
+        if running is not None or (update := self._begin(ScaledUpdate, optimizer, scaler)) is None:
             return original(optimizer, *args, **kwargs)
         return self.perform(update, True, original, optimizer, *args, **kwargs)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from types import FrameType
 
 from lightning_gradguard.finding import GradGuardError
 from lightning_gradguard.gate.update import Update
@@ -68,6 +69,7 @@ class HookedUpdate(Update):
     That stops only torch's own optimizers: most others count a step or move the weights all the same.
     """
 
+    caller: FrameType | None = None  # the frame in which torch runs the step
     is_in_review = False  # while True, a step that ends belongs to a replay
     loss: object = None  # what its closure has last returned
 

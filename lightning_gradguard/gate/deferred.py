@@ -71,7 +71,7 @@ class Deferral:
             self._eager_updates, self._has_room = self._eager_updates - 1, None
             return False
         optimizer, needs_veto = update.optimizer, self._action != "warn"
-        if update.evaluations != 1 or update.rollback is not None or update.model_parameters:
+        if update.evaluations != 1 or not update.steps or update.rollback is not None or update.model_parameters:
             return False
         if update.scaler is not None and not torch_private.unscales_itself(optimizer):
             return False  # the scaler waits anyway

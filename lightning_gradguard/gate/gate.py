@@ -162,16 +162,18 @@ class Gate:
             self._supervisor.note("its running records", error)
             entry = None
         if self.is_muted and not (total.harmful or in_values):
-            self.is_muted = self._reporter.scan().values == "poisoned"
+            self.is_muted = bool(self._sum(update, [self._reporter.scan().values == "poisoned"])[0])
         if update.is_cancelled or self.is_muted:
             return Outcome("skip") if update.is_cancelled else APPLY
         outcome = None
         for alarm in alarms:
-            if (alarm.harmful or outcome is None) and not (update.is_cancelled or self.is_muted):
+            if (alarm.harmful or outcome is None) and not update.is_cancelled:
                 with signals.held(), self._replayer.ending_run(alarm.harmful and self._replayer.errors_end_run):
                     outcome = self._respond(update, total, alarm) or outcome
                 if outcome is not None and outcome.error is not None:
                     return outcome
+        if total.harmful and outcome is not None and not update.is_cancelled:  # every guard has chosen to warn
+            self.is_muted = self._weights.is_let_through = True
         if entry is not None and update.is_cancelled:
             entry.event = "skipped"
         elif not (update.is_cancelled or update.overflowed):
@@ -241,8 +243,6 @@ class Gate:
         elif action == "skip":
             self.skips.note_skip(finding, by_scaler_too=update.overflowed)
             self._list_skipped(update, alarm, finding, fresh)
-        elif total.harmful:
-            self.is_muted = self._weights.is_let_through = True
         return Outcome(action)
 
     def _respond_alone(self, update: Update, own: Numbers, alarm: Alarm) -> None:
@@ -303,7 +303,11 @@ class Gate:
     def _list_skipped(self, update: Update, alarm: Alarm, finding: Finding, fresh: bool) -> None:
         """Add this rank's bad batches to the list of skips. If no rank has any, rank 0 lists the update."""
         own = alarm.itemize and self._supervisor.attempt("listing a skipped batch", alarm.itemize, finding, fresh)
-        if not self._sum(update, [len(own or ())])[0] and update.steps and self._peers.rank == 0:
+        if (
+            not self._sum(update, [len(own or ())])[0]
+            and update.steps
+            and (update.exchange_id is None or self._peers.rank == 0)
+        ):
             own = [update.steps[-1].moment.stamp(dataclasses.replace(finding, records=()))]
         for each in own or ():
             self._reporter.list_skipped(each)

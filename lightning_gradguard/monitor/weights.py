@@ -174,7 +174,8 @@ class Weights:
         # An adaptive optimizer moves each value by up to its learning rate in every update.
         rate = min(statistics.median(max(entry.rates, default=0) for entry in entries), 1) if entries else 0
         values = sum(self._index.parameters[name].numel() for name in names)
-        if now <= before + len(since) * rate * math.sqrt(values):
+        updates = since[-1].global_step + 1 - good.global_step if since else 0  # the history may not reach back so far
+        if now <= before + updates * rate * math.sqrt(values):
             return None, False, now / before
         step = (
             since[0].global_step if len(since) == 1 and not entries[:-1] else _first_outsized(entries, good.global_step)

@@ -253,6 +253,8 @@ class Session:
         self.step_buffer.clear()
         if self.has_skipped and self.peers.rank == 0:
             say(self._gate.skips.summary(self._publisher.skip_list))
+        if self.updates.own_gate.skips.total:
+            say(self.updates.own_gate.skips.summary(self._publisher.skip_list))
         self.peers.close()
         forget_classes()
 

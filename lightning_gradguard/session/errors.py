@@ -50,9 +50,10 @@ class Errors:
         """
         if error is self.last or isinstance(error, GradGuardError | StopIteration):
             return False
+        deferral = self._updates.deferral
         if self._peers.world_size > 1:
             self._updates.deferral = None  # the peers have not read theirs, and cannot be asked
-        if not devices.has_failed(self._host.device):
+        elif not devices.has_failed(self._host.device):
             try:
                 self._updates.read_pending()  # an unread fault may be what the program has tripped over
             except GradGuardError as earlier:
@@ -68,6 +69,7 @@ class Errors:
             try:
                 if self._reporter.annotate(error, functools.partial(self._diagnose, error, step), goes_on):
                     self.last = None  # its traceback holds the step's tensors
+                    self._updates.deferral = deferral  # the ranks go on, and must read at the same points
                     return True
             except Exception as failure:
                 if not devices.has_failed(self._host.device):

@@ -18,7 +18,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 import lightning_gradguard
-from lightning_gradguard import AutogradGuard, GradGuard, GradGuardError, LoopGuard
+from lightning_gradguard import AutogradGuard, GradGuard, GradGuardError, LoopGuard, NonFiniteGuard, ScalerGuard
 from lightning_gradguard.finding import Finding
 from lightning_gradguard.gate.decide import Situation, decide
 from lightning_gradguard.kinds import KINDS
@@ -242,3 +242,14 @@ def test_no_explanation_lets_a_harmful_update_through(kind, action):
         }
         may_skip = action == "skip" and KINDS[kind].cured_by_skip == "yes"
         assert verdicts == dict.fromkeys(verdicts, "stop") | {(True, None): "skip" if may_skip else "stop"}
+
+
+def test_one_guards_warning_does_not_switch_off_anothers_veto():
+    outcome = fit(Model(), batches(spoil=0), NonFiniteGuard(), [ScalerGuard("warn")], **fp16(init_scale=0.0))
+    assert isinstance(outcome.error, GradGuardError) and outcome.model.net.weight.isfinite().all()
+
+
+def test_deferred_run_survives_steps_that_cannot_be_kept(monkeypatch):
+    calls = break_part(monkeypatch, "replay.step_buffer:StepBuffer.begin", lambda: getattr(model, "index", 0) > 8)
+    outcome = fit(model := Model(), batches(16), GradGuard(sync="deferred"))
+    assert calls and outcome.error is None and [finding.kind for finding in outcome.alarms] == ["internal_error"]

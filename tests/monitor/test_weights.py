@@ -31,7 +31,7 @@ def test_jump_that_no_update_accounts_for_is_not_dated_to_one():
         model.net.weight.data *= 1e30 if trainer.global_step == 27 else 1
 
     finding = fit(Model(), batches(40), None, [LambdaCallback(on_train_batch_end=scale)]).alarms[0]
-    assert finding.origin is None and finding.summary.endswith("at some point from step 20 on")
+    assert finding.origin is None and finding.summary.endswith("at some point from step 27 on")
 
 
 def test_bad_record_right_after_a_jump_is_named_and_the_weights_are_not_vouched_for():

@@ -125,7 +125,7 @@ def _is_bounded_queue(name: str) -> Callable[[ast.AST], bool]:
         limits = [
             k.value for call in ast.walk(node) if isinstance(call, ast.Call) for k in call.keywords if k.arg == "maxlen"
         ]
-        return any(not isinstance(limit, ast.Constant) or int(str(limit.value)) < 1000 for limit in limits)
+        return any(not isinstance(limit, ast.Constant) or limit.value in range(1000) for limit in limits)
 
     return matches
 

@@ -123,7 +123,7 @@ def _try_rows(
         return None, "", False
     alone = None
     if not 0 < len(suspects) < size:
-        alone, outcomes = list(range(size)), list[bool | NotRun]()
+        alone, outcomes, halvings = list(range(size)), list[bool | NotRun](), 0
         while len(alone) > 1 and tries >= 2:
             halves = alone[: len(alone) // 2], alone[len(alone) // 2 :]
             outcomes, tries = [fails(half) for half in halves], tries - 2
@@ -131,11 +131,11 @@ def _try_rows(
                 return halves[0], "fails on any rows tried: each half of the batch fails alone", False
             if outcomes not in ([True, False], [False, True]):
                 break
-            alone = halves[outcomes.index(True)]
+            alone, halvings = halves[outcomes.index(True)], halvings + 1
         if len(alone) == size:
             untried = next((outcome for outcome in outcomes if isinstance(outcome, NotRun)), None)
             return None, "" if untried is None else f"fewer rows could not be tried ({untried.reason})", False
-        if len(alone) == size - size // 2 or len(alone) == size // 2:  # the other half has been tried just now
+        if halvings == 1:  # the other half has been tried just now
             return alone, f"finite without {words.rows(alone)}", True
         suspects = alone
     failed = fails([row for row in range(size) if row not in suspects])

@@ -71,7 +71,8 @@ class StateRule(Rule, Restorer, Check):
     def test(self, update: Update, total: Numbers, sums: Sequence[float]) -> Alarm | None:
         (buffers, weights), stats = sums, update.stats
         self.has_bad_buffers = bool(buffers)
-        self._updates.append(update)
+        if update not in self._updates:  # an update can be tested more than once
+            self._updates.append(update)
         if self.inspecting or update.index not in self._fragile:
             self._fragile[update.index] = is_fragile(update.optimizer)
         # Scan after an update that could overflow, or that has no statistics and so goes ahead unchecked.

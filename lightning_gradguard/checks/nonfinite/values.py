@@ -43,6 +43,7 @@ class ValueRule(Rule, Check):
         self._is_refused = False  # the last replay was abandoned, since it could have harmed the program
         self._unlocated = 0
         self._steps_to_trace = 0
+        self._has_traced = False  # once in a fit, since traced steps are slow
         self._detector: NonFiniteDetector | None = None
         self._harms: dict[Step, Harm] = {}  # seen in live steps
 
@@ -72,15 +73,17 @@ class ValueRule(Rule, Check):
     def test(self, update: Update, total: Numbers, sums: Sequence[float]) -> Alarm | None:
         if not (total.gradients or total.masked or total.loss):
             return None
+        fallback, explain = total.finding(), partial(self._explain, update, total)
         if update.edited_late and not (total.gradients or total.loss or total.overflow or self._state.has_bad_buffers):
             # The program expects this, so the run has not failed and is not replayed.
-            finding = dataclasses.replace(
+            fallback = dataclasses.replace(
                 total.finding(_REPAIRED), severity="info", summary="a gradient was not finite"
             )
-            return Alarm(finding, lambda: self._naming_gradients(finding, update), signature=_REPAIRED)
+            explain = partial(self._naming_gradients, fallback, update)
+        # The rest comes from the sums alone, since it decides which exchanges the ranks make.
         return Alarm(
-            total.finding(),
-            partial(self._explain, update, total),
+            fallback,
+            explain,
             total.harmful,
             total.signature,
             lambda: any(nonfinite_fields(step.batch) for step in update.steps),
@@ -90,10 +93,9 @@ class ValueRule(Rule, Check):
     def after_decision(self, finding: Finding | None, *, is_undone: bool) -> None:
         if finding and finding.certainty == "unlocated" and finding.kind in VALUE_KINDS and finding.severity != "info":
             self._unlocated += 1
-            if (
-                self._unlocated == (1 if self._context.replayer.never or self._is_refused else 2)
-                and not self._host.sharded
-            ):
+            is_due = self._unlocated >= (1 if self._context.replayer.never or self._is_refused else 2)
+            if is_due and not (self._has_traced or self._host.sharded):
+                self._has_traced = True
                 self._steps_to_trace, self.watching = _TRACED_STEPS, True
 
     def _explain(self, update: Update, total: Numbers) -> Finding | None:

@@ -28,7 +28,7 @@ class Stalls:
         """Handle a stall of the training ``thread``. The watchdog's thread calls this for as long as it lasts."""
         peers, board = self._peers, self._board
         position = [peers.exchanges, peers.collectives_begun()]
-        if peers.is_exchanging:
+        if is_waiting := peers.is_exchanging:
             board.post("exchange", json.dumps(position))
         elif (is_waiting := waits.is_communicating(thread)) and (posted := board.read("exchange")) is not None:
             exchanges, collectives = json.loads(posted)
@@ -36,7 +36,6 @@ class Stalls:
                 peers.give_up(_OUT_OF_STEP)
         if self._has_spoken or seconds < self._patience:
             return
-        is_waiting = peers.is_exchanging or is_waiting
         if is_waiting or board.has("waiting"):
             self._has_spoken = True
             if board.add("waiting" if is_waiting else "busy") <= _MOST_SPEAKERS:

@@ -54,7 +54,7 @@ class CollapseRule(Rule, Check):
         cause = self._values.cause_of(update, scale=tried, certain=scale < LOWEST_USEFUL_SCALE or total.in_values)
         if cause is None or self._values.is_about_weights(cause):
             return cause
-        return _finding_for(cause, scale, self._overflows[update.index])
+        return _finding_for(cause, scale, tried, self._overflows[update.index])
 
     def metrics(self) -> dict[str, float]:
         return {"skipped_steps": sum(overflows.skipped for overflows in self._overflows.values())}
@@ -66,11 +66,12 @@ class CollapseRule(Rule, Check):
         self._overflows.update({int(index): Overflows(**fields) for index, fields in state["overflows"].items()})
 
 
-def _finding_for(cause: Finding, scale: float, overflows: Overflows) -> Finding:
+def _finding_for(cause: Finding, scale: float, tried: float, overflows: Overflows) -> Finding:
     """Build the `scale_collapse` finding from ``cause``, which explains the non-finite values of a replay."""
     stalled = overflows.in_a_row >= _STALLED or scale < LOWEST_USEFUL_SCALE
     skipped = f"{words.counted(overflows.in_a_row, 'step')} in a row, {overflows.skipped} in all"
-    tested = () if cause.certainty == "unlocated" else (f"it fails at a scale of 1/{1 / LOWEST_USEFUL_SCALE:g} too",)
+    replayed_at = f"1/{1 / tried:g}" if tried < 1 else f"{tried:g}"
+    tested = () if cause.certainty == "unlocated" else (f"it fails at a scale of {replayed_at} too",)
     return dataclasses.replace(
         cause,
         kind=KIND,

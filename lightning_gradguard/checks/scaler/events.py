@@ -132,7 +132,7 @@ class ScalerEvents(Part):
 
     def reset(self) -> None:
         """Start a new ledger with the next step, since one with a gap would make a correct program look wrong."""
-        self.ledger, self.last, self._norms = Ledger(), None, {}
+        self.ledger, self.last, self._norms, self.zeroes_in_place = Ledger(), None, {}, set()
         self.on_users_call()
 
     def _reconcile(self, account: Account[Stack]) -> None:

@@ -43,7 +43,7 @@ class HistoryByName(Classifier):
 class ReplayMemory(Classifier):
     def __init__(self):
         super().__init__()
-        self.memory = deque(maxlen=100_000)
+        self.memory = deque(maxlen=None)
 
     def forward(self, x):
         scores = self.net(x)

@@ -35,7 +35,7 @@ def with_epsilon(eps):
 
 def test_epsilon_that_is_zero_in_fp16():
     data = with_a_blank_column()
-    advised(fit(with_epsilon(1e-8), data, precision="16-true"), KIND, "`eps=1e-4` or more", "`16-mixed` or bf16")
+    advised(fit(with_epsilon(1e-8), data, precision="16-true"), KIND, "`eps=1e-4` or more", "mixed precision or bf16")
     assert_trains(with_epsilon(1e-4), data, precision="16-true")
     assert_trains(with_epsilon(1e-8), data, **fp16())
     assert_trains(with_epsilon(1e-8), data, precision="bf16-true")

@@ -1,5 +1,6 @@
 """Every way in which a plain loop can take an update is checked, and a stop or a budget outlives the optimizer."""
 
+import contextlib
 import re
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_gradguard import LoopGuard
+from lightning_gradguard import GradGuardError, LoopGuard
 from tests.frontends.loop.test_several import guarded, routes
 
 FIRST_CLOSURE = """
@@ -106,7 +107,7 @@ def test_budget_for_skips_outlives_the_optimizer(announced):
 def test_loop_guard_imports_no_other_framework():
     source = """
 import sys, torch
-from lightning_gradguard import LoopGuard
+from lightning_gradguard import GradGuardError, LoopGuard
 net = torch.nn.Linear(4, 1)
 optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
 with LoopGuard("skip", log_statistics=True) as guard:
@@ -180,3 +181,17 @@ print(f"rank{rank}", int(next(iter(optimizer.state.values()))["step"]))
 def test_skip_stays_in_its_process_group():
     result = guarded(TWO_GROUPS, True, action="skip", ranks=4)
     assert [result.value(f"rank{rank}") for rank in range(4)] == ["8", "8", "7", "7"], result.output
+
+
+def test_update_after_an_unwrapped_step_that_raised_is_checked():
+    net = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+    step = optimizer.step
+    with pytest.raises(GradGuardError), LoopGuard():
+        for index, x in enumerate(torch.randn(6, 8, 4)):
+            optimizer.zero_grad()
+            (net(x).sum() * (torch.nan if index == 4 else 1)).backward()
+            optimizer.param_groups[0]["lr"] = "fast" if index == 3 else 0.01
+            with pytest.raises(TypeError) if index == 3 else contextlib.nullcontext():
+                step()
+    assert index == 4 and net.weight.isfinite().all()
