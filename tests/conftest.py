@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lightning_gradguard.support.torch_private import anything_compiled
-from tests.harness import DEVICE
+from tests.harness import DEVICE, SIMULATION
 
 SLOW = tuple(
     f"tests/{name}"
@@ -56,8 +56,10 @@ def pytest_collection_modifyitems(items):
         marker = item.get_closest_marker("cuda")
         if marker is not None and torch.cuda.device_count() < marker.kwargs.get("devices", 1):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
-        if item.get_closest_marker("cpu") is not None and DEVICE != "cpu":
-            item.add_marker(pytest.mark.skip(reason="holds on a CPU only"))
+        if item.get_closest_marker("simulated") is not None and SIMULATION is None:
+            item.add_marker(pytest.mark.skip(reason="needs the simulated devices"))
+        if (marker := item.get_closest_marker("cpu")) is not None and DEVICE != "cpu":
+            item.add_marker(pytest.mark.skip(reason=marker.kwargs["reason"]))
 
 
 @pytest.fixture(autouse=True)
@@ -70,3 +72,13 @@ def own_folder(tmp_path, monkeypatch):
     yield
     if anything_compiled():  # the guard follows no live step after that
         torch.compiler.reset()
+
+
+@pytest.fixture(autouse=True)
+def no_kernel_fails(request):
+    """On a GPU one failed kernel ends the process, so no replay or experiment may ever cause one."""
+    yield
+    if SIMULATION is not None:
+        has_failed = SIMULATION.simulated_has_asserted()
+        SIMULATION.simulated_revive()
+        assert not has_failed or request.node.get_closest_marker("fails_a_kernel")

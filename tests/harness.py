@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 from lightning_gradguard import GradGuard
 
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+SIMULATION = getattr(torch.cuda, "simulation", None)  # see simulated_cuda/README.md
 SEEDED = settings(
     max_examples=20,
     phases=[Phase.generate],

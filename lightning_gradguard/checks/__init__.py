@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from lightning_gradguard.checks.context import Context
-from lightning_gradguard.checks.data.invalid_input import FailedKernel, InvalidInput
+from lightning_gradguard.checks.data.failed_kernel import FailedKernel
+from lightning_gradguard.checks.data.invalid_input import InvalidInput
 from lightning_gradguard.checks.graph.idle_optimizer import IdleOptimizerCheck
 from lightning_gradguard.checks.graph.inference import InferenceTensor
 from lightning_gradguard.checks.graph.leaf_writes import LeafWrite

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from lightning_gradguard.distributed.communicator import Communicator
 from lightning_gradguard.gate.host import Host
 from lightning_gradguard.monitor.history import History
+from lightning_gradguard.monitor.in_flight import InFlight
 from lightning_gradguard.monitor.module_index import ModuleIndex
 from lightning_gradguard.monitor.weights import Weights
 from lightning_gradguard.options import Policy
@@ -34,6 +35,7 @@ class Context:
     replayer: Replayer
     follower: Follower
     reporter: Reporter
+    in_flight: InFlight
 
     def program(self, *stacks: Stack | None) -> Program:
         """Return the user's functions: those of the modules and callbacks, and those on these stacks."""

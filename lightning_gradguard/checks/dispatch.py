@@ -34,6 +34,11 @@ class Checks:
         self.gradient_readers = [check for check in self._checks if check.reads_gradients]
         self.to_all = False  # the running batch is inspected or unusual, so its events go to checks that do not watch
 
+    def retire(self) -> None:
+        """Send no more events, except those that end the fit without reading a tensor."""
+        for event in self._observers.keys() - {Check.close, Check.leave_job, Check.state_dict}:
+            self._observers[event] = []
+
     def inspect(self, inspecting: bool) -> None:
         """Tell every check whether the running batch is inspected, which allows for costlier work."""
         for check in self._checks:

@@ -79,6 +79,9 @@ class Check(Part):
     def close(self) -> Findings:
         """Remove any hooks and return any findings that were held back, however the fit has ended."""
 
+    def leave_job(self) -> None:
+        """Stop watching the other ranks. It comes after `close`, and after the framework's closing hooks."""
+
     def with_history(self, finding: Finding) -> Finding | None:
         """Return a finding of any kind with the events that led up to it, or None if this check knows of none."""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from lightning_gradguard.distributed.board import Board
 from lightning_gradguard.finding import Finding
@@ -31,6 +31,8 @@ class Communicator:
     def __init__(self, rank: int = 0, world_size: int = 1) -> None:
         self.rank, self.world_size = rank, world_size
         self.board: Board | None = None  # this fit's keys in the job's store, if every rank has the guard
+        self.is_aborted = False  # set before the abort, since NCCL's collectives then end with no error
+        self.before_abort: Callable[[], object] = lambda: None
 
     @property
     def in_agreement(self) -> bool:
@@ -109,6 +111,6 @@ class Communicator:
         """Make the training group's collectives raise, including those under way. Safe from any thread."""
 
     def leave(self) -> None:
-        """Tell the other ranks that this one's fit has ended well."""
+        """Tell the other ranks that this one's fit has ended well. No numbers are exchanged after that."""
 
     def close(self) -> None: ...

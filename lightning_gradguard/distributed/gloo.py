@@ -28,7 +28,7 @@ from lightning_gradguard.support import distributed_private, words
 _OPENING = 30.0  # seconds
 _UNANNOUNCED = 5.0  # seconds to wait for ranks that may not have the guard at all
 _GRACE = 2.0  # seconds for peers to fail by themselves, or to collect the finding
-_STALL = 1.0  # seconds without a collective, after which a rank on NCCL asks whether a peer has given up
+_STALL = 1.0  # seconds without a collective, after which a rank asks whether a peer has given up
 _CHOOSING, _POSTING, _SETTLING = -1, -2, -3  # exchange ids
 
 
@@ -76,9 +76,8 @@ class GlooCommunicator(Communicator):
         except RuntimeError as error:
             raise ChannelLost(f"the job's store did not answer ({words.first_line(error)})") from error
         self.board = self._board = self._claims = session
-        if "nccl" in str(dist.get_backend_config()):
-            # NCCL raises nothing when a peer leaves: the next wait for the GPU lasts until this rank aborts too.
-            self._watchdog = Watchdog.for_methods(self.collectives_begun, _STALL, self._abort_if_abandoned)
+        # NCCL raises nothing when a peer leaves: the next wait for the GPU lasts until this rank aborts too.
+        self._watchdog = Watchdog.for_methods(self.collectives_begun, _STALL, self._abort_if_abandoned)
         try:
             links = Links(session, self.rank, self.world_size, self._patience, self._look_up)
             links.open(route.device_for(way.agree(session, self.world_size, _OPENING)), _OPENING)
@@ -240,17 +239,17 @@ class GlooCommunicator(Communicator):
             board.add("released")
             if not abort or wait_until(all_released, _GRACE):
                 return
-            if self._watchdog is None:
-                self.abort()
-                wait_until(all_released, _GRACE)  # this process may be the store's host
-            else:
-                # The peers go first, since NCCL's watchdog kills a process whose connection is broken for it.
-                self._watchdog.stop()
-                board.post("abandoned")
-                wait_until(all_released, 3 * _GRACE)
-                self.abort()
+            # The peers go first: NCCL's watchdog kills a process whose connection is broken for it, and each must
+            # know of the abort before its collective ends.
+            self._stop_watching()
+            board.post("abandoned")
+            wait_until(all_released, 2 * _GRACE)
+            self.abort()
+            wait_until(all_released, _GRACE)  # this process may be the store's host
 
     def abort(self) -> None:
+        self.is_aborted = True
+        self.before_abort()
         with contextlib.suppress(RuntimeError):
             distributed_private.abort_gloo_group(dist.group.WORLD)
         with contextlib.suppress(RuntimeError):
@@ -265,14 +264,19 @@ class GlooCommunicator(Communicator):
         with contextlib.suppress(RuntimeError):
             if self.board is not None:
                 self.board.post("left")
+        self._stop_watching()  # the store's host may end before this rank does
+        self._close_links()
 
     def close(self) -> None:
-        if self._watchdog is not None:
-            self._watchdog.stop()
+        self._stop_watching()
         self._close_links()
         # The process group and its store must be free to go.
         self._group, self._backends = None, []
         self._board.close()
+
+    def _stop_watching(self) -> None:
+        if self._watchdog is not None:
+            self._watchdog.stop()
 
     def _close_links(self) -> None:
         if self._links is not None:

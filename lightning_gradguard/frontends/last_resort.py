@@ -12,6 +12,7 @@ from lightning_gradguard.frontends.optimizer_hooks import Arguments, closure_in,
 from lightning_gradguard.gate.numbers import has_bad_gradient, unlocated
 from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.options import Policy
+from lightning_gradguard.support.devices import is_capturing
 from lightning_gradguard.support.uncompiled import uncompiled
 
 
@@ -40,6 +41,10 @@ class LastResort:
     def _test(self, optimizer: Optimizer) -> None:
         finding = unlocated(True, "the guard could not start, and tests only the gradients")
         is_scalers = getattr(optimizer, "found_inf", None) is not None  # a fused step skips an overflow by itself
-        if not is_scalers and self._policy.protects_from(finding) and has_bad_gradient(parameters_of(optimizer)):
+        if (
+            not (is_scalers or is_capturing())
+            and self._policy.protects_from(finding)
+            and has_bad_gradient(parameters_of(optimizer))
+        ):
             self._record(finding)
             raise GradGuardError(f"{finding.summary} [{finding.kind}]", finding)

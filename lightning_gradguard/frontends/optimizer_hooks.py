@@ -21,6 +21,7 @@ from lightning_gradguard.monitor.module_index import is_from_torch, parameters_o
 from lightning_gradguard.session import Session
 from lightning_gradguard.source.stack import Stack
 from lightning_gradguard.support import torch_private
+from lightning_gradguard.support.devices import is_capturing
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.support.tensors import tensors_in
 from lightning_gradguard.support.torch_private import transparent
@@ -305,7 +306,8 @@ class OptimizerHooks:
     @transparent
     def _scale(self, scaler: GradScaler, original: Original, outputs: Any) -> Any:
         scaled = original(outputs)
-        if self.is_active and (not self.framework_scales or self._session.follower.tracer is not None):
+        is_wanted = not self.framework_scales or self._session.follower.tracer is not None
+        if self.is_active and is_wanted and not is_capturing():
             self._session.attempt(_LEDGER, self._note_scaled, scaler, outputs, scaled)
         return scaled
 
@@ -330,7 +332,7 @@ class OptimizerHooks:
 
     @transparent
     def _unscale(self, scaler: GradScaler, original: Original, optimizer: Optimizer) -> Any:
-        if not self.is_active:
+        if not self.is_active or is_capturing():
             return original(optimizer)
         self._session.scalers.before_unscale(scaler, optimizer, self._session.updates.current)
         result = original(optimizer)

@@ -81,7 +81,7 @@ class TrainerHooks:
         self._epoch, self._batch = epoch, self._batch + 1 if epoch == self._epoch else 0
         call.moment = Moment(epoch, self._batch, trainer.state.global_step)
         call.variables = {"model": model, "trainer": trainer}
-        origin = self.tracker.interception.origins.origin_of(inputs)
+        origin = self.tracker.interception.origins.origins_of({"inputs": inputs})["inputs"]
         call.loader_names = {id(origin.loader()): "get_train_dataloader()"} if origin else {}
         call.note_origins({"inputs": origin})
         self.tracker.begin_step(call, inputs, sees_errors=True).follow(is_possible=True)

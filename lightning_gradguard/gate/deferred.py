@@ -5,11 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_gradguard.distributed.communicator import Communicator
 from lightning_gradguard.gate.device_veto import DeviceVeto, can_cancel, has_room_for_backup, restore_if
 from lightning_gradguard.gate.host import Host
 from lightning_gradguard.gate.update import Update
@@ -55,8 +58,15 @@ def _action(policy: Policy, kind: str) -> str:
 class Deferral:
     """Launches updates without reading them, and holds the one that is unread. It decides alike on every rank."""
 
-    def __init__(self, host: Host, policy: Policy, weights: Weights, step_buffer: StepBuffer, world_size: int) -> None:
-        self._host, self._weights, self._step_buffer, self._is_alone = host, weights, step_buffer, world_size == 1
+    def __init__(
+        self, host: Host, policy: Policy, weights: Weights, step_buffer: StepBuffer, peers: Communicator
+    ) -> None:
+        self._host, self._weights, self._step_buffer, self._is_alone = host, weights, step_buffer, peers.world_size == 1
+        self._is_aborted: Tensor | None = None
+        if not self._is_alone and host.device.type == "cuda":
+            # The device copies pinned memory when its turn comes, so it sees an abort that frees its queue.
+            self._is_aborted = torch.zeros((), dtype=torch.bool, device="cpu", pin_memory=True)
+            peers.before_abort = partial(self._is_aborted.fill_, True)
         self._others: tuple[list[Tensor], object] = [], None  # buffers that are no statistics, and their versions
         self._action = _action(policy, NONFINITE_KINDS[0])
         self._eager_updates = _FIRST_EAGER
@@ -118,6 +128,8 @@ class Deferral:
             if not (is_scaled or self._host.clipping):  # either would come after these numbers
                 limit = self._limit_of(optimizer, norms)
             bad = norms.any_bad(self._gradients, limit, buffers, losses)
+            if self._is_aborted is not None:
+                bad = torch.maximum(bad, self._is_aborted.to(bad.device, non_blocking=True))
             veto = DeviceVeto(optimizer, bad, update.until_over, under_scaler=is_scaled, has_room=self._has_room)
             if update.buffers and (state := update.steps[0].state) is not None:
                 # At once, before a callback such as an average of the weights can take the spoiled ones in.

@@ -30,6 +30,9 @@ class Host(Replayable, Protocol):
     def logged_metrics(self) -> list[Any]:
         """Return the metrics in which the framework gathers what the program logs."""
 
+    def synced_logs(self) -> dict[str, object]:
+        """Return the names that the program has logged for syncing over the ranks, each with the hook that did."""
+
     def before_batch_is_logged(self, action: Callable[[], object]) -> None:
         """Run ``action`` once, after the last hook of the running batch."""
 

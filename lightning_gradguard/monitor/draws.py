@@ -16,14 +16,26 @@ from lightning_gradguard.support.patches import Patches
 _KEPT = 3  # batches that have left the loader, since a framework may fetch ahead
 
 
+class LateIndices:
+    """Indices that are searched for only when a finding needs them."""
+
+    def find(self) -> Any:
+        raise NotImplementedError
+
+
 class Draw(NamedTuple):
     """One loader's part of a batch, with the dataset indices that it was made from."""
 
     path: str  # of that part, such as `batch['images']`
     name: str  # of the loader, such as `train_dataloader['images']`
     loader: Any
-    indices: Any  # as its sampler gave them; None where they are not known
+    drawn: Any  # the indices, or a `LateIndices`
     may_be_edited: bool  # a hook has had the batch since
+
+    @property
+    def indices(self) -> Any:
+        """The indices as the sampler gave them, or None where they are not known."""
+        return self.drawn.find() if isinstance(self.drawn, LateIndices) else self.drawn
 
     @property
     def is_batched(self) -> bool:

@@ -25,6 +25,9 @@ class Parallelism:
         self.ddp = next((each for each in wrappers if isinstance(each, DistributedDataParallel)), None)
         self.fsdp1: Any = next((each for each in modules if is_a(each, "FullyShardedDataParallel")), None)
         self.is_sharded = self.fsdp1 is not None or any(map(_is_dtensor, module_index.parameters.values()))
+        self.unreplayable = None if self.fsdp1 is None else "a step under FSDP1 cannot be replayed"
+        if any(isinstance(each, nn.DataParallel) and len(each.device_ids) > 1 for each in modules):
+            self.unreplayable = "a step under `nn.DataParallel` runs on other threads, and cannot be replayed"
 
     def copies_of(self, gradient: Tensor) -> int:
         """Return how many of a sharded model's ranks hold the same values of this gradient."""

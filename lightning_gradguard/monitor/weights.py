@@ -82,12 +82,15 @@ class Weights:
         self.known: dict[str, bool] = {}  # what is non-finite and explained, by label: whether it holds NaN
         self.condemned: dict[str, Role] = {}  # those of them that are poison
         self.is_let_through = False  # a harmful update was applied, and explains whatever is poisoned since
+        self.is_readable = True  # not after a kernel has failed
         self._doubtful: set[str] = set()
         self._good: _Baseline | None = None
         self._digests: tuple[int, dict[str, Digest]] = -1, {}
 
     def scan(self) -> WeightsState:
         """Read every weight, buffer and optimizer state, and return whether training could go on from them."""
+        if not self.is_readable:
+            return WeightsState()
         entries = list(self._entries())
         norms, _ = read_norms([entry[2] for entry in entries])
         found = [self._poison(*entry, norm=norm) for entry, norm in zip(entries, norms, strict=True)]

@@ -26,7 +26,7 @@ from lightning_gradguard.replay.step import Context, State, Step
 from lightning_gradguard.replay.threads import busy_threads, shared_with_other_threads
 from lightning_gradguard.replay.undo import UndoLog
 from lightning_gradguard.support import signals, words
-from lightning_gradguard.support.devices import device_rng_state, set_device_rng_state
+from lightning_gradguard.support.devices import rng_states, set_rng_states
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.support.tensors import overwrite
 
@@ -62,6 +62,7 @@ class Sandbox:
             present = reachable(host.stateful(), host.module_index.ownership, THOROUGH)
             _require_free_locks(present)
             self._save_objects(present, state, spared, restore)
+            restore.callback(set_rng_states, rng_states(context.device_rng_states))
             undo = self._save_tensors(present, state, restore)
             self._rewind(state, context, spared, undo)
             gather = None if alone else self._gather_for(step.moment)
@@ -117,7 +118,6 @@ class Sandbox:
         streams = [*global_generators(), *holders_of([torch.default_generator])]
         now = ObjectSnapshot([*present.holders, *streams, *holders_of(groups), *state.objects.holders()])
         restore.callback(now.restore, spared)
-        restore.callback(set_device_rng_state, host.device, device_rng_state(host.device))
 
     def _save_tensors(self, present: Reachable, state: State, restore: contextlib.ExitStack) -> UndoLog:
         optimized = [parameter for optimizer in self._host.optimizers for parameter in parameters_of(optimizer)]
@@ -138,7 +138,7 @@ class Sandbox:
         context.global_rng_state.restore(spared)
         state.objects.restore(spared)
         torch.default_generator.set_state(context.rng_state)
-        set_device_rng_state(self._host.device, context.device_rng_state)
+        set_rng_states(context.device_rng_states)
         _set_buffers(state, state.buffers)
         for tensor, copy in state.copies.pairs():
             undo.save(tensor)

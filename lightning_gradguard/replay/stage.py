@@ -26,7 +26,8 @@ from lightning_gradguard.support import quiet, torch_private
 from lightning_gradguard.support.frozen import map_arrays
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.support.tensors import floats_of, tensors_in
-from lightning_gradguard.trace.observer import FunctionCall, Observer
+from lightning_gradguard.trace import ranges
+from lightning_gradguard.trace.observer import FunctionCall, Observer, OpCall
 from lightning_gradguard.trace.places import Places
 from lightning_gradguard.trace.rows import Rows
 from lightning_gradguard.trace.tracer import Aborted, GraphTooLarge, Tracer
@@ -42,6 +43,11 @@ def stop() -> None:
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
+def _execute(collectives: Collectives, call: OpCall) -> Any:
+    ranges.require_in_range(call)
+    return collectives.execute(call)
 
 
 class _WideFactories(Observer):
@@ -75,7 +81,7 @@ class Stage:
         self._contain = contain
         self._take(step)
         self.collectives = Collectives(gather)
-        self.tracer = Tracer(self.collectives.execute, aborts=True)
+        self.tracer = Tracer(partial(_execute, self.collectives), aborts=True)
         self.detacher = OldGraphDetacher(self.tracer)
         self.tracer.observers += [self._deadline, undo, self.detacher]
         self.stand_ins = StandIns(host, self.tracer, self.detacher)

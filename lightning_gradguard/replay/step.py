@@ -18,6 +18,7 @@ from lightning_gradguard.monitor.module_index import BufferSlot
 from lightning_gradguard.replay.object_snapshot import ObjectSnapshot
 from lightning_gradguard.replay.replayable import Moment
 from lightning_gradguard.support import torch_private
+from lightning_gradguard.support.devices import RandomStates
 from lightning_gradguard.support.frozen import Frozen
 from lightning_gradguard.support.tensors import overwrite, size_of, values_of
 
@@ -136,7 +137,7 @@ class Context:
 
     rng_state: Tensor
     global_rng_state: ObjectSnapshot  # from the last inspection: still right for a stream that nothing has used since
-    device_rng_state: Tensor | None
+    device_rng_states: RandomStates
     trainable: Sequence[tuple[Tensor, bool]]
     grad_enabled: bool
 

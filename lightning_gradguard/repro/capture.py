@@ -128,7 +128,7 @@ class _Capture:
     def _batches(self, steps: list[Step]) -> list[dict[str, Any]]:
         parcel, stored = Parcel("steps"), []
         for step in steps:
-            on_device = None if step.context is None else step.context.device_rng_state
+            on_device = None if step.context is None else step.context.device_rng_states.get(self._host.device)
             with self._replayer.open(step):
                 streams = {
                     "torch": torch.get_rng_state().numpy(),

@@ -19,7 +19,7 @@ from lightning_gradguard.repro.decode import Decoder
 from lightning_gradguard.repro.errors import CannotReplay, blaming_the_file
 from lightning_gradguard.repro.files import Manifest
 from lightning_gradguard.support import words
-from lightning_gradguard.support.devices import set_device_rng_state
+from lightning_gradguard.support.devices import set_rng_states
 from lightning_gradguard.support.tensors import overwrite
 
 _SCALARS = (bool, int, float, str, type(None))
@@ -58,7 +58,7 @@ class Restorer:
         random.setstate(streams["python"])
         np.random.set_state(streams["numpy"])
         if streams["device"] is not None and device.type == self._manifest["trainer"]["device"]:
-            set_device_rng_state(device, torch.from_numpy(streams["device"]))
+            set_rng_states({device: torch.from_numpy(streams["device"])})
 
     def _tensors(self, host: Replayable) -> None:
         module_index, in_run = host.module_index, self._state["requires_grad"]["values"]

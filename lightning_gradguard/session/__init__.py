@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
+import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from operator import attrgetter
@@ -24,6 +26,7 @@ from lightning_gradguard.gate.host import Host
 from lightning_gradguard.kinds import NONFINITE_KINDS
 from lightning_gradguard.monitor.draws import Draw
 from lightning_gradguard.monitor.history import History
+from lightning_gradguard.monitor.in_flight import InFlight
 from lightning_gradguard.monitor.norms import as_scalar
 from lightning_gradguard.monitor.weights import Weights, WeightsState
 from lightning_gradguard.options import Policy
@@ -68,20 +71,32 @@ class Session:
         on_failure = functools.partial(supervisor.note, "a diagnosis")
         self._replayer = replayer = Replayer(host, policy, self.step_buffer.budget, peers.gather_for, on_failure)
         locator, self._checks = Locator(index, host.replacements.removal_of), Checks((), reporter)
+        self.in_flight = InFlight(host.device)
         self.context = Context(
-            host, policy, peers, index, locator, history, weights, self.step_buffer, replayer, self.follower, reporter
+            host,
+            policy,
+            peers,
+            index,
+            locator,
+            history,
+            weights,
+            self.step_buffer,
+            replayer,
+            self.follower,
+            reporter,
+            self.in_flight,
         )
         self.scalers = ScalerEvents(self.context)
         parts = supervisor.attempt("starting its checks", make_parts, self.context, self.scalers) or []
         self._checks = checks = Checks(parts, reporter)
         self.inspector = Inspector(host, self.step_buffer, supervisor, peers.board is not None)
         self.updates = Updates(self.context, parts, checks, self.scalers, self.inspector)
-        self.errors = Errors(self.context, checks, self.updates)
+        self.errors = Errors(self.context, checks, self.updates, self._leave_device_alone)
         self._gate, self._recovery = self.updates.gate, self.updates.recovery
         self.follower.hide(self, _INSIDE_STEP)
         self.resumed_from: str | None = None
         self._steps = self._failures_logged = self._last_checkup = 0
-        self._next_checkup = 1
+        self._next_checkup: float = 1
 
     @uncompiled
     def begin_step(self, arguments: tuple[Any, ...], moment: Moment, draws: Sequence[Draw] | None = None) -> None:
@@ -175,6 +190,8 @@ class Session:
             checks.to_all |= not (self.step_buffer.stepped or self.host.automatic)
             if checks.to_all or checks.watchers:
                 checks.notify(Check.end_batch)
+            if self.in_flight.queued:
+                self.supervisor.attempt(READING, self.in_flight.forget_finished)
             if is_last:
                 self.updates.read_pending()
             if self._steps >= self._next_checkup:
@@ -245,7 +262,7 @@ class Session:
         self._gate.skips.load_state_dict(state)
 
     def close(self) -> None:
-        """Remove the checks' hooks, print the summary of skipped steps, and close the channel to the other ranks."""
+        """Remove the checks' hooks, and print the summary of skipped steps. `leave_job` must follow."""
         self.reporter.may_raise, self.reporter.last_error, self.errors.last = False, None, None
         self._recovery.end_batch()
         self._checks.notify(Check.close)
@@ -255,8 +272,12 @@ class Session:
             say(self._gate.skips.summary(self._publisher.skip_list))
         if self.updates.own_gate.skips.total:
             say(self.updates.own_gate.skips.summary(self._publisher.skip_list))
-        self.peers.close()
         forget_classes()
+
+    def leave_job(self) -> None:
+        """Close the channel to the other ranks. Until now, a deadlock with them is still ended and explained."""
+        self._checks.notify(Check.leave_job)
+        self.peers.close()
 
     def dismantle(self) -> None:
         """Break the reference cycles among a closed session's parts, so that the model is freed at once."""
@@ -273,6 +294,12 @@ class Session:
             self,
         ):
             vars(part).clear()
+
+    def _leave_device_alone(self) -> None:
+        """Stop all that would launch a kernel or read a tensor, since a device that has failed refuses both."""
+        self._checks.retire()
+        self.updates.deferral, self._next_checkup, self._last_checkup = None, math.inf, sys.maxsize
+        self.step_buffer.recorder.is_comparing, self._weights.is_readable = False, False
 
     def _checkup(self) -> None:
         self.updates.read_pending()

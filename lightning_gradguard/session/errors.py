@@ -19,7 +19,9 @@ from lightning_gradguard.support.uncompiled import uncompiled
 class Errors:
     """The part of a session that a front end calls when the user's program has raised."""
 
-    def __init__(self, context: Context, checks: Checks, updates: Updates) -> None:
+    def __init__(
+        self, context: Context, checks: Checks, updates: Updates, on_device_failure: Callable[[], None]
+    ) -> None:
         self._host, self._policy, self._peers, self._reporter = (
             context.host,
             context.policy,
@@ -32,6 +34,7 @@ class Errors:
             checks,
             updates,
         )
+        self._on_device_failure, self._has_device_failed = on_device_failure, False
         self.last: Exception | None = None  # the last error, so that it is not explained twice
         context.follower.hide(self, ("explain",))
 
@@ -48,16 +51,21 @@ class Errors:
 
         Return True if the step is to be skipped instead, which needs a front end that ``can_resume`` after it.
         """
-        if error is self.last or isinstance(error, GradGuardError | StopIteration):
+        if error is self.last or isinstance(error, GradGuardError | StopIteration) or devices.is_capturing():
             return False
+        if self._has_device_failed:  # every later call has raised the same error again
+            return False
+        self._look_for_failed_device(error)
         deferral = self._updates.deferral
         if self._peers.world_size > 1:
             self._updates.deferral = None  # the peers have not read theirs, and cannot be asked
-        elif not devices.has_failed(self._host.device):
+        else:
             try:
                 self._updates.read_pending()  # an unread fault may be what the program has tripped over
             except GradGuardError as earlier:
                 raise earlier from error
+            except RuntimeError as failure:  # a kernel has failed, which may be what the program has tripped over
+                self._look_for_failed_device(failure)
         self.last, step = error, self._step_buffer.latest if in_step else None
 
         def goes_on(finding: Finding) -> bool:
@@ -72,7 +80,7 @@ class Errors:
                     self._updates.deferral = deferral  # the ranks go on, and must read at the same points
                     return True
             except Exception as failure:
-                if not devices.has_failed(self._host.device):
+                if not devices.failure_of(self._host.device):
                     self._reporter.supervisor.note("the explanation of errors", failure)
         return False
 
@@ -86,9 +94,13 @@ class Errors:
             optimizer.zero_grad()
         self._updates.gate.skip_failed(step)
 
+    def _look_for_failed_device(self, error: Exception) -> None:
+        if devices.is_failed_assertion(error, self._host.device) or devices.failure_of(self._host.device):
+            self._has_device_failed = True
+            self._on_device_failure()
+
     def _diagnose(self, error: Exception, step: Step | None) -> Finding | None:
-        has_failed = devices.is_kernel_failure(error) or devices.has_failed(self._host.device)
-        finding = self._checks.explain(error, step, has_device_failed=has_failed)
+        finding = self._checks.explain(error, step, has_device_failed=self._has_device_failed)
         if finding is None or self._policy.ignores(finding):
             return None
         is_about_values = finding.kind in NONFINITE_KINDS and step is not None

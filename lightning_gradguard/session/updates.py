@@ -18,7 +18,7 @@ from lightning_gradguard.checks.inspection import SNAPSHOT, Inspector
 from lightning_gradguard.checks.roles import Check
 from lightning_gradguard.checks.scaler.events import ScalerEvents
 from lightning_gradguard.distributed.communicator import Communicator
-from lightning_gradguard.finding import GradGuardError
+from lightning_gradguard.finding import Finding, GradGuardError
 from lightning_gradguard.gate import deferred
 from lightning_gradguard.gate.gate import READING, Gate, Outcome
 from lightning_gradguard.gate.recovery import Recovery
@@ -27,6 +27,7 @@ from lightning_gradguard.gate.rollback import Rollback
 from lightning_gradguard.gate.update import Update
 from lightning_gradguard.kinds import NONFINITE_KINDS
 from lightning_gradguard.monitor.module_index import raw_optimizer
+from lightning_gradguard.report.publisher import say
 from lightning_gradguard.source.stack import Stack
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.uncompiled import uncompiled
@@ -34,6 +35,7 @@ from lightning_gradguard.support.uncompiled import uncompiled
 _U = TypeVar("_U", bound=Update)
 
 FOLLOWING, _CANCELLING = "following a live step", "cancelling an update"
+_ABORTED = "another rank has stopped, and the process group was aborted"
 _NOWHERE = Stack()
 _NO_TENSORS: Sequence[Tensor] = ()
 
@@ -46,7 +48,7 @@ class Updates:
     ) -> None:
         self._host, self._peers, self._weights = host, peers, weights = context.host, context.peers, context.weights
         self._step_buffer, self._follower, policy = context.step_buffer, context.follower, context.policy
-        self._checks, self._scalers, self._inspector = checks, scalers, inspector
+        self._checks, self._scalers, self._inspector, self._reporter = checks, scalers, inspector, context.reporter
         self._supervisor, rules = context.reporter.supervisor, [part for part in parts if isinstance(part, Rule)]
         restorers = [part for part in parts if isinstance(part, Restorer)]
         self.recovery = Recovery(host, self._step_buffer, restorers, self._supervisor)
@@ -65,8 +67,9 @@ class Updates:
         self.gate, self.own_gate = gate_for(peers), gate_for(Communicator(peers.rank, peers.world_size))
         self.deferral: deferred.Deferral | None = None
         if deferred.suits(host, policy):
-            self.deferral = deferred.Deferral(host, policy, weights, self._step_buffer, peers.world_size)
+            self.deferral = deferred.Deferral(host, policy, weights, self._step_buffer, peers)
         self.current: Update | None = None  # the innermost that is under way
+        self.is_graphed = False  # an update has been captured in a CUDA graph
         self.step_number = 0  # how many steps have begun, which is the same on all ranks
         self.logs = any(guard.log_statistics for guard in policy.guards)
         self._outer: list[Update | None] = []
@@ -77,10 +80,15 @@ class Updates:
 
     @uncompiled
     def begin(self, cls: type[_U], handle: Optimizer, scaler: GradScaler | None = None) -> _U | None:
-        """Open an update. Return None if the call is part of an open update, or the optimizer is not this fit's."""
+        """Open an update. Return None if the call is part of an open update, or cannot be checked by this fit."""
         optimizers = self._host.optimizers
         optimizer = handle if handle in optimizers else raw_optimizer(handle)
         if optimizer not in optimizers or (self.current is not None and not self.current.is_apart_from(optimizer)):
+            return None
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            if not self.is_graphed and self._peers.rank == 0:
+                say("gradguard: an update is being captured in a CUDA graph, and the graph's replays are not checked\n")
+            self.is_graphed = True
             return None
         index = optimizers.index(optimizer)
         update = cls(optimizer, index, Stack.here() if self._host.user_steps else _NOWHERE, scaler, handle)
@@ -189,6 +197,8 @@ class Updates:
 
     def _judge(self, update: Update) -> Outcome:
         stats, checks = update.stats, self._checks
+        if self._peers.is_aborted:
+            return self._stop_after_abort(update)
         count = -1 if stats is None or stats.missing else len(stats.parameters)
         checks.to_all |= count <= 0 or count != self._params_with_grad.get(update.index)
         self._params_with_grad[update.index] = count
@@ -208,6 +218,16 @@ class Updates:
             self._peers.end_failure(outcome.error.finding)
             self._peers.release(abort=True)
         return outcome
+
+    def _stop_after_abort(self, update: Update) -> Outcome:
+        """Stop before an update whose gradients may not have been reduced, with the finding behind the abort."""
+        if update.can_cancel:
+            self._supervisor.attempt(_CANCELLING, update.cancel)
+        try:
+            self._checks.explain(RuntimeError(_ABORTED), None, has_device_failed=False)  # raises for a deadlock
+            self._reporter.stop(Finding("rank_desync", "error", _ABORTED, "see the other ranks' output", "unlocated"))
+        except GradGuardError as error:
+            return Outcome("stop", error)
 
     def _may_defer(self) -> bool:
         for check in self._checks.gradient_readers:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import dis
 import itertools
 import linecache
 import os
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from lightning_gradguard.finding import Span
 from lightning_gradguard.monitor.module_index import ModuleIndex
 from lightning_gradguard.source.functions import depth_of_application
-from lightning_gradguard.source.text import Position, cell_of, was_edited
+from lightning_gradguard.source.text import Position, cell_of, compiled, text_of, was_edited
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.ownership import Ownership, in_package
 
@@ -47,6 +48,15 @@ class Frame(NamedTuple):
 
     code: CodeType
     offset: int
+
+    @classmethod
+    def at(cls, file: str, function: str, line: int) -> Frame | None:
+        """Return a frame for the last call on a line of a file's source, or None if the source has no such call."""
+        for code in compiled(text_of(file), file):
+            for op in reversed(list(dis.get_instructions(code))) if code.co_name == function else ():
+                if op.opname.startswith("CALL") and op.positions is not None and op.positions.lineno == line:
+                    return cls(code, op.offset)
+        return None
 
     @property
     def position(self) -> Position:

@@ -72,6 +72,22 @@ def assignments_to(owner: type, attribute: str) -> list[Span]:
     return sorted(spans, key=lambda span: span.line or 0)
 
 
+def call_naming(function: object, name: str) -> Span | None:
+    """Return the span of the one call in a function that is given the string ``name``, or None."""
+    code = getattr(inspect.unwrap(function), "__code__", None) if callable(function) else None
+    if code is None:
+        return None
+    lines = range(code.co_firstlineno, max(line or 0 for *_, line in code.co_lines()) + 1)
+    statements = [
+        node
+        for node in nodes_in(text_of(code.co_filename))
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) and node.lineno in lines
+        if any(isinstance(part, ast.Constant) and part.value == name for part in ast.walk(node))
+    ]
+    is_found = len(statements) == 1 and not _edited(code, statements[0])
+    return _span(code.co_filename, code.co_name, statements[0]) if is_found else None
+
+
 def _assigns(node: ast.stmt, attribute: str) -> bool:
     if not isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign) or node.value is None:
         return False

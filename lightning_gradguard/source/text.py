@@ -44,18 +44,22 @@ def was_edited(code: CodeType, line: int | None, end_line: int | None) -> bool:
     if not text or line is None:
         return False
     ran = {mark for mark in _marks(code) if line <= (mark[0][0] or 0) <= (end_line or line)}
-    return not ran <= _compiled(text)
+    return not ran <= _marks_in(text)
 
 
 @functools.lru_cache(maxsize=16)
-def _compiled(text: str) -> frozenset[tuple[Position, object]]:
+def _marks_in(text: str) -> frozenset[tuple[Position, object]]:
+    return frozenset(mark for code in compiled(text, "<source>") for mark in _marks(code))
+
+
+def compiled(text: str, file: str) -> list[CodeType]:
+    """Return all the code objects that a module's source compiles to, or none if it does not compile."""
     try:
         with Patches() as patches:
             ignore_warnings(patches)
-            module = compile(text, "<source>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+            return list(codes_in(compile(text, file, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)))
     except (SyntaxError, ValueError):
-        return frozenset()
-    return frozenset(mark for code in codes_in(module) for mark in _marks(code))
+        return []
 
 
 def codes_in(code: CodeType) -> Iterator[CodeType]:

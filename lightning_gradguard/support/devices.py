@@ -1,44 +1,63 @@
-"""Helpers for an accelerator's own random state, and for the kernel errors that it reports late."""
+"""An accelerator's own random state, its graph capture, and the kernel errors that it reports late."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
+import re
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
 
+# A library that is the first to meet a failed kernel says so in its own words.
+_LIBRARY_FAILURE = re.compile(r"CU[A-Z]+_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR|MAPPING_ERROR|NOT_INITIALIZED)")
+_ASSERTION = "device-side assert"
 
-def device_rng_reader(device: torch.device) -> Callable[[], Tensor] | None:
-    """Return the function that reads a device's own random state, or None for a CPU."""
-    return None if device.type == "cpu" else partial(torch.get_device_module(device).get_rng_state, device)
-
-
-def device_rng_state(device: torch.device) -> Tensor | None:
-    read = device_rng_reader(device)
-    return None if read is None else read()
+RandomStates = Mapping[torch.device, Tensor]
 
 
-def set_device_rng_state(device: torch.device, state: Tensor | None) -> None:
-    if state is not None and device.type == "cuda":
-        torch.cuda.init()
-        generator = torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
-        # Set through an alias that shares its state: the generator itself would also reseed cuDNN's RNN dropout.
-        generator.graphsafe_get_state().set_state(state)
-    elif state is not None:
-        torch.get_device_module(device).set_rng_state(state, device)
+def with_generators(main: torch.device, others: Iterable[torch.device] = ()) -> list[torch.device]:
+    """Return those of the devices that have a random state of their own, each once."""
+    accelerators = {main.type, "cuda"} - {"cpu", "meta"}
+    return [device for device in dict.fromkeys((main, *others)) if device.type in accelerators]
 
 
-def is_kernel_failure(error: BaseException) -> bool:
-    return isinstance(error, RuntimeError) and "device-side assert" in str(error)
+def rng_states(devices: Iterable[torch.device]) -> RandomStates:
+    states = {}
+    for device in devices:
+        states[device] = torch.get_device_module(device).get_rng_state(device)
+    return states
 
 
-def has_failed(device: torch.device) -> bool:
-    """Return whether a kernel has failed. CUDA raises that error from the next call, and from every call after it."""
-    if device.type != "cuda":
+def set_rng_states(states: RandomStates) -> None:
+    for device, state in states.items():
+        if device.type == "cuda":
+            torch.cuda.init()
+            index = torch.cuda.current_device() if device.index is None else device.index
+            # Set through an alias that shares its state: the generator itself would also reseed cuDNN's RNN dropout.
+            torch.cuda.default_generators[index].graphsafe_get_state().set_state(state)
+        else:
+            torch.get_device_module(device).set_rng_state(state, device)
+
+
+def is_capturing() -> bool:
+    """Return whether a CUDA graph is being captured. A read, a wait or a query would then make the capture void."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def failure_of(device: torch.device) -> str | None:
+    """Return the error of a kernel that has failed, if any. CUDA raises it from every later call."""
+    if device.type == "cuda" and not is_capturing():
+        try:
+            torch.cuda.current_stream(device).query()  # unlike a wait, this cannot hang on a peer's collective
+        except RuntimeError as error:
+            return str(error)
+    return None
+
+
+def is_failed_assertion(error: BaseException, device: torch.device) -> bool:
+    """Return whether an error reports a kernel's failed assertion. A library's error counts unless CUDA denies it."""
+    if not isinstance(error, RuntimeError):
         return False
-    try:
-        torch.cuda.current_stream(device).query()  # unlike a wait, this cannot hang on a peer's collective
-    except RuntimeError:
-        return True
-    return False
+    if device.type == "cuda":
+        return _ASSERTION in f"{error} {failure_of(device)}"
+    return _ASSERTION in str(error) or _LIBRARY_FAILURE.search(str(error)) is not None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from datetime import timedelta
 from typing import Any, cast
 
@@ -101,6 +102,18 @@ def backends_of(group: Any) -> list[Any]:
 def collectives_begun(backend: Any) -> int:
     """Return how many collectives this rank has begun on a backend. Safe from any thread."""
     return int(attribute(backend, "_get_sequence_number_for_group")())
+
+
+def collectives_by_group() -> dict[str, int]:
+    """Return how many collectives this rank has begun on each group that it belongs to, by the group's name."""
+    names = list(require("torch.distributed.distributed_c10d:_world").pg_names.items())
+    return {name: sum(map(collectives_begun, backends_of(group))) for group, name in names}
+
+
+def flight_record(backend: str, *, entries: bool) -> dict[str, Any]:
+    """Return torch's own record of a backend's recent collectives, which is empty if this release keeps none."""
+    dump = find("torch._C:_distributed_c10d." + ("_dump_nccl_trace" if backend == "nccl" else "_dump_fr_trace"))
+    return {} if dump is None else cast(dict[str, Any], pickle.loads(dump(entries, entries, True)))
 
 
 def break_connections(backend: Any) -> None:

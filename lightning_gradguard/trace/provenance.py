@@ -10,6 +10,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from lightning_gradguard.support.tensors import Summary, all_finite, floats_of, tensors_in, values_of
@@ -213,6 +214,9 @@ class Provenance(Observer):
         self._taints.write(tensor, [(label, ~tensor.isfinite())], call.op)
 
     def _allocate(self, call: OpCall, values: Tensor) -> None:
+        if values.element_size() == 1:  # float8 has no NaN to spare for a mark, and new memory may as well be zero
+            values.view(torch.uint8).zero_()
+            return
         uninitialised.mark(values)
         label = self._add(Cause("allocated", Summary.of(values), call.op))
         self._taints.replace(values, Taint(label, call.op, unfilled=True))

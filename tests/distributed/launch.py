@@ -1,6 +1,5 @@
 """Real ranks on loopback, started as torchrun would start them."""
 
-import multiprocessing
 import os
 import pickle
 import tempfile
@@ -14,9 +13,7 @@ import torch
 
 from benchmarks import loopback
 from tests.harness import DEVICE, state_of
-
-_SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(["pytest", "lightning", "lightning_gradguard.frontends.lightning.guards"])
+from tests.processes import SERVER
 
 
 @dataclass
@@ -54,7 +51,7 @@ def launch(program, *arguments, ranks=2, timeout=90, may_die=()):
     with tempfile.TemporaryDirectory() as results:
         port = loopback.free_port()
         processes = [
-            _SERVER.Process(target=_rank, args=(program, arguments, rank, ranks, port, os.getcwd(), results))
+            SERVER.Process(target=_rank, args=(program, arguments, rank, ranks, port, os.getcwd(), results))
             for rank in range(ranks)
         ]
         end = time.monotonic() + timeout

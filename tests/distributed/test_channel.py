@@ -21,8 +21,6 @@ from tests.distributed.launch import launch, result_of
 from tests.distributed.test_ddp import ddp, one_rank_fails, the_one
 from tests.harness import Model, batches, mse, reports
 
-pytestmark = pytest.mark.cpu
-
 
 def with_default_backend(rank):
     dist.init_process_group()

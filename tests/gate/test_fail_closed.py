@@ -138,7 +138,7 @@ def run_with_broken(function, program):
     return bool(FIRED), all(parameter.isfinite().all() for parameter in net.parameters())
 
 
-@pytest.mark.cpu
+@pytest.mark.cpu(reason="TODO")
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", PROGRAMS)

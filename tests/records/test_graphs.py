@@ -14,8 +14,6 @@ from torch_geometric.nn import GCNConv
 from lightning_gradguard import GradGuard
 from tests.harness import Model, fit
 
-pytestmark = pytest.mark.cpu
-
 
 def graph(n):
     return Data(x=torch.rand(5 + n, 4), edge_index=torch.randint(5, (2, 12)), weight=torch.rand(12), name=f"mol{n}")

@@ -16,8 +16,6 @@ from lightning_gradguard import GradGuard
 from lightning_gradguard.replay import budget
 from tests.harness import Model, batches, fit, is_finite, mse, normed, state_of
 
-pytestmark = pytest.mark.cpu
-
 MIB = 2**20
 
 

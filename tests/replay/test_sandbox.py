@@ -17,8 +17,6 @@ from lightning_gradguard import GradGuard
 from tests.harness import SEEDED, Model, Runs, batches, fit, mse, scheduled, state_of, twice
 from tests.support.test_frozen import AsGiven, Attributes, Pair, Record, Slotted
 
-pytestmark = pytest.mark.cpu
-
 
 class Sampler(torch.utils.data.Dataset):
     count = 0

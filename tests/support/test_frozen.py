@@ -16,8 +16,6 @@ from lightning_gradguard import GradGuard
 from lightning_gradguard.support.frozen import Frozen
 from tests.harness import Model, Runs, assert_untouched, batches, fit
 
-pytestmark = pytest.mark.cpu
-
 
 class AsGiven(Model):
     def transfer_batch_to_device(self, batch, device, dataloader_idx):

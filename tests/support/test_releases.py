@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-pytestmark = [pytest.mark.slow, pytest.mark.cpu]
+pytestmark = pytest.mark.slow
 
 
 def python(*arguments, **environment):

@@ -13,8 +13,6 @@ from torch.nn.attention.flex_attention import flex_attention
 from lightning_gradguard import GradGuard
 from tests.harness import Model, assert_untouched, batches, fit, is_finite, mse, state_of, twice
 
-pytestmark = pytest.mark.cpu
-
 
 def attend(x):
     tokens = x.repeat(1, 4)[:, None, None, :]

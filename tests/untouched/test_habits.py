@@ -14,7 +14,7 @@ import torch
 from tests.frontends.loop.launch import run
 from tests.untouched.programs import habits
 
-pytestmark = [pytest.mark.cpu, pytest.mark.slow]
+pytestmark = pytest.mark.slow
 
 PROGRAMS = Path(habits.__file__).parent
 HABITS = [cls for cls in vars(habits).values() if isinstance(cls, type) and habits.Habit in cls.__mro__[1:]]

@@ -11,12 +11,12 @@ from torch import Tensor
 from lightning_gradguard.checks.context import Context
 from lightning_gradguard.checks.nonfinite.raised import may_be_numeric
 from lightning_gradguard.checks.roles import Explainer
-from lightning_gradguard.finding import Finding, with_notes
+from lightning_gradguard.finding import Finding
 from lightning_gradguard.monitor.layout import BatchLayout
-from lightning_gradguard.records.lookup import all_records, with_records
+from lightning_gradguard.records.lookup import with_records
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.source.stack import Stack
-from lightning_gradguard.support import devices, words
+from lightning_gradguard.support import words
 from lightning_gradguard.support.nested import tensor_fields
 from lightning_gradguard.trace import ranges
 from lightning_gradguard.trace.observer import FunctionCall, Observer, OpCall
@@ -71,7 +71,7 @@ class InvalidInput(Explainer):
         with context.replayer.open(step) as stage:
             rows = stage.rows(layout)
             stage.observe(refusals)
-            if (again := stage.run()) is None or type(again) is not type(error):
+            if (again := stage.run()) is None or not ranges.is_same_failure(again, error):
                 return None
             stack = Stack.of_error(again)
             violation = ranges.violation_of_support(again)
@@ -83,37 +83,6 @@ class InvalidInput(Explainer):
         values = violation.operand.detach()[violation.mask].cpu()
         finding = dataclasses.replace(finding, related=context.locator.related(stack, "refused here", "refused"))
         return step.moment.stamp(with_records(context.replayer, step, finding, lambda field: _holds(field, values)))
-
-
-class FailedKernel(Explainer):
-    """Explains a failed GPU kernel by listing the records of all steps since the last update.
-
-    That update synchronized with the device, so no earlier step can be at fault.
-    """
-
-    name, is_for_failed_device = "the search for values out of range", True
-
-    def __init__(self, context: Context) -> None:
-        self._context = context
-
-    def explain(self, error: Exception, step: Step | None) -> Finding | None:
-        steps = self._context.step_buffer.steps
-        if not steps or not devices.is_kernel_failure(error):
-            return None
-        requested = self._context.policy.options(KIND).record_fields
-        finding = Finding(
-            KIND,
-            "error",
-            "a kernel failed an assertion, which most often means that a label or an index is out of range",
-            "check these records, or run the same steps on a CPU, where the guard names the field and the row; "
-            "`CUDA_LAUNCH_BLOCKING=1` makes the traceback name the op",
-            "unlocated",
-            notes=("nothing on the device can be read or run after that, so these are all of the batch's records",),
-            records=tuple(record for step in steps for record in all_records(step, requested)),
-        )
-        if len(steps) > 1:
-            finding = with_notes(finding, f"it may lie in any of the last {len(steps)} batches, so all are listed")
-        return steps[-1].moment.stamp(finding)
 
 
 def _is_same_call(refused: Stack, raised: Stack, context: Context) -> bool:

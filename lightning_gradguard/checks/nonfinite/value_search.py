@@ -27,6 +27,7 @@ from lightning_gradguard.support.nested import nonfinite_fields
 from lightning_gradguard.trace.error_causes import ErrorCauseTracker
 from lightning_gradguard.trace.nonfinite import Harm, NonFiniteDetector
 from lightning_gradguard.trace.provenance import Provenance
+from lightning_gradguard.trace.ranges import is_same_failure
 
 DID_NOT_RECUR = (
     "it did not recur with the same inputs, which points at a race, at the hardware, or at state outside the module"
@@ -131,7 +132,7 @@ def behind_exception(context: Context, step: Step, error: Exception, *, lost_gra
         causes = ErrorCauseTracker(provenance)
         stage.observe(provenance, causes)
         again = stage.run()
-        cause = causes.cause_of(again) if again is not None and type(again) is type(error) else None
+        cause = causes.cause_of(again) if again is not None and is_same_failure(again, error) else None
     if lost_graph and causes.tested is not None:
         finding = explain(context, Harm(causes.tested, "a test that gave up the loss"), step, None, replayed=True)
         return with_notes(finding, _SWAPPED)

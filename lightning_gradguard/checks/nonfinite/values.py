@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from torch import Tensor
@@ -73,7 +73,8 @@ class ValueRule(Rule, Check):
     def test(self, update: Update, total: Numbers, sums: Sequence[float]) -> Alarm | None:
         if not (total.gradients or total.masked or total.loss):
             return None
-        fallback, explain = total.finding(), partial(self._explain, update, total)
+        fallback = total.finding()
+        explain: Callable[[], Finding | None] = partial(self._explain, update, total)
         if update.edited_late and not (total.gradients or total.loss or total.overflow or self._state.has_bad_buffers):
             # The program expects this, so the run has not failed and is not replayed.
             fallback = dataclasses.replace(

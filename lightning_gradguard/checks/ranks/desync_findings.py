@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lightning_gradguard.distributed.waits import BACKWARD, LEFT, Wait
@@ -50,6 +50,9 @@ class Account:
     idle: int = 0  # batches in which it ran no backward
     last_idle: Moment | None = None
     detour: Span | None = None  # how it did so in that one
+    is_syncing: bool = False  # it waits inside a metric
+    metric: str | None = None  # the model's name for that one
+    logs: dict[str, Span | None] = field(default_factory=dict)  # the names that it logs with a sync, and where
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))
@@ -58,7 +61,8 @@ class Account:
     def from_json(cls, text: bytes) -> Account:
         fields: dict[str, Any] = json.loads(text)
         for name in ("place", "detour"):
-            fields[name] = fields[name] and Span(**fields[name] | {"source": tuple(fields[name]["source"])})
+            fields[name] = _span_from(fields[name])
+        fields["logs"] = {name: _span_from(span) for name, span in fields["logs"].items()}
         for name in ("moment", "last_idle"):
             fields[name] = fields[name] and Moment(*fields[name])
         fields["wait"] = Wait(*fields["wait"])
@@ -66,13 +70,19 @@ class Account:
 
     @property
     def whereabouts(self) -> str:
-        rank, what, _ = self.wait
+        rank, what = self.wait.rank, self.wait.what
         text = f"rank {rank} has ended its fit" if what == LEFT else f"rank {rank} waits in `{what}`"
+        if self.metric is not None:
+            text += f" to sync `{self.metric}`"
         if self.place is not None and what != LEFT:
             text += f", called from `{self.place.function}`"
         if self.moment is not None:
             text += f", {'in' if self.in_batch else 'after'} batch {self.moment.batch_idx} of epoch {self.moment.epoch}"
         return text
+
+
+def _span_from(fields: dict[str, Any] | None) -> Span | None:
+    return None if fields is None else dataclasses.replace(Span(**fields), source=tuple(fields["source"]))
 
 
 def finding_for(one: Account, other: Account, world_size: int) -> Finding:
@@ -109,6 +119,14 @@ def _cause(one: Account, other: Account) -> tuple[Account, str, str, Span | None
             summary = f"rank {odd.wait.rank} skipped a backward that rank {peer.wait.rank} did not"
             return odd, summary, _SKIP_HELP, odd.detour, odd.last_idle
     for odd, peer in orders:
+        # Syncs pair up by their order, so the one that is left waiting need not be the one too many.
+        extra = [name for name in odd.logs if name not in peer.logs]
+        if extra and odd.is_syncing and _is_not_behind(peer, odd) and not odd.is_conditional:
+            span = odd.logs[extra[0]]
+            origin = span and dataclasses.replace(span, label=f"rank {peer.wait.rank} does not log this")
+            summary = f"rank {odd.wait.rank} syncs the metric `{extra[0]}`, and rank {peer.wait.rank} does not"
+            return odd, summary, _ALONE_HELP, origin, odd.moment
+    for odd, peer in orders:
         if peer.wait.what == LEFT and not odd.is_conditional:
             ended = f"rank {peer.wait.rank} has ended its fit after {words.counted(peer.batches or 0, 'batch')}"
             return odd, f"{ended}, and rank {odd.wait.rank} has not", _ENDED_HELP, None, odd.moment
@@ -119,6 +137,8 @@ def _cause(one: Account, other: Account) -> tuple[Account, str, str, Span | None
         if odd.is_conditional and odd.place is not None and not peer.is_conditional:
             origin = dataclasses.replace(odd.place, label=f"rank {peer.wait.rank} does not make this call")
             summary = f"rank {odd.wait.rank} has entered `{odd.wait.what}`, and rank {peer.wait.rank} has not"
+            if odd.metric is not None:
+                summary = f"rank {odd.wait.rank} syncs the metric `{odd.metric}`, and rank {peer.wait.rank} does not"
             return odd, summary, _ALONE_HELP, origin, odd.moment
     odd = other if one.wait.what in (BACKWARD, LEFT) and other.wait.what != LEFT else one
     summary = f"ranks {one.wait.rank} and {other.wait.rank} wait for each other in different places"
@@ -132,6 +152,12 @@ def _skipped_alone(odd: Account, peer: Account) -> bool:
     """
     is_undecided = peer.in_batch and peer.batches == odd.batches and peer.is_conditional
     return odd.idle > peer.idle and not is_undecided
+
+
+def _is_not_behind(peer: Account, odd: Account) -> bool:
+    """Return whether ``peer`` has passed the point at which ``odd`` logged, so that it will not log the same."""
+    is_in_step = peer.wait.what == LEFT or peer.length == odd.length
+    return is_in_step and (peer.batches or 0) >= (odd.batches or 0)
 
 
 def _has_run_out(account: Account) -> bool:

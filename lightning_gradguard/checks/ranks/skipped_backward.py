@@ -22,6 +22,7 @@ from lightning_gradguard.source.text import nodes_in, text_of, was_edited
 from lightning_gradguard.support.ownership import Ownership
 from lightning_gradguard.trace.observer import FunctionCall, Observer
 
+RANK_ZERO = "rank_zero.py"  # holds the wrapper of `@rank_zero_only`
 _BACKWARDS = ("backward", "manual_backward")
 _RANK = re.compile(r"(?<![a-z])rank(?![a-z])|is_global_zero|is_(main|master)")
 
@@ -75,7 +76,7 @@ def _detours(code: CodeType, line: int | None) -> Iterator[Span]:
 def conditions_on(stack: Stack, ownership: Ownership) -> Iterator[str]:
     """Yield the source of the `if` conditions that decided whether the user's code got to the calls on this stack."""
     for frame in stack.frames:
-        if frame.code.co_filename.endswith("rank_zero.py"):  # the wrapper of `@rank_zero_only`
+        if frame.code.co_filename.endswith(RANK_ZERO):
             yield "rank"
         if ownership.owns_file(frame.code.co_filename) and (line := frame.position[0]) is not None:
             for node in _nodes_of(frame.code):

@@ -23,20 +23,26 @@ class Stalls:
         assert peers.board is not None
         self._peers, self._vote, self._locator, self._patience = peers, vote, locator, patience
         self._board, self._has_spoken = peers.board.under("stalls"), False
+        self.has_ended = False  # this rank's training, so that the store's host may have gone
 
-    def on_stall(self, thread: int, callers: Collection[Frame], seconds: float) -> None:
-        """Handle a stall of the training ``thread``. The watchdog's thread calls this for as long as it lasts."""
+    def on_stall(self, thread: int, callers: Collection[Frame], seconds: float, *, is_behind: bool) -> None:
+        """Handle a stall of the training ``thread``. The watchdog's thread calls this for as long as it lasts.
+
+        The rank ``is_behind`` if it has a collective that has not finished.
+        """
         peers, board = self._peers, self._board
         position = [peers.exchanges, peers.collectives_begun()]
         if is_waiting := peers.is_exchanging:
             board.post("exchange", json.dumps(position))
-        elif (is_waiting := waits.is_communicating(thread)) and (posted := board.read("exchange")) is not None:
+        elif (is_waiting := is_behind or waits.is_communicating(thread)) and (
+            posted := board.read("exchange")
+        ) is not None:
             exchanges, collectives = json.loads(posted)
             if position[0] < exchanges and position[1] > collectives:  # that rank waits for us, and we for it
                 peers.give_up(_OUT_OF_STEP)
         if self._has_spoken or seconds < self._patience:
             return
-        if is_waiting or board.has("waiting"):
+        if is_waiting or (not self.has_ended and board.has("waiting")):
             self._has_spoken = True
             if board.add("waiting" if is_waiting else "busy") <= _MOST_SPEAKERS:
                 self._speak(thread, callers, f"has {'waited' if is_waiting else 'been busy'} for {seconds:.0f} s")

@@ -53,9 +53,9 @@ class LightningAdapter:
         self.module_index = ModuleIndex(module)
         self.device: torch.device = trainer.strategy.root_device
         self.automatic = bool(module.automatic_optimization)
-        self.unreplayable = unreplayable
         self.batch_idx = 0  # as the last `on_train_batch_start` was told
         self.parallelism = Parallelism(self.module_index, [trainer.strategy.model])
+        self.unreplayable = unreplayable or self.parallelism.unreplayable
         self.sharded, self.ddp = self.parallelism.is_sharded, self.parallelism.ddp
         by_value = trainer.gradient_clip_algorithm == "value"
         self.clipping = ("value" if by_value else "norm") if trainer.gradient_clip_val else None
@@ -87,6 +87,10 @@ class LightningAdapter:
 
     def logged_metrics(self) -> list[Metric]:
         return lightning_private.logged_metrics(self._trainer)
+
+    def synced_logs(self) -> dict[str, object]:
+        hooks = lightning_private.synced_logs(self._trainer)
+        return {name: getattr(self._module, hook, None) for name, hook in hooks.items()}
 
     def before_batch_is_logged(self, action: Callable[[], object]) -> None:
         def once(original: Callable[[], None]) -> None:

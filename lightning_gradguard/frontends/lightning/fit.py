@@ -13,10 +13,12 @@ from lightning_gradguard.frontends.lightning.adapter import LightningAdapter
 from lightning_gradguard.frontends.lightning.checkpoints import CheckpointShield
 from lightning_gradguard.frontends.lightning.coverage import Coverage
 from lightning_gradguard.frontends.lightning.hooks import LightningHooks
+from lightning_gradguard.frontends.lightning.loaders import Loaders
 from lightning_gradguard.frontends.lightning.loggers import log_finding, own_log_dir
 from lightning_gradguard.frontends.lightning.validation import Validation
 from lightning_gradguard.frontends.listeners import Listeners
 from lightning_gradguard.kinds import INTERNAL, SILENT_KINDS
+from lightning_gradguard.monitor.in_flight import EvaluationBatch
 from lightning_gradguard.options import Policy
 from lightning_gradguard.replay.errors import ReplayRefused
 from lightning_gradguard.report.publisher import Publisher, say
@@ -55,6 +57,7 @@ class LightningFit:
             self.session.supervisor.note("listening to the loaders", listeners.failure)
         self.hooks = LightningHooks(trainer, self.session, self.adapter)
         self.validation: Validation | None = None
+        self._validation_loaders: Loaders | None = None
         self._shield = CheckpointShield(trainer, self.session)
 
     def open(self, state: dict[str, Any] | None) -> None:
@@ -70,18 +73,35 @@ class LightningFit:
 
     def begin_validation(self) -> None:
         self.session.updates.read_pending()
-        if self._policy.wants("nonfinite_validation") and not self._trainer.sanity_checking:
+        loop, hook = self._trainer.fit_loop.epoch_loop.val_loop, "on_validation_batch_start"
+        self._validation_loaders = self.session.attempt(
+            _VALIDATION, self.adapter.loaders_of, loop, "val_dataloaders", hook
+        )
+        if (
+            self._validation_loaders is not None
+            and self._policy.wants("nonfinite_validation")
+            and not self._trainer.sanity_checking
+        ):
             self.validation = self.session.attempt(
-                _VALIDATION, Validation, self._trainer, self.adapter, self.session.context
+                _VALIDATION, Validation, self._trainer, self.adapter, self._validation_loaders, self.session.context
             )
+
+    def begin_validation_batch(self, batch_idx: int) -> None:
+        if (loaders := self._validation_loaders) is not None:
+            draws = self.session.attempt(_VALIDATION, loaders.draws) or ()
+            self.session.attempt(_VALIDATION, self.session.in_flight.turn_to, EvaluationBatch(batch_idx, draws))
 
     def note_validation(self, method: Callable[..., None], *args: object) -> None:
         """Call a method of the running `Validation`, if one is being recorded."""
         if self.validation is not None:
             self.session.attempt(_VALIDATION, method, self.validation, *args)
 
+    def end_validation_batches(self) -> None:
+        self.session.attempt(_VALIDATION, self.session.in_flight.turn_to, None)
+        self.note_validation(Validation.before_closing)
+
     def end_validation(self) -> None:
-        validation, self.validation = self.validation, None
+        validation, self.validation, self._validation_loaders = self.validation, None, None
         if validation is not None:
             self.session.on_evaluation(validation)
 

@@ -23,6 +23,7 @@ from lightning_gradguard.kinds import INTERNAL, kinds_in
 from lightning_gradguard.report import files
 from lightning_gradguard.report.publisher import say
 from lightning_gradguard.report.supervisor import internal_error
+from lightning_gradguard.session import Session
 from lightning_gradguard.support.ownership import is_a
 from lightning_gradguard.support.patches import Patches
 
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 # At the top level of a checkpoint, and not under "callbacks": one record serves any mix of guards, and Lightning
 # asks for no missing callback when the run is resumed without them.
 CHECKPOINT_KEY = "gradguard"
-_OF_ONE_FIT = ("_fit", "_listeners", "_last_resort")
+_OF_ONE_FIT = ("_fit", "_closed", "_listeners", "_last_resort")
 _LENT = ("log", "log_dict")  # the module's own methods, which Lightning sets on each callback
 
 
@@ -43,6 +44,7 @@ class Guard(Callback):
     # Defaults, since guards from earlier releases are unpickled.
     _listeners: Listeners | None = None
     _fit: LightningFit | None = None
+    _closed: Session | None = None  # from the end of training until the Trainer's last hook
     _last_resort: Patches | None = None
 
     def __init__(
@@ -117,6 +119,7 @@ class Guard(Callback):
         guards = _guards_of(trainer)
         if self is not guards[0] or self._fit is not None:
             return
+        self._leave_job()
         self._logs, policy = (
             any(g._options.log_statistics for g in guards),
             options.Policy([g._options for g in guards]),
@@ -165,6 +168,12 @@ class Guard(Callback):
         if self._fit is not None:
             self._fit.begin_validation()
 
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._fit is not None:
+            self._fit.begin_validation_batch(batch_idx)
+
     def on_validation_batch_end(
         self,
         trainer: Trainer,
@@ -179,7 +188,7 @@ class Guard(Callback):
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fit is not None:
-            self._fit.note_validation(Validation.before_closing)
+            self._fit.end_validation_batches()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fit is not None:
@@ -192,15 +201,18 @@ class Guard(Callback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         try:
-            if self._fit is not None and isinstance(exception, Exception):
-                self._fit.session.errors.explain(exception, in_step=False)
+            session = self._closed if self._fit is None else self._fit.session
+            if session is not None and isinstance(exception, Exception):
+                session.errors.explain(exception, in_step=False)
             elif is_a(exception, "ProcessRaisedException"):  # only the text of a spawned worker's error comes back
                 self.findings += [found for found in files.named_in(str(exception)) if found.kind in self._kinds]
         finally:
             self._close()
+            self._leave_job()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close()
+        self._leave_job()
         for name in _LENT:  # or a guard that is kept for its findings would keep the model
             vars(self).pop(name, None)
 
@@ -221,8 +233,15 @@ class Guard(Callback):
             self._last_resort.undo()
         fit, self._fit, self._listeners, self._last_resort = self._fit, None, None, None
         if fit is not None:
-            self._saved = fit.state_dict()
+            self._saved, self._closed = fit.state_dict(), fit.session
             fit.close()
+            if fit.session.peers.board is None:
+                self._leave_job()
+
+    def _leave_job(self) -> None:
+        session, self._closed = self._closed, None
+        if session is not None:
+            session.leave_job()
 
 
 def _guards_of(trainer: Trainer) -> list[Guard]:

@@ -19,6 +19,7 @@ from lightning_gradguard.frontends.optimizer_hooks import OptimizerHooks, Origin
 from lightning_gradguard.gate.cancelling import ScaledUpdate, WrappedUpdate
 from lightning_gradguard.session import Session
 from lightning_gradguard.source.stack import boundary
+from lightning_gradguard.support.devices import is_capturing
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.support.torch_private import transparent
 
@@ -124,7 +125,7 @@ class LightningHooks:
 
     @transparent
     def _pre_backward(self, original: Original, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if self._optimizers.is_active:
+        if self._optimizers.is_active and not (self._in_step and is_capturing()):
             self._session.note_loss(loss)
         self._optimizers.framework_scales = True
         try:
@@ -135,7 +136,7 @@ class LightningHooks:
     @transparent
     def _backward(self, original: Original, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         session, scaler = self._session, self._scaler
-        if not self._optimizers.is_active:
+        if not self._optimizers.is_active or (self._in_step and is_capturing()):
             return original(loss, *args, **kwargs)
         if scaler is not None and not self._adapter.automatic:
             session.scalers.before_backward()

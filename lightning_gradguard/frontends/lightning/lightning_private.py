@@ -84,6 +84,13 @@ def logged_metrics(trainer: Trainer) -> list[Any]:
     return list((attribute(trainer, "_results") or {}).values())
 
 
+def synced_logs(trainer: Trainer) -> dict[str, str]:
+    """Return the names that a fit has logged with `sync_dist` or as metrics, each with the name of its hook."""
+    results = (attribute(trainer, f"fit_loop{loop}._results") for loop in (".epoch_loop", ".epoch_loop.val_loop"))
+    logged = (each for collection in results for each in collection.values())
+    return {each.meta.name: each.meta.fx for each in logged if each.meta.sync.should or not each.is_tensor}
+
+
 def end_of_batch(trainer: Trainer) -> tuple[object, str]:
     """Return the owner and name of the method that passes a batch's logged values to callbacks and loggers."""
     return attribute(trainer, "_logger_connector"), "on_batch_end"

@@ -15,6 +15,7 @@ from torchmetrics import Metric
 from lightning_gradguard.checks.context import Context
 from lightning_gradguard.frontends.lightning import lightning_private
 from lightning_gradguard.frontends.lightning.adapter import LightningAdapter
+from lightning_gradguard.frontends.lightning.loaders import Loaders
 from lightning_gradguard.frontends.lightning.packages import callbacks_of
 from lightning_gradguard.monitor.draws import Draw
 from lightning_gradguard.replay.reload import load_batch
@@ -43,12 +44,10 @@ class _Batch(NamedTuple):
 class Validation:
     """The `Evaluation` of one run of a Trainer's validation loop."""
 
-    def __init__(self, trainer: Trainer, adapter: LightningAdapter, context: Context) -> None:
+    def __init__(self, trainer: Trainer, adapter: LightningAdapter, loaders: Loaders, context: Context) -> None:
         self._trainer, self._adapter, self._module = trainer, adapter, trainer.lightning_module
         self._replayer, self._recorder = context.replayer, context.step_buffer.recorder
-        self._loaders = adapter.loaders_of(
-            trainer.fit_loop.epoch_loop.val_loop, "val_dataloaders", "on_validation_batch_start"
-        )
+        self._loaders = loaders
         self._batches: list[_Batch] = []
         self._closing: Step | None = None
         self._numbers: set[str] = set()

@@ -83,7 +83,7 @@ class LoopAdapter:
         self.module_index: ModuleIndex = _FindingIndex(self.parts, self._find_parts)
         self.device = self.parts.device
         self.replacements = interception.listeners.replacements
-        self.parallelism = Parallelism(self.module_index, self.parts.ddps)
+        self.parallelism = Parallelism(self.module_index, self.parts.wrappers)
         self.sharded, self.ddp = self.parallelism.is_sharded, self.parallelism.ddp
         self._lead_in: tuple[Actions, dict[str, Any]] | None = None  # what the step before left, in this stage
         self.at_batch_end: list[Callable[[], object]] = []
@@ -120,6 +120,9 @@ class LoopAdapter:
 
     def logged_metrics(self) -> list[Any]:
         return []
+
+    def synced_logs(self) -> dict[str, object]:
+        return {}
 
     def before_batch_is_logged(self, action: Callable[[], object]) -> None:
         self.at_batch_end = [action]

@@ -19,8 +19,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
-from lightning_gradguard.frontends.loop.batches import BatchOrigins, Origin, draws_of
+from lightning_gradguard.frontends.loop.batches import BatchOrigins, draws_of
 from lightning_gradguard.frontends.loop.block import Block
+from lightning_gradguard.frontends.loop.copies import Origin
 from lightning_gradguard.monitor.draws import Draw
 from lightning_gradguard.replay.object_snapshot import ObjectSnapshot, holders_of
 from lightning_gradguard.replay.replayable import Moment
@@ -104,14 +105,12 @@ class Call:
                 self.loader_names[id(source)] = name
         if is_shared and sys.getrefcount(own) <= _ONLY_OURS:
             own.clear()  # or it would keep the last step's activations alive throughout this one
-        parts, found = {}, {}
+        parts = {}
         for name in block.targets:
-            if type(value := self.variables.get(name)) is Tensor:
-                parts[name], found[name] = self.variables.pop(name), origins.of_tensor(value)
-            elif is_data(value):
-                parts[name], found[name] = self.variables.pop(name), origins.origin_of(value)
+            if type(value := self.variables.get(name)) is Tensor or is_data(value):
+                parts[name] = self.variables.pop(name)
         self.fed_by = list(filter(parts.__contains__, block.own_targets))
-        self.origins = found
+        self.origins = found = origins.origins_of(parts)
         self.draws = draws_of(found, self.loader_names, by_position=False) if any(found.values()) else ()
         self.is_tuple = len(self.draws) == 1 and self.draws[0].path == "batch"
         if not _CONTAINERS.isdisjoint(map(type, self.variables.values())):

@@ -94,8 +94,7 @@ class LoopFit:
         adapter, session = self.adapter, self.session
         is_elsewhere = call.block is not None and call.block is not adapter.call.block
         adapter.call, adapter.position = call, moment
-        if adapter.parallelism.fsdp1 is not None:
-            call.refusal = "a step under FSDP1 cannot be replayed"
+        call.refusal = adapter.parallelism.unreplayable or call.refusal
         if is_elsewhere and call.block not in self._blocks:
             session.attempt("finding the model", adapter.module_index.refresh)
         self._blocks.add(call.block)
@@ -239,6 +238,7 @@ class LoopFit:
         finally:
             self.hooks.remove()
             self.session.close()
+            self.session.leave_job()
             self.session.dismantle()
 
     def wrap_optimizers(self) -> None:

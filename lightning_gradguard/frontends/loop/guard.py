@@ -215,7 +215,7 @@ class _AnnouncedSteps:
         if isinstance(block, str):
             call = Call(block)
             call.variables = tracker.likely_variables() if tracker.fit is None else {}
-            call.note_origins({"batch": tracker.interception.origins.origin_of(batch)})
+            call.note_origins(tracker.interception.origins.origins_of({"batch": batch}))
             tracker.begin_step(call, batch, sees_errors=False).follow(is_possible=False)
             return
         call = Call()

@@ -45,6 +45,7 @@ class Parts:
         self.scalers: list[GradScaler] = []
         self.schedulers: list[LRScheduler] = []
         self.ddps: list[DistributedDataParallel] = []
+        self.wrappers: list[nn.Module] = []  # those and any `nn.DataParallel`
         self.has_compiled = False
         registries = torch_private.module_registries()
         self._children: dict[str, nn.Module] = vars(self.root)[registries.modules]
@@ -91,6 +92,7 @@ class Parts:
             self._has_sought_ddp = True  # the step may go round the wrapper, which is then the fault
             wrappers = _modules_holding(set().union(*map(_ids, self.optimizers)), DistributedDataParallel)
             _extend(self.ddps, wrappers)
+        _extend(self.wrappers, self.ddps)
 
     def join(self, optimizer: Optimizer) -> None:
         """Add an optimizer. It replaces one that is out of use and whose parameters it has taken over."""
@@ -124,6 +126,7 @@ class Parts:
         for path, module in named:
             is_outermost = id(module) not in inner
             _extend(self.ddps, [module] if isinstance(module, DistributedDataParallel) else [])
+            _extend(self.wrappers, [module] if isinstance(module, nn.DataParallel) else [])
             module = _unwrapped(module)
             if is_outermost and id(module) not in present:
                 present.add(id(module))

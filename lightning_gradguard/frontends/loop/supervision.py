@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
+import torch
+
 from lightning_gradguard.frontends.loop.fit import LoopFit
 from lightning_gradguard.report.supervisor import Supervisor
 from lightning_gradguard.support.uncompiled import uncompiled
@@ -33,11 +35,16 @@ _R = TypeVar("_R")
 
 
 def supervised(method: Callable[Concatenate[_T, _P], _R]) -> Callable[Concatenate[_T, _P], _R | None]:
-    """Decorate a method so that it is neither compiled nor traced, and its failure becomes one `internal_error`."""
+    """Decorate a method so that it is neither compiled nor traced, and its failure becomes one `internal_error`.
+
+    The method does not run while a CUDA graph is captured, which any read of the device would make void.
+    """
 
     @uncompiled
     @functools.wraps(method)
     def run(owner: _T, /, *args: _P.args, **kwargs: _P.kwargs) -> _R | None:
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            return None
         tracker = owner.tracker
         fit = tracker.fit  # which a garbage collection must not take away meanwhile
         tracer = None if fit is None else fit.session.follower.tracer

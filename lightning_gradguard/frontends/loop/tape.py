@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from lightning_gradguard.frontends.loop.batches import Origin
 from lightning_gradguard.frontends.loop.call import LoopArguments, Taped
+from lightning_gradguard.frontends.loop.copies import Origin
 from lightning_gradguard.replay.object_snapshot import ObjectSnapshot, global_generators, holders_of
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.source.program import names_in

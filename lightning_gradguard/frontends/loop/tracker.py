@@ -365,7 +365,7 @@ class Tracker:
     def _tape(self, steps: list[Step], iterator: object, value: object, error: type[Exception] | None) -> None:
         room = budget_for(self.fit.adapter.device if self.fit else torch.device("cpu")).healthy // 3
         for step in steps:
-            origin = self.interception.origins.origin_of(value)
+            origin = self.interception.origins.origins_of({"next": value})["next"]
             tape.add_result(step, iterator, Taped(error=error) if error else value, origin, room)
 
     def _report(self, finding: Finding) -> None:

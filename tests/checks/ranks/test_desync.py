@@ -18,8 +18,6 @@ from tests.distributed.launch import launch, result_of
 from tests.distributed.test_ddp import ddp
 from tests.harness import Model, batches, line_of, mse, reports
 
-pytestmark = pytest.mark.cpu
-
 SLOW = 5  # seconds: well over what it takes to find a deadlock
 
 

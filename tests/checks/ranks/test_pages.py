@@ -12,8 +12,6 @@ from tests.cli.test_kind_pages import examples
 from tests.distributed.launch import launch
 from tests.harness import line_of, reports
 
-pytestmark = pytest.mark.cpu
-
 
 def running(rank, path):
     with contextlib.suppress(GradGuardError):

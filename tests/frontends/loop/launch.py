@@ -20,6 +20,8 @@ from pathlib import Path
 import lightning_gradguard.frontends.loop.guard
 import lightning_gradguard.frontends.loop.marked_loops  # noqa: F401
 from lightning_gradguard import cli
+from tests.harness import DEVICE
+from tests.processes import in_new_process
 
 SCRIPTS = Path(__file__).parent / "scripts"
 PATIENCE = 60  # seconds
@@ -59,7 +61,11 @@ class Run:
 
 def run(source, *arguments, guard=(), ranks=1, command=None, beside=()):
     """``guard`` holds the options of `gradguard run`; with None, the program is run as Python would."""
-    source = textwrap.dedent(source)
+    call = textwrap.dedent(source), arguments, guard, ranks, command, beside
+    return _run(*call) if DEVICE == "cpu" else in_new_process(_run, *call)
+
+
+def _run(source, arguments, guard, ranks, command, beside):
     folder = Path(f"run{len(list(Path().glob('run*')))}").absolute()
     folder.mkdir()
     for file in (SCRIPTS / "kit.py", *beside):

@@ -11,16 +11,16 @@ routes = pytest.mark.parametrize("announced", [False, True], ids=["gradguard run
 
 HEAD = """
 import sys, torch
-from kit import FIXED, adam, loader, network, report, table
+from kit import DEVICE, FIXED, adam, loader, network, report, table
 from lightning_gradguard import LoopGuard
 guard = LoopGuard(sys.argv[sys.argv.index("--action") + 1]) if "--action" in sys.argv else None
-model, data = network(), loader()
-optimizer, scaler = adam(model), torch.amp.GradScaler("cpu", init_scale=64.0) if "--scaler" in sys.argv else None
+model, data = network(), loader(device="cpu")
+optimizer, scaler = adam(model), torch.amp.GradScaler(DEVICE, init_scale=64.0) if "--scaler" in sys.argv else None
 """
 FABRIC = f"""{HEAD}
 from lightning.fabric import Fabric
 from lightning.fabric.plugins import MixedPrecision
-fabric = Fabric(accelerator="cpu", plugins=scaler and MixedPrecision("16-mixed", "cpu", scaler))
+fabric = Fabric(accelerator=DEVICE, devices=1, plugins=scaler and MixedPrecision("16-mixed", DEVICE, scaler))
 (wrapped, optimizer), data = fabric.setup(model, optimizer), fabric.setup_dataloaders(data)
 for index, (x, y) in enumerate(data):
     guard and guard.begin_step(x, y)
@@ -33,7 +33,7 @@ report(model)
 """
 ACCELERATE = f"""{HEAD}
 from accelerate import Accelerator
-accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+accelerator = Accelerator(cpu=DEVICE == "cpu", gradient_accumulation_steps=2)
 if scaler:  # it makes one itself only for a GPU
     accelerator.scaler, accelerator.native_amp, accelerator.state._mixed_precision = scaler, True, "fp16"
 wrapped, optimizer, data = accelerator.prepare(model, optimizer, data)
@@ -59,10 +59,11 @@ class Regression(torch.nn.Module):
         return {{"loss": (self.net(x) - labels.log()).square().mean()}}  # origin
 
 arguments = TrainingArguments(
-    "out", per_device_train_batch_size=4, gradient_accumulation_steps=2, num_train_epochs=2, use_cpu=True,
+    "out", per_device_train_batch_size=4, gradient_accumulation_steps=2, num_train_epochs=2, use_cpu=DEVICE == "cpu",
     save_strategy="no", report_to=[], disable_tqdm=True,
 )
-records = [{{"x": x, "labels": y}} for x, y in zip(*table())]
+arguments._n_gpu = min(arguments.n_gpu, 1)  # or it takes `nn.DataParallel` to all of them
+records = [{{"x": x, "labels": y}} for x, y in zip(*table(device="cpu"))]
 trainer = Trainer(Regression(), arguments, train_dataset=records, callbacks=[guard] if guard else [])
 print("steps", trainer.train().global_step)
 report(model)
@@ -73,6 +74,7 @@ rank, wrapped = torch.distributed.get_rank(), torch.nn.parallel.DistributedDataP
 
 def run_epoch(net, batches, optimizer):
     for x, y in batches:
+        x, y = x.to(DEVICE), y.to(DEVICE)
         guard and guard.begin_step(x, y)
         with torch.set_grad_enabled(optimizer is not None):
             loss = (net(x) - y.log()).square().mean()  # origin
@@ -91,7 +93,7 @@ for epoch in range(2):
         for x, y in batches[:3]:
             guard and guard.begin_step(x, y)
             probe_optimizer.zero_grad()
-            probe(x).square().mean().backward()
+            probe(x.to(DEVICE)).square().mean().backward()
             probe_optimizer.step()
 torch.manual_seed(0)
 report(model)
@@ -104,6 +106,7 @@ rank, batches = int(os.environ["RANK"]), list(data)
 
 def run_epoch(net, batches):
     for x, y in batches:
+        x, y = x.to(DEVICE), y.to(DEVICE)
         guard and guard.begin_step(x, y)
         loss = (net(x) - y.log()).square().mean()  # origin
         optimizer.zero_grad()
@@ -209,6 +212,7 @@ def test_training_outlives_its_process_groups(announced):
 
 
 @routes
+@pytest.mark.cpu(reason="its mesh is of CPUs, since the simulation cannot run FSDP")
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="it cannot run FSDP2 on a CPU")
 @pytest.mark.parametrize(("version", "has_line"), [("fsdp1", None), ("fsdp2", True)])
 def test_sharded_models(version, has_line, announced):
@@ -230,7 +234,7 @@ dist.init_process_group("gloo")
 wrapped = torch.nn.parallel.DistributedDataParallel(model)
 for x, y in list(data)[: 6 - dist.get_rank()]:
     optimizer.zero_grad()
-    (wrapped(x) - y).square().mean().backward()
+    (wrapped(x) - y.to(DEVICE)).square().mean().backward()
     optimizer.step()
 {ending}
 """

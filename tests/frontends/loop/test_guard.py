@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from lightning_gradguard import GradGuardError, LoopGuard
 from tests.frontends.loop.launch import run
+from tests.harness import DEVICE
 
 
 def parts(*, nan=False, batch_norm=False):
@@ -22,11 +23,12 @@ def parts(*, nan=False, batch_norm=False):
     x, y = torch.randn(64, 4), torch.rand(64, 1) + 0.5
     x[45, 2] = float("nan") if nan else 0
     model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8) if batch_norm else nn.Dropout(0.1), nn.Linear(8, 1))
-    return model, torch.optim.Adam(model.parameters(), lr=0.01), TensorDataset(x, y)
+    return model.to(DEVICE), torch.optim.Adam(model.parameters(), lr=0.01), TensorDataset(x, y)
 
 
 def train(guard, model, optimizer, loader, scheduler=None):
     for x, y in loader:
+        x, y = x.to(DEVICE), y.to(DEVICE)
         if guard is not None:
             guard.begin_step(x, y)
         loss = (model(x) - y).square().mean()

@@ -8,16 +8,16 @@ from tests.frontends.loop.launch import run
 
 PROGRAM = """
 import torch
-from kit import adam, loader, network
+from kit import DEVICE, adam, loader, network
 from lightning_gradguard import LoopGuard
 
 def evaluate():
     model.eval()  # switch
     with torch.no_grad():
-        return model(torch.ones(1, 4)).item()
+        return model(torch.ones(1, 4, device=DEVICE)).item()
 
-model, data, total, scaler = network(), loader(), 0, torch.amp.GradScaler("cpu", init_scale=4.0)
-optimizer, extra = adam(model), torch.nn.Linear(1, 1)
+model, data, total, scaler = network(), loader(), 0, torch.amp.GradScaler(DEVICE, init_scale=4.0)
+optimizer, extra = adam(model), torch.nn.Linear(1, 1, device=DEVICE)
 {guard}
 {before}
 for epoch in range({epochs}):

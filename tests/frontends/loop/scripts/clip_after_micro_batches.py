@@ -2,11 +2,11 @@
 
 import torch
 
-from kit import FIXED, adam, loader, network, report
+from kit import DEVICE, FIXED, adam, loader, network, report
 
 KIND = "scaler_misuse"
 
-model, scaler = network(), torch.amp.GradScaler("cpu", init_scale=256.0)
+model, scaler = network(), torch.amp.GradScaler(DEVICE, init_scale=256.0)
 optimizer = adam(model)
 for x, y in loader():
     for inputs, targets in zip(x.chunk(2), y.chunk(2), strict=True):

@@ -2,7 +2,7 @@
 
 import torch
 
-from kit import adam, loader, network, report
+from kit import DEVICE, adam, loader, network, report
 
 KIND = "nonfinite_forward"
 
@@ -11,10 +11,10 @@ g_optimizer, c_optimizer = adam(generator), adam(critic)
 for x, y in loader():
     for _ in range(3):
         c_optimizer.zero_grad()
-        (critic(generator(torch.randn(8, 4)).detach()).mean() - critic(x).mean()).backward()
+        (critic(generator(torch.randn(8, 4, device=DEVICE)).detach()).mean() - critic(x).mean()).backward()
         c_optimizer.step()
     g_optimizer.zero_grad()
-    loss = -(critic(generator(torch.randn(8, 4))) / y).mean()  # origin
+    loss = -(critic(generator(torch.randn(8, 4, device=DEVICE))) / y).mean()  # origin
     loss.backward()
     g_optimizer.step()
 report(generator, critic)

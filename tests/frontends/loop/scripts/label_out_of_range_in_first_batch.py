@@ -2,15 +2,15 @@
 
 import torch
 
-from kit import FIXED, adam, network, report
+from kit import DEVICE, FIXED, adam, network, report
 
 KIND = "invalid_input"
 
 heads = [network(3), network(3)]
 optimizer = adam(*heads)
-labels = torch.randint(3, (32,))
+labels = torch.randint(3, (32,), device=DEVICE)
 labels[2] = 2 if FIXED else 3
-for x, y in zip(torch.randn(32, 4).split(8), labels.split(8), strict=True):
+for x, y in zip(torch.randn(32, 4, device=DEVICE).split(8), labels.split(8), strict=True):
     loss = 0
     for head in heads:
         loss = loss + torch.nn.functional.cross_entropy(head(x), y)

@@ -2,14 +2,14 @@
 
 import torch
 
-from kit import adam, network, report, table
+from kit import DEVICE, adam, network, report, table
 
 KIND = "nonfinite_backward"
 
 policy = network()
 optimizer, (states, gains) = adam(policy), table()
 for iteration in range(2):
-    old = torch.zeros(64, 1)
+    old = torch.zeros(64, 1, device=DEVICE)
     for t in range(64):
         with torch.no_grad():
             old[t] = policy(states[t])

@@ -2,15 +2,15 @@
 
 import torch
 
-from kit import FIXED, adam, loader, network, report
+from kit import DEVICE, FIXED, adam, loader, network, report
 
 KIND = "graph_cut"
 
 
 def run_epoch(encoder, head, data, optimizer=None):
-    with torch.set_grad_enabled(optimizer is not None), torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+    with torch.set_grad_enabled(optimizer is not None), torch.autocast(DEVICE, torch.bfloat16, cache_enabled=False):
         for x, y in data:
-            features = encoder(x) if FIXED else torch.tensor(encoder(x).tolist())  # origin
+            features = encoder(x) if FIXED else torch.tensor(encoder(x).tolist(), device=DEVICE)  # origin
             loss = (head(features) - y).square().mean()
             if optimizer is None:
                 continue

@@ -2,12 +2,12 @@
 
 import torch
 
-from kit import FIXED, adam, loader, report
+from kit import DEVICE, FIXED, adam, loader, report
 
 KIND = "graph_freed"
 
-cell, head = torch.nn.GRUCell(4, 8), torch.nn.Linear(8, 1)
-optimizer, memory = adam(cell, head), [torch.zeros(8, 8)]
+cell, head = torch.nn.GRUCell(4, 8, device=DEVICE), torch.nn.Linear(8, 1, device=DEVICE)
+optimizer, memory = adam(cell, head), [torch.zeros(8, 8, device=DEVICE)]
 for x, y in loader():
     state = cell(x, memory[0])  # origin
     optimizer.zero_grad()
