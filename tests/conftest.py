@@ -58,6 +58,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         if item.get_closest_marker("simulated") is not None and SIMULATION is None:
             item.add_marker(pytest.mark.skip(reason="needs the simulated devices"))
+        if (marker := item.get_closest_marker("unsimulated")) is not None and SIMULATION is not None:
+            item.add_marker(pytest.mark.skip(reason=marker.kwargs["reason"]))
         if (marker := item.get_closest_marker("cpu")) is not None and DEVICE != "cpu":
             item.add_marker(pytest.mark.skip(reason=marker.kwargs["reason"]))
 

@@ -29,6 +29,7 @@ SEEDED = settings(
     suppress_health_check=list(HealthCheck),
 )
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+ASSERTS = "on a GPU the kernel asserts, and no replay is possible"  # a reason to skip
 FIXED_SCALE = {"init_scale": 64.0, "backoff_factor": 1 - 1e-12}  # too close to 1 to move an fp32 scale
 
 

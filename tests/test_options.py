@@ -15,7 +15,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from omegaconf import OmegaConf
 
 from lightning_gradguard import AutogradGuard, GradGuard, GradGuardError, GradientMonitor, NonFiniteGuard, ScalerGuard
-from tests.harness import QUIET, Model, batches, fit, is_finite, loader, mse, reports
+from tests.harness import DEVICE, QUIET, Model, batches, fit, is_finite, loader, mse, reports
 
 
 @pytest.mark.parametrize(
@@ -175,7 +175,7 @@ def test_any_mix_of_guards_reports_once():
 def test_dataloader_iter_gets_one_line_and_is_still_guarded(capsys):
     class Pulling(Model):
         def training_step(self, dataloader_iter):
-            return mse(self, next(dataloader_iter)[0])
+            return mse(self, [part.to(self.device) for part in next(dataloader_iter)[0]])
 
     outcome = fit(Pulling(), batches(spoil=3))
     assert outcome.only("nonfinite_forward").certainty == "unlocated" and is_finite(outcome.model)
@@ -185,7 +185,11 @@ def test_dataloader_iter_gets_one_line_and_is_still_guarded(capsys):
 @pytest.mark.parametrize("name", ["DeepSpeedStrategy", "XLAStrategy"])
 def test_uncovered_strategy_gets_one_line_and_trains_as_before(name, capsys):
     # Neither library is installed here, so a working strategy carries the name.
-    outcome = fit(Model(), batches(spoil=3), strategy=type(name, (SingleDeviceStrategy,), {})())
+    outcome = fit(
+        Model(),
+        batches(spoil=3),
+        strategy=type(name, (SingleDeviceStrategy,), {})(torch.empty(0, device=DEVICE).device),
+    )
     outcome.assert_silent()
     printed = capsys.readouterr().err
     assert printed.count("gradguard:") == 1 and "no check runs" in printed and outcome.trainer.global_step == 6

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import lightning_gradguard
 from lightning_gradguard import GradGuard, LoopGuard
 from lightning_gradguard.trace.tracer import Tracer
-from tests.harness import Model, Runs, adam, batches, fit, fp16, mse, normed, one_each, state_of
+from tests.harness import SIMULATION, Model, Runs, adam, batches, fit, fp16, mse, normed, one_each, state_of
 
 READS = ("item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__", "__index__", "equal")
 
@@ -162,6 +162,7 @@ def test_traced_ops_of_one_call_share_their_frames():
 
 
 @pytest.mark.cuda
+@pytest.mark.unsimulated(reason="it has no `set_sync_debug_mode`; the next test counts waits")
 def test_one_wait_on_cuda():
     def waits(guard):
         marks = []
@@ -175,6 +176,18 @@ def test_one_wait_on_cuda():
         return marks[16] - marks[8]
 
     assert waits(GradGuard()) - waits(False) == 8
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(("sync", "waits"), [("eager", 8), ("deferred", 0)])
+def test_waits_for_the_simulated_device(sync, waits):
+    def count(guard):
+        marks = []
+        mark = LambdaCallback(on_train_batch_start=lambda *_: marks.append(SIMULATION.simulated_waits()))
+        fit(Model(net=normed()), batches(17), guard, [mark])
+        return marks[16] - marks[8]
+
+    assert count(GradGuard(sync=sync)) - count(False) == waits
 
 
 def calls_per_batch(train):

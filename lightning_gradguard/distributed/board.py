@@ -97,7 +97,9 @@ class Board:
         return bool(self.store.delete_key(self._request(key)))
 
     def post(self, key: str, value: str | bytes = "") -> None:
+        """Set a key, and return once every rank can read it."""
         self.store.set(self._request(key), self._packed(value))
+        self.has(key)  # a `TCPStore` does not acknowledge `set`, but it answers one client's requests in order
 
     def post_first(self, key: str, value: str | bytes) -> bytes:
         """Set a key unless it is already set, and return the value that it then has."""

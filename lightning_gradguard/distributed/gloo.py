@@ -251,7 +251,7 @@ class GlooCommunicator(Communicator):
         self.is_aborted = True
         self.before_abort()
         with contextlib.suppress(RuntimeError):
-            distributed_private.abort_gloo_group(dist.group.WORLD)
+            distributed_private.abort_gloo_groups()
         with contextlib.suppress(RuntimeError):
             distributed_private.abort_nccl_groups()
 

@@ -63,7 +63,8 @@ class Supervisor:
     def note(self, part: str, error: Exception) -> None:
         """Report that the guard has failed at something. An error that is not the guard's own is raised again."""
         # CUDA raises a kernel's error from whichever call comes next.
-        if isinstance(error, GradGuardError) or devices.failure_of(self._device) or signals.came_from_handler(error):
+        is_kernels = devices.is_failed_assertion(error, self._device) or devices.failure_of(self._device)
+        if isinstance(error, GradGuardError) or is_kernels or signals.came_from_handler(error):
             raise error
         self.failures += 1
         subject = error.name if isinstance(error, MissingName) else part

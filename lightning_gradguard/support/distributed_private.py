@@ -128,9 +128,10 @@ def break_connections(backend: Any) -> None:
                 return
 
 
-def abort_gloo_group(group: Any) -> None:
-    if (backend := _backend(group, "gloo")) is not None:
-        break_connections(getattr(backend, "wrapped_pg", backend))
+def abort_gloo_groups() -> None:
+    for group in list(require("torch.distributed.distributed_c10d:_world").pg_names):
+        if (backend := _backend(group, "gloo")) is not None:
+            break_connections(getattr(backend, "wrapped_pg", backend))
 
 
 def abort_nccl_groups() -> None:

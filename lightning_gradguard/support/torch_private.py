@@ -99,6 +99,12 @@ def _dispatch_whole(op: object, mode: Any, *args: object, **kwargs: object) -> o
     return mode.__torch_dispatch__(op, (), args, kwargs)
 
 
+def is_fake_mode_active() -> bool:
+    """Return whether ops are only being run for their shapes, as DTensor does when it first meets one on a thread."""
+    key, mode_for = find("torch._C:_TorchDispatchModeKey.FAKE"), find("torch._C:_get_dispatch_mode")
+    return key is not None and mode_for is not None and mode_for(key) is not None
+
+
 def without_function_modes() -> contextlib.AbstractContextManager[object]:
     return cast(contextlib.AbstractContextManager[object], require("torch._C:DisableTorchFunction")())
 

@@ -233,7 +233,7 @@ def _op_mode_class() -> Any:
 
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             with torch_private.without_function_modes():
-                if self._tracer.paused:
+                if self._tracer.paused or torch_private.is_fake_mode_active():
                     return func(*args, **(kwargs or {}))
                 if types and not all(is_plain(tensor) for tensor in tensors_in((args, kwargs))):
                     return NotImplemented  # let the subclass turn this into ops on ordinary tensors, and trace those

@@ -13,9 +13,25 @@ from tests.harness import DEVICE
 
 FOLLOWS_COLLECTIVES = "has_torch_function" in inspect.getsource(torch.distributed.all_gather)
 CASES = [load(name) for name in CASE_FILES]
+_NO_SPARSE = pytest.mark.unsimulated(reason="it has no sparse tensors")
+_HOST_KERNELS = pytest.mark.unsimulated(reason="a CPU kernel refuses the types that CUDA's autocast gives it")
+MARKS = {
+    "backward_sqrt_distance_in_sparse": _NO_SPARSE,
+    "healthy_lazy_modules_sparse": _NO_SPARSE,
+    "scaler_attention_scores_overflow": _HOST_KERNELS,
+    "scaler_optimizer_holds_stale": _HOST_KERNELS,
+    "healthy_frozen_encoder_fast_path": _HOST_KERNELS,
+}
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.breaks_on(DEVICE)], ids=lambda case: case.name)
+def marked(cases):
+    return [
+        pytest.param(case, id=case.name, marks=[mark for start, mark in MARKS.items() if case.name.startswith(start)])
+        for case in cases
+    ]
+
+
+@pytest.mark.parametrize("case", marked(case for case in CASES if case.breaks_on(DEVICE)))
 def test_broken_program_is_diagnosed(case):
     if case.expect["kind"] == "graph_cut" and "all_gather" in case.program and not FOLLOWS_COLLECTIVES:
         pytest.skip("this torch hides its collectives from function modes")
@@ -24,7 +40,7 @@ def test_broken_program_is_diagnosed(case):
     assert list(broken_problems(case, outcome)) == []
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", marked(CASES))
 def test_healthy_program_is_untouched(case):
     outcome = run(case, fixed=True, tool=GUARD, device=DEVICE)
     print(outcome.output)

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from lightning_gradguard import GradGuard
-from tests.harness import Model, batches, fit, fp16, has_related, mse
+from tests.harness import ASSERTS, Model, batches, fit, fp16, has_related, mse
 
 REFUSALS = {
     "cross entropy": (lambda out, y: F.cross_entropy(out, y), 3),
@@ -37,7 +37,7 @@ def labelled(value):
     return DataLoader(TensorDataset(torch.randn(64, 4), labels), 8)
 
 
-@pytest.mark.cpu(reason="TODO")
+@pytest.mark.cpu(reason=ASSERTS)
 @pytest.mark.parametrize("name", REFUSALS)
 def test_value_out_of_range_gets_its_record_as_a_note(name):
     loss, value = REFUSALS[name]
@@ -50,7 +50,7 @@ def test_value_out_of_range_gets_its_record_as_a_note(name):
     assert ending.startswith("`train_dataloader.dataset[29]`") and " ".join(ending.split()).endswith(finding.help)
 
 
-@pytest.mark.cpu(reason="TODO")
+@pytest.mark.cpu(reason=ASSERTS)
 @pytest.mark.parametrize(
     "loss",
     [
@@ -64,7 +64,7 @@ def test_index_that_is_not_the_datas_is_not_blamed_on_it(loss):
     assert outcome.error is not None and not outcome.alarms
 
 
-@pytest.mark.cpu(reason="TODO")
+@pytest.mark.cpu(reason=ASSERTS)
 def test_token_has_its_position():
     ids = torch.randint(20, (16, 6))
     ids[11, 4] = 20
@@ -99,7 +99,7 @@ def test_device_side_assert_lists_the_batchs_records_and_replays_nothing():
         (lambda loss: torch.tensor(0.0, requires_grad=True), lambda: fp16(init_scale=4.0)),
     ],
 )
-@pytest.mark.cpu(reason="TODO")
+@pytest.mark.cpu(reason="a scaler on a GPU refuses the CPU constant that replaces the loss")
 def test_loss_that_is_swapped_once_it_is_nan_blames_the_nan(constant, options):
     def step(model, batch):
         loss = mse(model, batch)
@@ -167,7 +167,7 @@ class Encoded(Dataset):
         return self.items[index], torch.zeros(1)
 
 
-@pytest.mark.cpu(reason="TODO")
+@pytest.mark.cpu(reason="moving the batch to a GPU hides where its graph was made")
 @pytest.mark.parametrize("make", [encoded_once, Encoded])
 def test_batch_that_arrives_with_a_graph(make):
     (finding,) = fit(Model(), DataLoader(make(), 8), max_epochs=2).alarms

@@ -205,6 +205,7 @@ def test_actor_critic_with_a_target_network():
     assert_untouched(build, batches(26))
 
 
+@pytest.mark.unsimulated(reason="it has no sparse tensors")
 def test_sparse_and_packed_batches():
     def step(model, batch):
         adjacency, packed = batch

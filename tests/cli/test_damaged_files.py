@@ -131,6 +131,7 @@ def test_damaged_lines_get_one_complaint_and_the_sound_ones_count(released, grad
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce the cap")
 @pytest.mark.parametrize(("name", "message"), [(SKIPPED, "longer than 16 MiB"), (FINDING, "does not fit in memory")])
+@pytest.mark.unsimulated(reason="the simulation imports torch in every process")
 def test_file_within_its_size_limit_under_a_small_memory_cap(released, name, message):
     if name == SKIPPED:
         os.truncate(name, 2**29)

@@ -110,6 +110,7 @@ def test_help_gives_the_exit_codes_and_a_bad_call_exits_2(gradguard):
     assert [gradguard().code, gradguard("replay", ".").code, gradguard("mend").code] == [2, 2, 2]
 
 
+@pytest.mark.unsimulated(reason="the simulation imports torch in every process")
 def test_reading_commands_import_no_torch():
     stored()
     calls = "[main(['show', 'logs']), main(['report', 'logs']), main(['explain', 'graph_cut'])]"

@@ -27,6 +27,7 @@ def with_default_backend(rank):
     return one_rank_fails(rank, "unused_parameters")
 
 
+@pytest.mark.unsimulated(reason="with no backend for the CPU, Lightning needs NCCL")
 def test_peer_is_freed_under_the_default_backend():
     (peer, failed), _ = launch(with_default_backend)
     assert peer.error is not None and failed.alarms[0].summary in peer.text

@@ -283,7 +283,15 @@ def compressed(rank, own_hook):
     return result_of(ddp(model, batches(10, spoil=5 if rank else None, seed=rank), GradGuard("skip")))
 
 
-@pytest.mark.parametrize(("own_hook", "said"), [(False, "PowerSGD hook was reset"), (True, "hook, stays poisoned")])
+@pytest.mark.parametrize(
+    ("own_hook", "said"),
+    [
+        pytest.param(
+            False, "PowerSGD hook was reset", marks=pytest.mark.unsimulated(reason="futures hold host tensors")
+        ),
+        (True, "hook, stays poisoned"),
+    ],
+)
 def test_state_of_a_communication_hook_is_reset_or_named(own_hook, said):
     results, printed = launch(compressed, own_hook)
     assert [(result.error, result.steps, len(result.alarms)) for result in results] == [(None, 10, 1)] * 2, printed

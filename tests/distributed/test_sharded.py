@@ -89,6 +89,7 @@ def faulty(rank, version, value):
 
 @pytest.mark.parametrize(("value", "kind"), [(0.0, "nonfinite_backward"), (torch.nan, "nonfinite_input")])
 @NEEDS_CPU_STREAMS
+@pytest.mark.unsimulated(reason="FSDP cannot resize its storages")
 def test_fsdp2_names_the_line_and_the_rank(value, kind):
     results, printed = launch(faulty, 2, value)
     for result in results:
@@ -99,6 +100,7 @@ def test_fsdp2_names_the_line_and_the_rank(value, kind):
     assert len(reports()) == 1
 
 
+@pytest.mark.unsimulated(reason="FSDP cannot resize its storages")
 def test_fsdp1_names_the_parameters():
     results, printed = launch(faulty, 1, torch.nan)
     for result in results:
@@ -114,6 +116,7 @@ def skipping(rank, version):
 
 
 @pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.unsimulated(reason="FSDP cannot resize its storages")
 def test_skip_on_every_shard(version):
     for skipped, never_seen in launch(skipping, version)[0]:
         assert skipped.error is None and [f.kind for f in skipped.alarms] == ["nonfinite_backward"], skipped
@@ -130,6 +133,7 @@ def saving(rank):
 
 
 @NEEDS_CPU_STREAMS
+@pytest.mark.unsimulated(reason="FSDP cannot resize its storages")
 def test_all_shards_are_set_aside_when_one_is_poisoned():
     results, printed = launch(saving)
     assert [result.error for result in results] == [None, None], printed
@@ -143,6 +147,7 @@ def logging_norms(rank, version):
 
 
 @pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.unsimulated(reason="FSDP cannot resize its storages")
 def test_logged_norms_cover_all_shards(version):
     launch(logging_norms, version)
     torch.manual_seed(0)

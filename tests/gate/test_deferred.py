@@ -210,6 +210,7 @@ def test_weights_that_cannot_be_backed_up_are_still_protected():
     def build():
         model = Model()
         model.net.weight = nn.Parameter(torch.randn(1, 8, device=DEVICE)[:, ::2])
+        model.cpu = lambda: model  # moving it back after the fit would make it contiguous
         return model
 
     eager, late = both_modes(build, batches(18, spoil=BAD), "skip")

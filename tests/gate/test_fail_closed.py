@@ -138,7 +138,7 @@ def run_with_broken(function, program):
     return bool(FIRED), all(parameter.isfinite().all() for parameter in net.parameters())
 
 
-@pytest.mark.cpu(reason="TODO")
+@pytest.mark.cpu(reason="it forks, which a process that has run backward on a GPU cannot")
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", PROGRAMS)

@@ -22,6 +22,7 @@ MIB = 2**20
 @pytest.fixture(autouse=True)
 def small_budget(monkeypatch):
     monkeypatch.setattr(budget, "_LEAST", 16 * MIB)
+    monkeypatch.setattr(budget, "_SHARE_OF_GPU", 0)
 
 
 def tensor_bytes():

@@ -108,6 +108,7 @@ def program(effects, wrappers, suspicious="nothing", spoil=None):
     def step(model, batch):
         for name in reversed(wrappers):
             batch = WRAPPERS[name][1](batch)
+        batch = [part.to(model.device) for part in batch]
         numbers = [float(EFFECTS[name][1](state, model)) for name, state in zip(effects, model.states, strict=True)]
         model.numbers.append(numbers)
         batch[0].mul_(0.5)

@@ -23,7 +23,7 @@ class AsGiven(Model):
 
 
 def reading(read):
-    return AsGiven(lambda model, batch: model.net(read(batch)).square().mean())
+    return AsGiven(lambda model, batch: model.net(read(batch).to(model.device)).square().mean())
 
 
 class Slotted:
@@ -145,7 +145,9 @@ class Spy(dict):
 
 def test_healthy_steps_call_nothing_of_the_batch():
     def build():
-        return AsGiven(lambda m, b: m.net(b["x"]).square().mean(), held=Spy(x=1), spare=torch.nn.Linear(1, 1))
+        return AsGiven(
+            lambda m, b: m.net(b["x"].to(m.device)).square().mean(), held=Spy(x=1), spare=torch.nn.Linear(1, 1)
+        )
 
     assert_untouched(build, lambda: [Spy(x=x) for x, _ in batches(12)])
 

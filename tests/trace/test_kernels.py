@@ -170,6 +170,7 @@ def failing_kernel(rank):
 
 
 @pytest.mark.cuda
+@pytest.mark.unsimulated(reason="it has no queue; tests/checks/data covers this")
 def test_failed_kernel_that_surfaces_in_the_guards_read_stays_the_users_error():
     ((message, kinds),), _ = launch(failing_kernel, ranks=1)
-    assert "device-side assert" in message and not kinds
+    assert "device-side assert" in message and kinds == ["invalid_input"]

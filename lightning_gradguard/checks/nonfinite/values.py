@@ -175,7 +175,7 @@ class ValueRule(Rule, Check):
         if self._host.sharded and self._peers.world_size > 1 and context.replayer.sandbox.was_interrupted:
             # FSDP is left in the middle of a step, from which it cannot train on.
             why = finding.reason if isinstance(finding, NotRun) else None
-            context.reporter.stop(value_search.unlocated(context, update.steps, why))
+            context.reporter.stop(finding or value_search.unlocated(context, update.steps, why))
         return finding
 
     def reset(self) -> None:

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_gradguard import GradGuard, LoopGuard
+from lightning_gradguard.session.errors import Errors
 from tests.harness import SIMULATION, Model, adam, fit
 
 pytestmark = [pytest.mark.simulated, pytest.mark.fails_a_kernel]
@@ -46,8 +47,6 @@ def own_refusals(monkeypatch):
 
         return call
 
-    from lightning_gradguard.session.errors import Errors
-
     for owner, name in ((Errors, "explain"), (GradGuard, "on_exception"), (LoopGuard, "__exit__")):
         monkeypatch.setattr(owner, name, counted(getattr(owner, name)))
     yield
@@ -77,10 +76,9 @@ def test_all_batches_of_an_accumulated_update_are_named(own_refusals):
     assert named(fit(Classifier(), labelled(33), accumulate_grad_batches=2).guard) == records("train", 8, 9)
 
 
-def test_previous_batch_is_named_when_reads_are_deferred(own_refusals):
-    outcome = fit(Classifier(), labelled(41), GradGuard(sync="deferred"))
-    assert records("train", 10, 10) <= named(outcome.guard) <= records("train", 10, 11)
-    assert outcome.guard.findings[0].batch_idx == 10
+def test_unread_batch_is_named_too_when_reads_are_deferred(own_refusals):
+    """The error comes from the read of batch 9's numbers, after batch 10 has been launched. It could be either's."""
+    assert named(fit(Classifier(), labelled(41), GradGuard(sync="deferred")).guard) == records("train", 9, 10)
 
 
 @pytest.mark.parametrize("at", [5, 9])

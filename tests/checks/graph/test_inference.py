@@ -45,7 +45,7 @@ class CachedMask(Classifier):
 class CounterMadeInInferenceMode(Classifier):
     def on_train_start(self):
         with torch.inference_mode():
-            self.seen = torch.zeros(4)  # origin
+            self.seen = torch.zeros(4, device=self.device)  # origin
 
     def loss(self, batch):
         self.seen.add_(batch[1].bincount(minlength=4))

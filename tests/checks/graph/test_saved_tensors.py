@@ -247,7 +247,7 @@ def test_running_total_carried_across_batches():
     assert finding.batch_idx == 1 and "detach `total`" in finding.help
 
 
-@pytest.mark.cpu(reason="TODO")
+@pytest.mark.cpu(reason="the constructor's tensor stays behind when the model is moved")
 def test_tensor_computed_in_the_constructor():
     class Scaled(nn.Module):
         def __init__(self):

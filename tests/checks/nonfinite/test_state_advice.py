@@ -143,7 +143,7 @@ def test_side_effect_that_stores_a_bad_record():
     assert_trains(keeping(lambda t, y: t.add_(y.sum())), batches(3))
 
 
-@pytest.mark.cpu(reason="TODO")
+@pytest.mark.cpu(reason="the overflow depends on how the CPU kernel sums")
 def test_fill_value_in_batch_norm():
     def build(clean):
         return Model(lambda m, b: mse(m, (m.norm(clean(b[0])), b[1])), norm=nn.BatchNorm1d(4, affine=False))

@@ -14,7 +14,20 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_gradguard import GradGuard, GradGuardError
-from tests.harness import DEVICE, Model, adam, batches, fit, has_related, is_finite, mse, normed, one_each, state_of
+from tests.harness import (
+    ASSERTS,
+    DEVICE,
+    Model,
+    adam,
+    batches,
+    fit,
+    has_related,
+    is_finite,
+    mse,
+    normed,
+    one_each,
+    state_of,
+)
 
 INF = math.inf
 
@@ -365,11 +378,13 @@ def test_warn_reports_once_and_changes_nothing():
     [
         lambda p: torch.distributions.Categorical(probs=p, validate_args=True).entropy(),
         lambda p: torch.linalg.cholesky(p.T @ p + torch.eye(3, device=DEVICE)),
-        pytest.param(lambda p: torch.linalg.svd(p)[1], marks=pytest.mark.cpu(reason="TODO")),
-        pytest.param(lambda p: F.binary_cross_entropy(p, torch.ones_like(p)), marks=pytest.mark.cpu(reason="TODO")),
-        pytest.param(lambda p: p.gather(1, torch.multinomial(p, 1)), marks=pytest.mark.cpu(reason="TODO")),
+        pytest.param(
+            lambda p: torch.linalg.svd(p)[1], marks=pytest.mark.cpu(reason="cuSOLVER returns NaN where LAPACK raises")
+        ),
+        pytest.param(lambda p: F.binary_cross_entropy(p, torch.ones_like(p)), marks=pytest.mark.cpu(reason=ASSERTS)),
+        pytest.param(lambda p: p.gather(1, torch.multinomial(p, 1)), marks=pytest.mark.cpu(reason=ASSERTS)),
         lambda p: p * int(p.sum()),
-        pytest.param(lambda p: p.gather(1, (p * 2).long()), marks=pytest.mark.cpu(reason="TODO")),
+        pytest.param(lambda p: p.gather(1, (p * 2).long()), marks=pytest.mark.cpu(reason=ASSERTS)),
     ],
 )
 def test_exception_caused_by_a_nan_stays_the_users_and_gets_a_note(consume):

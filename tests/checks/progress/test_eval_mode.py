@@ -21,7 +21,7 @@ class Previews(L.Callback):
     def on_train_epoch_end(self, trainer, module):
         module.eval()  # origin
         with torch.no_grad():
-            self.preview = module(torch.zeros(2, 8))
+            self.preview = module(torch.zeros(2, 8, device=module.device))
 
 
 class PreviewedByACallback(Regularized):

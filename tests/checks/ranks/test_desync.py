@@ -16,7 +16,7 @@ from lightning_gradguard import GradGuard
 from tests.checks.ranks.test_drift import assert_healthy, both_ways
 from tests.distributed.launch import launch, result_of
 from tests.distributed.test_ddp import ddp
-from tests.harness import Model, batches, line_of, mse, reports
+from tests.harness import DEVICE, Model, batches, line_of, mse, reports
 
 SLOW = 5  # seconds: well over what it takes to find a deadlock
 
@@ -239,4 +239,6 @@ def counting_calls(rank):
 
 def test_healthy_step_costs_five_calls_and_no_request_to_the_store():
     calls = dict.fromkeys(("begin_step", "before_backward", "_note_first_node", "after_backward", "end_batch"), 10)
+    if DEVICE != "cpu":
+        del calls["_note_first_node"]  # it runs on autograd's own thread
     assert launch(counting_calls)[0] == [calls] * 2

@@ -46,12 +46,13 @@ def rows_reversed(batches):
 
 
 def indices(feed, dtype=torch.float32):
-    x = torch.randn(80, 100, dtype=dtype)
-    x[BAD, 0] = torch.nan
+    inputs = torch.randn(80, 100, dtype=dtype)
+    inputs[BAD, 0] = torch.nan
+    loader = DataLoader(TensorDataset(inputs, torch.randn(80, 1)), 8)
     model = nn.Linear(100, 1).to(DEVICE)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
     with pytest.raises(GradGuardError) as caught, LoopGuard() as guard:
-        for x, y in feed(DataLoader(TensorDataset(x, torch.randn(80, 1)), 8)):  # noqa: B020
+        for x, y in feed(loader):
             guard.begin_step(x, y)
             optimizer.zero_grad()
             (model(x) - y.to(DEVICE)).square().mean().backward()

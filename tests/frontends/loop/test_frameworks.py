@@ -234,7 +234,7 @@ dist.init_process_group("gloo")
 wrapped = torch.nn.parallel.DistributedDataParallel(model)
 for x, y in list(data)[: 6 - dist.get_rank()]:
     optimizer.zero_grad()
-    (wrapped(x) - y.to(DEVICE)).square().mean().backward()
+    (wrapped(x.to(DEVICE)) - y.to(DEVICE)).square().mean().backward()
     optimizer.step()
 {ending}
 """

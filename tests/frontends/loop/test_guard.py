@@ -123,7 +123,7 @@ def test_replay_serves_next_and_stops_before_the_tail():
     with LoopGuard("skip") as guard:
         for step in range(8):
             guard.begin_step()
-            x, y = next(batches)
+            x, y = (part.to(DEVICE) for part in next(batches))
             log.write(f"{step}\n")
             loss = (model(x) - y).square().mean() / abs(step - 3)  # origin
             optimizer.zero_grad()
@@ -139,7 +139,7 @@ def test_error_in_backward_gets_a_note():
     with pytest.raises(RuntimeError, match="modified by an inplace") as raised:
         for x, _ in DataLoader(data, 8):
             guard.begin_step(x)
-            gate = model(x).sigmoid()
+            gate = model(x.to(DEVICE)).sigmoid()
             gate += 1  # origin
             gate.sum().backward()
     guard.close()
@@ -168,8 +168,8 @@ def test_updates_are_checked_where_there_is_no_step_to_replay(shape):
     loader = DataLoader(data, 8)
     with pytest.raises(GradGuardError) as raised, LoopGuard() as guard:
         if shape == "no source":
-            text = "for x, y in loader:\n guard.begin_step(x)\n model(x).sum().backward()\n optimizer.step()"
-            exec(text, {"loader": loader, "guard": guard, "model": model, "optimizer": optimizer})
+            text = "for x, y in loader:\n guard.begin_step(x)\n model(x.to(device)).sum().backward()\n optimizer.step()"
+            exec(text, {"device": DEVICE, "loader": loader, "guard": guard, "model": model, "optimizer": optimizer})
         if shape == "epoch":
             whole_epoch(guard, model, optimizer, loader)
         train(None, model, optimizer, loader)
@@ -226,12 +226,12 @@ def test_bad_options(options, error, message):
 
 LABELS = """
 import torch
-from kit import adam, network
+from kit import DEVICE, adam, network
 from lightning_gradguard import LoopGuard
 
 model, guard = network(3), LoopGuard()
 optimizer = adam(model)
-for x, y in zip(torch.randn(4, 8, 4), torch.arange(32).view(4, 8) // 9):
+for x, y in zip(torch.randn(4, 8, 4, device=DEVICE), torch.arange(32, device=DEVICE).view(4, 8) // 9):
     guard.begin_step(x, y)
     optimizer.zero_grad()
     torch.nn.functional.cross_entropy(model(x), y).backward()
@@ -246,6 +246,7 @@ def test_error_in_forward_is_explained_at_exit(guard):
     assert result.output.count("error[invalid_input]") == 1, result.output
 
 
+@pytest.mark.cpu(reason="on a GPU its first cell leaves the device dead")
 def test_notebook():
     pytest.importorskip("IPython")
     fault = LABELS.replace("// 9", "// 11").replace("y).backward()", "y).div(y.min() - 1).backward()")

@@ -14,7 +14,7 @@ from tests.frontends.loop.launch import run
 HEAD = """
 import gc, os, sys, threading, time, weakref, torch
 import torch.distributed as dist
-from kit import adam, loader, network, report
+from kit import DEVICE, adam, loader, network, report
 from lightning_gradguard import LoopGuard
 guard = LoopGuard(ACTION) if "--announced" in sys.argv else None
 rank = int(os.environ.get("RANK", 0))

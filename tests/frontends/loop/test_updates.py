@@ -14,7 +14,7 @@ from tests.frontends.loop.test_several import guarded, routes
 
 FIRST_CLOSURE = """
 model, calls = network().eval(), 0
-x, y = torch.randn(32, 4), torch.randn(32, 1)
+x, y = torch.randn(32, 4, device=DEVICE), torch.randn(32, 1, device=DEVICE)
 before = [parameter.clone() for parameter in model.parameters()]
 def closure():
     global calls
@@ -79,7 +79,7 @@ def test_compiled_step_keeps_its_graphs():
 
 
 NEW_OPTIMIZERS = """
-model, batches = network(), torch.randn(6, 4, 8, 4)
+model, batches = network(), torch.randn(6, 4, 8, 4, device=DEVICE)
 batches[1 : LAST + 1, :, 0, 0] = torch.nan
 for epoch in range(6):
     optimizer = adam(model)
