@@ -3,8 +3,9 @@ VENV ?= .venv
 TORCH := torch==2.13.0
 OLDEST := torch==2.6.0 lightning==2.4.0 pytorch-lightning==2.4.0 torchmetrics==1.4.0 fsspec==2023.10.0
 BIN := $(VENV)/bin
+SIMULATED := PYTHONPATH="$(CURDIR)/tests/simulated_cuda:$(CURDIR)"
 
-.PHONY: demo test test-quick lint test-cuda test-oldest install-newest test-newest
+.PHONY: demo test test-quick lint test-simulated simulation test-cuda gpu-report test-oldest install-newest test-newest
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/focal_loss.py
@@ -21,6 +22,17 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Needs g++. See tests/simulated_cuda/README.md.
+test-simulated: simulation
+	$(SIMULATED) TEST_DEVICE=cuda $(BIN)/python -m pytest -n 2 -m "not pinned" $(ARGS)
+
+simulation: $(VENV)/.dev
+	$(SIMULATED) $(BIN)/python -c "import torch; torch.cuda.simulation"
+
+# With the torch that is installed already: it must be a CUDA build, and the package's `dev` extra must be there.
+gpu-report:
+	$(PYTHON) -m benchmarks.gpu_report $(ARGS)
 
 test-cuda:
 	TEST_DEVICE=cuda $(MAKE) test
