@@ -172,7 +172,7 @@ class Gate:
                     outcome = self._respond(update, total, alarm) or outcome
                 if outcome is not None and outcome.error is not None:
                     return outcome
-        if total.harmful and outcome is not None and not update.is_cancelled:  # every guard has chosen to warn
+        if outcome is not None and total.harmful and not update.is_cancelled:  # every guard has chosen to warn
             self.is_muted = self._weights.is_let_through = True
         if entry is not None and update.is_cancelled:
             entry.event = "skipped"

@@ -6,7 +6,7 @@ and after; from then on it copies only what it has seen change.
 
 from __future__ import annotations
 
-from operator import attrgetter
+from operator import attrgetter, call
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from lightning_gradguard.replay.reachable import ROUTINE, Reachable, reachable
 from lightning_gradguard.replay.replayable import Replayable
 from lightning_gradguard.replay.step import SMALL_FIELD, ArrayCopier, Context, KeptArguments, State, Step, TensorCopies
 from lightning_gradguard.support import torch_private
-from lightning_gradguard.support.devices import rng_states, with_generators
+from lightning_gradguard.support.devices import rng_readers, rng_states
 from lightning_gradguard.support.ownership import is_metric
 from lightning_gradguard.support.tensors import size_of, values_of
 
@@ -33,7 +33,7 @@ class Recorder:
 
     def __init__(self, host: Replayable, budget: int) -> None:
         self._host, self._room = host, budget // 3
-        self._devices = with_generators(host.device)
+        self._rng_readers = rng_readers(host.device)
         self._changing: dict[object, Holder] = {}
         self._changing_tensors: set[int] = set()
         self._holders: list[Holder] = []
@@ -63,7 +63,7 @@ class Recorder:
             for path, tensor in found.tensors.values()
             if not isinstance(tensor, nn.Parameter) and not path.startswith(metrics) and values_of(tensor) is tensor
         ]
-        self._devices = with_generators(self._host.device, (t.device for _, t in found.tensors.values()))
+        self._rng_readers = rng_readers(self._host.device, (t.device for _, t in found.tensors.values()))
         holders = [*found.holders, *global_generators()]
         self._changing = {holder.key: holder for holder in holders if holder.key in self._changing}
         self._changing_tensors &= {id(tensor) for tensor in tensors}
@@ -74,11 +74,11 @@ class Recorder:
 
     def keep_state(self, step: Step) -> None:
         host, slots, spare, self.spare = self._host, self._slots, self.spare, None
-        parameters = host.module_index.parameters.values()
+        parameters, readers = host.module_index.parameters.values(), self._rng_readers
         step.context = Context(
             torch.default_generator.get_state(),
             self._global_rng_state,
-            rng_states(self._devices) if self._devices else {},
+            dict(zip(readers, map(call, readers.values()), strict=True)),
             () if host.automatic else list(zip(parameters, map(_IS_TRAINABLE, parameters), strict=True)),
             host.automatic or torch.is_grad_enabled(),
         )
@@ -113,7 +113,7 @@ class Recorder:
             if "[" not in path and not isinstance(tensor, nn.Parameter) and values_of(tensor) is tensor
             if tensor.numel() <= _SMALL_BUFFER
         ]
-        slots, device = self._host.module_index.buffer_slots, rng_states(self._devices)
+        slots, device = self._host.module_index.buffer_slots, rng_states(self._rng_readers)
         buffers = [registry.get(key) for _, registry, key in slots]
         step.state = State(ObjectSnapshot(found.holders), buffers, slots, TensorCopies(tensors), 0)
         step.context = Context(torch.default_generator.get_state(), ObjectSnapshot(()), device, (), False)

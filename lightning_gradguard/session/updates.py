@@ -27,7 +27,7 @@ from lightning_gradguard.gate.rollback import Rollback
 from lightning_gradguard.gate.update import Update
 from lightning_gradguard.kinds import NONFINITE_KINDS
 from lightning_gradguard.monitor.module_index import raw_optimizer
-from lightning_gradguard.report.publisher import say
+from lightning_gradguard.session.capture import announce_capture
 from lightning_gradguard.source.stack import Stack
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.uncompiled import uncompiled
@@ -69,7 +69,6 @@ class Updates:
         if deferred.suits(host, policy):
             self.deferral = deferred.Deferral(host, policy, weights, self._step_buffer, peers)
         self.current: Update | None = None  # the innermost that is under way
-        self.is_graphed = False  # an update has been captured in a CUDA graph
         self.step_number = 0  # how many steps have begun, which is the same on all ranks
         self.logs = any(guard.log_statistics for guard in policy.guards)
         self._outer: list[Update | None] = []
@@ -86,9 +85,7 @@ class Updates:
         if optimizer not in optimizers or (self.current is not None and not self.current.is_apart_from(optimizer)):
             return None
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            if not self.is_graphed and self._peers.rank == 0:
-                say("gradguard: an update is being captured in a CUDA graph, and the graph's replays are not checked\n")
-            self.is_graphed = True
+            announce_capture(optimizer)
             return None
         index = optimizers.index(optimizer)
         update = cls(optimizer, index, Stack.here() if self._host.user_steps else _NOWHERE, scaler, handle)

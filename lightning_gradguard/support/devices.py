@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,17 +16,15 @@ _ASSERTION = "device-side assert"
 RandomStates = Mapping[torch.device, Tensor]
 
 
-def with_generators(main: torch.device, others: Iterable[torch.device] = ()) -> list[torch.device]:
-    """Return those of the devices that have a random state of their own, each once."""
+def rng_readers(main: torch.device, others: Iterable[torch.device] = ()) -> dict[torch.device, Callable[[], Tensor]]:
+    """Return a function that reads its random state for each of the devices that has one of its own."""
     accelerators = {main.type, "cuda"} - {"cpu", "meta"}
-    return [device for device in dict.fromkeys((main, *others)) if device.type in accelerators]
+    chosen = (device for device in dict.fromkeys((main, *others)) if device.type in accelerators)
+    return {device: partial(torch.get_device_module(device).get_rng_state, device) for device in chosen}
 
 
 def rng_states(devices: Iterable[torch.device]) -> RandomStates:
-    states = {}
-    for device in devices:
-        states[device] = torch.get_device_module(device).get_rng_state(device)
-    return states
+    return {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
 
 
 def set_rng_states(states: RandomStates) -> None:

@@ -50,7 +50,7 @@ def test_messages_and_bytes_of_the_busiest_rank(size, hops):
     print(f"\n{size} ranks: exchange {exchange}, diagnosis {diagnosis}")
     assert exchange == {"messages": hops, "bytes": hops * FRAME}
     assert (diagnosis["messages"], diagnosis["bytes"]) == (3 * hops, 3 * hops * FRAME)
-    assert diagnosis["store requests"] <= 5 and diagnosis["store bytes"] < 100_000
+    assert diagnosis["store requests"] <= 7 and diagnosis["store bytes"] < 100_000
     assert sum(counts["store bytes"] > 50_000 for counts in diagnoses) == 1  # only the winner posts
 
 

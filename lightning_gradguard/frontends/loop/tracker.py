@@ -35,6 +35,8 @@ from lightning_gradguard.replay.stage import is_out_of_memory
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.report.publisher import Publisher
 from lightning_gradguard.report.supervisor import Supervisor
+from lightning_gradguard.session.capture import announce_capture
+from lightning_gradguard.support.devices import is_capturing
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.support.tensors import tensors_in
 from lightning_gradguard.support.torch_private import transparent
@@ -198,7 +200,9 @@ class Tracker:
     @uncompiled
     def on_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         """Make sure that an optimizer's step is checked. torch's global hook calls this before the instance's hooks."""
-        if not self._is_covered(optimizer):
+        if is_capturing():
+            announce_capture(optimizer)
+        elif not self._is_covered(optimizer):
             self._adopt(optimizer)
         is_left_out = self.supervisor.failures and not self._is_covered(optimizer)
         return self._last_resort.before_step(optimizer, args, kwargs) if is_left_out else None
