@@ -27,6 +27,7 @@ PINNED = (
         for name in (
             "benchmarks/test_commands",
             "benchmarks/test_method",
+            "checks/test_same_verdict",
             "cli/test_end",
             "test_examples",
             "test_structure",

@@ -12,6 +12,7 @@ from lightning_gradguard.checks.graph.leak import GraphLeakCheck
 from lightning_gradguard.checks.graph.loud_cut import LoudCut
 from lightning_gradguard.checks.graph.missing_grads import MissingGradCheck
 from lightning_gradguard.checks.graph.saved_tensors import SavedTensorCheck
+from lightning_gradguard.checks.nonfinite.dropped import DroppedLossCheck
 from lightning_gradguard.checks.nonfinite.metrics import MetricRestorer
 from lightning_gradguard.checks.nonfinite.raised import RaisedByValue
 from lightning_gradguard.checks.nonfinite.state import StateRule
@@ -43,6 +44,7 @@ def make_parts(context: Context, scalers: ScalerEvents) -> list[Part]:
     host, guards, wants = context.host, context.policy.guards, context.policy.wants
     state, cuts, divergence = StateRule(context), MissingGradCheck(context), DivergenceCheck(context)
     values, wants_values = ValueRule(context, state), wants(*NONFINITE_KINDS)
+    dropped = DroppedLossCheck(context)
     is_whole = not host.sharded  # a shard may be empty, or hold a part that is idle
     depths = [guard.log_depth for guard in guards if guard.log_statistics]
     parts = [
@@ -63,6 +65,7 @@ def make_parts(context: Context, scalers: ScalerEvents) -> list[Part]:
         wants("invalid_input") and FailedKernel(context),
         any(guard.action == "skip" for guard in guards) and MetricRestorer(context),
         wants("nonfinite_state") and UnguardedUpdateCheck(context, state),
+        wants_values and dropped,
         wants("gradient_spike") and SpikeRule(context, divergence),
         (wants_values or wants("divergence", "gradient_spike")) and divergence,
         wants("nonfinite_validation") and ValidationCheck(context),
@@ -70,7 +73,7 @@ def make_parts(context: Context, scalers: ScalerEvents) -> list[Part]:
         and wants("stale_gradient")
         and (host.handles_gradients or clears_gradients(context))
         and StaleGradientCheck(context),
-        is_whole and wants("zero_gradient") and ZeroGradientCheck(context),
+        is_whole and wants("zero_gradient") and ZeroGradientCheck(context, dropped),
         is_whole and wants("stalled_update") and StalledUpdateCheck(context),
         wants("graph_leak") and GraphLeakCheck(context),
         wants("eval_mode_training") and EvalModeCheck(context),

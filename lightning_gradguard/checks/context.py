@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import ast
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from lightning_gradguard.distributed.communicator import Communicator
@@ -16,8 +19,13 @@ from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.step_buffer import StepBuffer
 from lightning_gradguard.report.reporter import Reporter
 from lightning_gradguard.source.assignments import Assignments
+from lightning_gradguard.source.changes import Changes
+from lightning_gradguard.source.conditions import Variability, may_come_later, variability
 from lightning_gradguard.source.program import Program
+from lightning_gradguard.source.scopes import variables_for
 from lightning_gradguard.source.stack import Locator, Stack
+
+_LONGEST_PHASE = 1000  # updates
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,32 @@ class Context:
     def assignments(self) -> Assignments:
         """Return the attributes that the user's modules and callbacks assign to while they train."""
         return Assignments(self._owners(), self.module_index.ownership)
+
+    def phase_limit(self) -> float:
+        """Return after how many updates something that may be a phase is told: half of the run, if its end is known."""
+        planned = self.host.planned_updates()
+        return _LONGEST_PHASE if planned is None else planned / 2
+
+    def changes(self, *stacks: Stack | None) -> Changes:
+        """Return the judge of what may change in the user's program, which includes the files on these stacks."""
+        files = {frame.code.co_filename for stack in stacks if stack is not None for frame in stack.frames}
+        files |= {getattr(sys.modules.get("__main__"), "__file__", None) or ""}
+        return Changes(
+            self.assignments(), self.module_index.ownership, files | {c.co_filename for c in self.program().codes}
+        )
+
+    def variability(self, stack: Stack, changes: Changes | None = None, *, of_value: bool = False) -> Variability:
+        """Return whether the conditions that have led to a call may turn in later steps."""
+        ownership, has_own_loop = self.module_index.ownership, not self.host.is_lightning
+        changes = changes or self.changes(stack)
+        return variability(stack, ownership, changes, has_own_loop=has_own_loop, of_value=of_value)
+
+    def may_come_later(self, matches: Callable[[ast.AST], bool] | None = None, stack: Stack | None = None) -> bool:
+        """Return whether a condition that may turn controls a matching statement, or by default one behind a loss."""
+        changes, owners = self.changes(stack), self._owners()
+        return any(
+            may_come_later(code, variables_for(code, owners), changes, matches) for code in self.program(stack).codes
+        )
 
     def _owners(self) -> list[object]:
         return [*(module for _, module in self.module_index.modules), *self.host.stateful().values()]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from lightning_gradguard.checks.roles import PER_BATCH, Check, Explainer, Findings
+from lightning_gradguard.checks.wording import as_suspicion
 from lightning_gradguard.finding import Finding
 from lightning_gradguard.gate.roles import Part
 from lightning_gradguard.replay.step import Step
@@ -13,6 +16,10 @@ from lightning_gradguard.report.reporter import Reporter
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+
+
+def _listed(method: Callable[[], Findings]) -> list[Finding]:
+    return list(method() or ())
 
 
 class Checks:
@@ -58,6 +65,16 @@ class Checks:
                     continue
                 for finding in findings:
                     self._report(finding)
+
+    def tell_suspicions(self) -> None:
+        """Report what the checks would have said at the end of a fit that an exception has cut short."""
+        ends = [(check, partial(_listed, end)) for check, end in self._observers[Check.end_fit] if check.has_suspicions]
+        for finding in itertools.chain(*self._answers(ends, ())):
+            self._report(
+                as_suspicion(finding, "the run ended before that was settled")
+                if finding.severity != "info"
+                else finding
+            )
 
     def ask(
         self, event: Callable[Concatenate[Check, _P], _R | None], *args: _P.args, **kwargs: _P.kwargs

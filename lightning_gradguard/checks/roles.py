@@ -40,6 +40,7 @@ class Check(Part):
     watching = _Watching()
     watchers: set[Check]  # shared by the checks of one fit
     always_watches = False
+    has_suspicions = False  # its `end_fit` is also asked after an exception, and what it says is then only suspected
     inspecting = False  # set by the session: this batch is one of the few in which costly work is allowed
     reads_gradients = False  # in `before_update` or `after_update`, so that no update is deferred while it watches
 

@@ -28,6 +28,11 @@ def with_ignore_note(finding: Finding) -> Finding:
     return with_notes(finding, f"if this is meant: `ignore=[{entries}]`")
 
 
+def as_suspicion(finding: Finding, doubt: str) -> Finding:
+    """Return a finding as a suspicion, which is printed in one line. ``doubt`` says why it may be no fault."""
+    return dataclasses.replace(with_notes(finding, doubt), severity="info", certainty="suspected")
+
+
 def with_statement(finding: Finding, candidates: Sequence[Span], label: str) -> Finding:
     """Return the finding with the only candidate statement as its origin. Several are just listed as related."""
     if len(candidates) == 1:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from typing import Self
 
 from lightning_gradguard.finding import Finding
+
+_OPTION = re.compile(r'`(\w+)="?(\w+)"?`')
 
 
 class Advice(str):
@@ -20,6 +23,17 @@ class Advice(str):
         advice = super().__new__(cls, text)
         advice.lightning = lightning or text
         return advice
+
+
+def without_settled(finding: Finding, options: object) -> Finding:
+    """Return the finding without the clauses of its help that only advise options which are set that way already."""
+
+    def is_settled(clause: str) -> bool:
+        advised = _OPTION.findall(clause)
+        return bool(advised) and all(str(getattr(options, name, None)) == value for name, value in advised)
+
+    clauses = [clause for clause in finding.help.split("; ") if not is_settled(clause)]
+    return dataclasses.replace(finding, help="; ".join(clauses) or finding.help)
 
 
 def worded(finding: Finding, *, for_lightning: bool) -> Finding:

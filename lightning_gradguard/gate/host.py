@@ -30,6 +30,9 @@ class Host(Replayable, Protocol):
     def logged_metrics(self) -> list[Any]:
         """Return the metrics in which the framework gathers what the program logs."""
 
+    def planned_updates(self) -> int | None:
+        """Return how many updates the fit is to take from where it began, or None if that is not known."""
+
     def synced_logs(self) -> dict[str, object]:
         """Return the names that the program has logged for syncing over the ranks, each with the hook that did."""
 

@@ -74,7 +74,8 @@ def unlocated(loss_is_finite: bool, *notes: str) -> Finding:
         "nonfinite_backward" if loss_is_finite else "nonfinite_forward",
         "error",
         f"{'a gradient' if loss_is_finite else 'the loss'} is not finite, and the cause could not be located",
-        'with `action="skip"` the run goes on unharmed, and the guard follows live steps if the fault returns',
+        "look in this batch and in what the step reads for a NaN, an infinity, a division by zero or a log of zero; "
+        'with `action="skip"` the run goes on past a fault that is rare',
         "unlocated",
         notes=notes,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from lightning_gradguard.monitor.module_index import ModuleIndex
 
 Event = Literal["skipped", "overflow", "spike", "fault"]
 
+JUMP = 3  # times the learning rate, in one update
 _LENGTH = 200
 _REPORTED_DEPTH = 2
 _MOST_MODULES = 24
@@ -50,6 +52,18 @@ class History:
     def take_unreviewed(self) -> list[Entry]:
         entries, self.unreviewed = self.unreviewed, []
         return entries
+
+    def rate_of(self, optimizer: int) -> str | None:
+        """Describe an optimizer's highest learning rate in its last update, and any recent jump of it."""
+        rates = [
+            (entry.global_step, max(entry.rates))
+            for entry in self.entries
+            if entry.optimizer == optimizer and entry.rates
+        ]
+        for (_, before), (step, rate) in reversed(list(itertools.pairwise(rates))):
+            if rate >= JUMP * before > 0 and rates[-1][1] > 2 * before:
+                return f"{rates[-1][1]:.3g}, after a jump from {before:.3g} at step {step}"
+        return f"{rates[-1][1]:.3g}" if rates else None
 
     def as_evidence(self) -> dict[str, Any]:
         if not self.entries:

@@ -9,12 +9,15 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lightning_gradguard.monitor.history import Entry
+from lightning_gradguard.monitor.history import JUMP, Entry
 
 BLOCK = 8  # updates
 _MOST_BLOCKS = 256
 _AROUND = 16  # blocks
 _RECENT = 4 * BLOCK
+_NEAR = 3  # times the first loss
+_MOST_SIGNS = 8
+_AFTER_A_SPIKE = 8 * BLOCK  # steps, in which a rise of the loss is dated back to it
 
 
 class Level(NamedTuple):
@@ -42,8 +45,9 @@ class Trend:
         self.best: Level | None = None
         self.survived_rate = 0.0  # the highest on the way to the best
         self._highest_rate = 0.0
-        self.first_epoch_peak = 0.0  # the largest size of a block's loss while the data was new
         self.updates = 0
+        self.spikes: deque[Level] = deque(maxlen=_MOST_SIGNS)
+        self.jump: tuple[Level, float] | None = None  # the last of the learning rate, with the rate before it
 
     def add(self, entry: Entry) -> bool:
         """Record an update, and return whether it has completed a block."""
@@ -51,17 +55,24 @@ class Trend:
             return False
         self.recent.append(Level(entry.global_step, entry.epoch, entry.loss, entry.norm, max(entry.rates, default=0)))
         self.updates += 1
+        self._note_signs(entry)
         if self.updates <= BLOCK:
             self.first.append(self.recent[-1])
         if self.updates % BLOCK:
             return False
         self.blocks.append(block := Level.of(list(self.recent)[-BLOCK:]))
         self._highest_rate = max(self._highest_rate, block.rate)
-        if block.epoch == self.first[0].epoch:
-            self.first_epoch_peak = max(self.first_epoch_peak, abs(block.loss))
         if len(self.blocks) > 1 and (level := self.last(2)).loss < (math.inf if self.best is None else self.best.loss):
             self.best, self.survived_rate = level, self._highest_rate
         return True
+
+    def _note_signs(self, entry: Entry) -> None:
+        now, before = self.recent[-1], self.recent[-2].rate if len(self.recent) > 1 else 0
+        if entry.event == "spike":
+            self.spikes.append(now)
+        # A warm-up's first steps multiply a small rate, and a restart returns to one that the run has had.
+        if self.updates > BLOCK and now.rate >= JUMP * max(before, self._highest_rate) > 0:
+            self.jump = now, before
 
     @property
     def untrained(self) -> Level:
@@ -87,23 +98,28 @@ class Trend:
         around = blocks[max(at - _AROUND, 0) : at + _AROUND // 2]
         return statistics.median(abs(a.loss - b.loss) for a, b in itertools.pairwise(around))
 
-    def epochs_above(self, loss: float) -> int:
-        """Return how many epochs have begun since a block's loss was last as low as ``loss``."""
-        above = list(itertools.takewhile(lambda block: block.loss > loss, reversed(self.blocks)))
-        return above[0].epoch - above[-1].epoch if above else 0
-
     def last(self, count: int, before: int = 0) -> Level:
         """Return the medians of the last ``count`` blocks, after leaving out the newest ``before`` blocks."""
         end = len(self.blocks) - before
         return Level.of([self.blocks[index] for index in range(max(end - count, 0), end)])
 
     def onset(self, *, rising: bool = True) -> Level:
-        """Return where the present divergence began: the point after the last one at which the loss was ordinary."""
+        """Return where the present divergence began: at a jump of the rate or a spike, or else with the loss."""
+        rise = self.rise(rising=rising)
+        signs = [spike for spike in self.spikes if 0 <= rise.global_step - spike.global_step <= _AFTER_A_SPIKE]
+        if self.jump is not None and self.jump[0].global_step <= rise.global_step and rise.rate > 2 * self.jump[1]:
+            signs.append(self.jump[0])
+        return min([rise, *signs])
+
+    def rise(self, *, rising: bool = True) -> Level:
+        """Return the point after the last one at which the loss was ordinary."""
         singles = [*self.first, *self.recent] if self.updates <= BLOCK + _RECENT else list(self.recent)
         points = sorted({*singles, *(block for block in self.blocks if block.global_step < singles[0].global_step)})
         start, best = self.untrained.loss, self.best.loss if self.best is not None else self.untrained.loss
         limit = (start + best) / 2 if best < start - abs(start) / 4 else start + abs(start)
         if self.recent[-1].loss > 10 * self.size:
             limit = max(limit, start + abs(start))
+        elif rising and len(self.blocks) > BLOCK and best < (level := self.last(3).loss) < _NEAR * self.size:
+            limit, points = min(limit, (level + best) / 2), list(self.blocks)  # single losses are too noisy for that
         ordinary = [at for at, p in enumerate(points) if (p.loss <= limit if rising else p.loss > -3 * self.size)]
         return points[min(max(ordinary, default=0) + 1, len(points) - 1)]

@@ -13,7 +13,8 @@ from lightning_gradguard.finding import Finding, GradGuardError, cause_key, text
 from lightning_gradguard.options import Policy
 from lightning_gradguard.report import files, remote, skipped
 
-_MOST_FINDINGS = 100
+_MOST_FINDINGS = 100  # errors that are saved, and other findings
+_MOST_OF_A_KIND = 20  # of those others, so that one kind leaves room for the rest
 _MOST_REPEATS = 3
 
 
@@ -37,9 +38,14 @@ class Publisher:
         self._policy, self._default_dir, self._record = policy, default_dir, record
         self._paths: dict[tuple[object, ...], str | Path | None] = {}
         self._final: Counter[tuple[object, ...]] = Counter()
+        self._counts: Counter[str] = Counter()  # of errors, and of other findings by their kind
         self.skip_list: str | None = None  # its folder, once this rank has added to it
         self.after_show: Callable[[Finding, str | Path | None], None] = lambda finding, path: None
         self.after_save: Callable[[Finding, Path], None] = lambda finding, folder: None
+
+    @property
+    def has_error(self) -> bool:
+        return bool(self._counts["error"])
 
     def is_new(self, finding: Finding) -> bool:
         return cause_key(finding) not in self._paths
@@ -56,8 +62,14 @@ class Publisher:
         key = cause_key(finding)
         if final and self._final[key] < _MOST_REPEATS and len(self._final) < _MOST_FINDINGS:
             self._final[key] += 1
-        elif key in self._paths or len(self._paths) >= _MOST_FINDINGS:
+        elif key in self._paths:
             return
+        elif not self._has_room_for(finding):
+            if finding.severity == "error" and show:
+                self._paths[key] = None
+                say(text.printable(f"gradguard: {text.headline(finding)}, in {text.when(finding)}") + "\n")
+            return
+        self._counts["error" if finding.severity == "error" else finding.kind] += 1
         self._record(finding)
         self._paths[key] = None
         try:
@@ -78,6 +90,12 @@ class Publisher:
         elif path is not None:
             with remote.uploading(path.rpartition("/")[0]) as local:
                 self.after_save(finding, local)
+
+    def _has_room_for(self, finding: Finding) -> bool:
+        errors = self._counts["error"]
+        if finding.severity == "error":
+            return errors < _MOST_FINDINGS
+        return self._counts[finding.kind] < _MOST_OF_A_KIND and self._counts.total() - errors < _MOST_FINDINGS
 
     def list_skipped(self, finding: Finding) -> None:
         """Append a line to the list of skipped batches. It takes one write, so ranks on one disk can share the list."""

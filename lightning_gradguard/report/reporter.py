@@ -12,7 +12,7 @@ import torch
 
 from lightning_gradguard.distributed.communicator import Communicator
 from lightning_gradguard.finding import FIRST_SIGN, Finding, GradGuardError, with_evidence
-from lightning_gradguard.finding.advice import worded
+from lightning_gradguard.finding.advice import without_settled, worded
 from lightning_gradguard.kinds import INTERNAL, NONFINITE_KINDS
 from lightning_gradguard.monitor.history import History
 from lightning_gradguard.monitor.weights import Weights, WeightsState
@@ -138,7 +138,8 @@ class Reporter:
         return with_evidence(finding, **(history or {}))
 
     def _worded(self, finding: Finding) -> Finding:
-        return worded(finding, for_lightning=self._setting.is_lightning)
+        finding = worded(finding, for_lightning=self._setting.is_lightning)
+        return without_settled(finding, self._policy.options(finding.kind))
 
     def _publish(self, finding: Finding, *, show: bool, save: bool = True, final: bool = False) -> None:
         self.supervisor.attempt(

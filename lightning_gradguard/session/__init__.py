@@ -46,6 +46,7 @@ _R = TypeVar("_R")
 
 _FIRST_INSPECTED = 3  # steps
 _INSPECT_AGAIN = 100, 1000  # at this step, and at every multiple of that
+_SETTLED = 10  # steps, before which a fit that fails has nothing to suspect
 _REVIEWED_TOGETHER = 16  # updates
 _CHECKUP_GAPS = 20, 1000  # steps: the least and the most
 # The methods that a front end may call from inside the user's step.
@@ -97,6 +98,7 @@ class Session:
         self.resumed_from: str | None = None
         self._steps = self._failures_logged = self._last_checkup = 0
         self._next_checkup: float = 1
+        self._has_ended = False  # with no exception
 
     @uncompiled
     def begin_step(self, arguments: tuple[Any, ...], moment: Moment, draws: Sequence[Draw] | None = None) -> None:
@@ -234,6 +236,7 @@ class Session:
         self.updates.read_pending()
         if self._steps > self._last_checkup:
             self._checkup()
+        self._has_ended = True
         self._checks.notify(Check.end_fit)
         self.peers.leave()
 
@@ -265,6 +268,13 @@ class Session:
         """Remove the checks' hooks, and print the summary of skipped steps. `leave_job` must follow."""
         self.reporter.may_raise, self.reporter.last_error, self.errors.last = False, None, None
         self._recovery.end_batch()
+        # With peers, a read of the device could wait for a rank that has died.
+        if (
+            not (self._has_ended or self._publisher.has_error)
+            and self.peers.world_size == 1
+            and self._steps >= _SETTLED
+        ):
+            self._checks.tell_suspicions()
         self._checks.notify(Check.close)
         self.follower.end_batch()
         self.step_buffer.clear()

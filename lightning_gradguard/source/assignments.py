@@ -9,10 +9,10 @@ import math
 from collections.abc import Iterable
 from types import CodeType
 
-from lightning_gradguard.source.program import BUILDERS
+from lightning_gradguard.source.program import builders_among
 from lightning_gradguard.support.ownership import Ownership
 
-_MUTATORS = {"append", "appendleft", "extend", "insert", "add", "update", "pop", "popleft", "clear", "setdefault"}
+MUTATORS = {"append", "appendleft", "extend", "insert", "add", "update", "pop", "popleft", "clear", "setdefault"}
 
 
 class Assignments:
@@ -22,17 +22,19 @@ class Assignments:
         self.assigned: set[str] = set()
         self.mutated: set[str] = set()  # on a line that changes a container
         self.used: set[str] = set()
-        self.counters: set[str] = set()  # assigned on a line that adds to them or scales them
-        self.changing: set[str] = set()  # all of the above that are written to, and variables outside the function
         # The names in each function that spells out NaN, or infinity.
         self.beside: dict[str, set[str]] = {"nan": set(), "inf": set()}
         self._sets_flag = False
+        methods: list[tuple[str, CodeType]] = []
         for cls in {base for owner in owners for base in type(owner).__mro__ if ownership.owns_type(base)}:
             for name, member in vars(cls).items():
                 function = member.fset if isinstance(member, property) else getattr(member, "__func__", member)
-                if name not in BUILDERS and inspect.isfunction(function):
-                    self._read(getattr(inspect.unwrap(function), "__code__", function.__code__))
-        self.changing |= self.assigned | (self.mutated - {"self"})
+                if inspect.isfunction(function):
+                    methods.append((name, getattr(inspect.unwrap(function), "__code__", function.__code__)))
+        builders = builders_among(methods)
+        for name, code in methods:
+            if name not in builders:
+                self._read(code)
 
     def _read(self, code: CodeType) -> None:
         self.used.update(code.co_names)
@@ -41,13 +43,10 @@ class Assignments:
         for _, group in itertools.groupby(dis.get_instructions(code), lambda op: op.positions and op.positions.lineno):
             line = list(group)
             names = {op.argval for op in line if isinstance(op.argval, str)}
-            self.changing.update(op.argval for op in line if op.opname in ("STORE_GLOBAL", "STORE_DEREF"))
             self.assigned.update(
                 names if "setattr" in names else (op.argval for op in line if op.opname == "STORE_ATTR")
             )
-            stored = {op.argval for op in line if op.opname == "STORE_ATTR"}
-            self.counters.update(op.argval for op in line if op.opname == "LOAD_ATTR" and op.argval in stored)
-            if names & _MUTATORS or any(op.opname in ("STORE_SUBSCR", "STORE_SLICE") for op in line):
+            if names & MUTATORS or any(op.opname in ("STORE_SUBSCR", "STORE_SLICE") for op in line):
                 self.mutated |= names
             # With no argument it is nearly always called on an activation, and not to unfreeze a layer.
             pairs = itertools.pairwise(line)
@@ -59,7 +58,7 @@ class Assignments:
     @property
     def freezes(self) -> bool:
         """Whether the classes may change a parameter's `requires_grad` during training."""
-        return "requires_grad" in self.assigned or self._sets_flag or any("freeze" in name for name in self.used)
+        return "requires_grad" in self.assigned or self._sets_flag or bool({"freeze", "unfreeze"} & self.used)
 
     @property
     def switches_modes(self) -> bool:

@@ -1,10 +1,11 @@
-"""Finding the layers that behave differently in eval mode, and the user's statements that leave a module in it."""
+"""The layers that eval mode changes, the user's statements that leave a module in it, and what follows those."""
 
 from __future__ import annotations
 
 import ast
+import builtins
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import CodeType
 from typing import NamedTuple
 
@@ -15,6 +16,9 @@ from lightning_gradguard.source.program import Program, is_call_of, last_name, n
 
 # Lightning's hooks for evaluation, after which it puts the modes back.
 _UNDONE_BY_LIGHTNING = re.compile(r"(on_)?(validation|test|predict)_(step|(epoch_|batch_|model_)?(start|end|eval))")
+_STEPS = ("training_step", "forward")  # what these return is the loss, or leads to it
+_FRAMEWORKS = ("torch.", "lightning.", "pytorch_lightning.", "lightning_fabric.", "builtins")
+_DEEPEST = 3  # calls
 
 
 class Switch(NamedTuple):
@@ -23,14 +27,14 @@ class Switch(NamedTuple):
     span: Span
     code: CodeType
     receiver: ast.expr
-    without_grad: bool  # its function, or a block around it, turns gradients off
+    statement: ast.stmt
 
 
 def depends_on_mode(module: nn.Module) -> bool:
     """Return whether eval mode changes a module: dropout with a rate above 0, or a norm with running statistics."""
     held = vars(module)
-    rates = [held.get("dropout")] + [held.get(name) for name in ("p", "drop_prob") if _is_random(module)]
-    return bool(held.get("track_running_stats")) or any(isinstance(rate, float) and rate > 0 for rate in rates)
+    rates = [held.get("dropout"), *(held.values() if _is_random(module) else ())]  # the first is torch's own name
+    return bool(held.get("track_running_stats")) or any(isinstance(rate, float) and 0 < rate < 1 for rate in rates)
 
 
 def switches_in(program: Program, *, builders: bool = False) -> Iterator[Switch]:
@@ -41,14 +45,117 @@ def switches_in(program: Program, *, builders: bool = False) -> Iterator[Switch]
         around = [node for node in nodes_of(code) if statement in ast.walk(node)]
         items = {last_name(node.target) for node in around if isinstance(node, ast.For)}
         is_one_of_many = isinstance(call.func.value, ast.Name) and call.func.value.id in items
-        if not (is_one_of_many or _UNDONE_BY_LIGHTNING.fullmatch(code.co_name) or _is_undone(statement, around)):
-            contexts = [getattr(node, "decorator_list", None) or getattr(node, "items", ()) for node in around]
-            names = {last_name(part) for each in contexts for context in each for part in ast.walk(context)}
-            yield Switch(span, code, call.func.value, not names.isdisjoint(("no_grad", "inference_mode")))
+        if not (is_one_of_many or _stays_undone(program, code, statement)):
+            yield Switch(span, code, call.func.value, statement)
+
+
+def is_followed_by_scoring(switch: Switch, program: Program, modules: Mapping[str, nn.Module]) -> bool:
+    """Return whether the first forward pass after a switch is one that no gradient is taken of."""
+    runs = _Runs(program, modules, last_name(switch.receiver))
+
+    def after(code: CodeType, statement: ast.stmt, depth: int) -> bool:
+        later = (node for node in _statements_of(code) if node.lineno >= statement.lineno)
+        if (forward := next((node for node in later if runs.a_module(node, code)), None)) is not None:
+            return not _feeds_a_loss(program, code, forward, depth) or runs.without_gradients(forward)
+        return depth < _DEEPEST and any(after(c, s, depth + 1) for c, s in _callers(program, code))
+
+    return after(switch.code, switch.statement, 0)
+
+
+class _Runs:
+    """Tells which statements run one of the model's modules, by following the calls among the user's functions."""
+
+    def __init__(self, program: Program, modules: Mapping[str, nn.Module], receiver: str | None) -> None:
+        self._program, self._receiver = program, receiver
+        self._names = {name.rpartition(".")[2] for name in modules} | {receiver, "forward"}
+        # Such as `generate`, of a library's model.
+        own = {code.co_name for code in program.codes}
+        classes = {cls for module in modules.values() for cls in type(module).__mro__}
+        foreign = (cls for cls in classes if not cls.__module__.startswith(_FRAMEWORKS))
+        self._names |= (
+            {name for cls in foreign for name, v in vars(cls).items() if callable(v)} - own - set(dir(nn.Module))
+        )
+
+    def a_module(self, statement: ast.stmt, code: CodeType, depth: int = 0) -> bool:
+        selves = code.co_varnames[: code.co_argcount]
+        for call in (node for node in ast.walk(statement) if isinstance(node, ast.Call)):
+            name, callees = last_name(call.func), self._callees(call)
+            if name in self._names or (isinstance(call.func, ast.Name) and name in selves):
+                return True
+            if depth < _DEEPEST and any(self.a_module(s, c, depth + 1) for c in callees for s in _statements_of(c)):
+                return True
+            is_given = any(
+                isinstance(a, ast.Name | ast.Attribute) and last_name(a) == self._receiver for a in call.args
+            )
+            if is_given and not callees and not hasattr(builtins, name or ""):  # as `torch.onnx.export` is
+                return True
+        return False
+
+    def without_gradients(self, statement: ast.stmt) -> bool:
+        """Return whether a statement runs the module through a function that turns gradients off for that."""
+        callees = [code for node in ast.walk(statement) if isinstance(node, ast.Call) for code in self._callees(node)]
+        first = [(code, next((s for s in _statements_of(code) if self.a_module(s, code)), None)) for code in callees]
+        return bool(running := [(c, s) for c, s in first if s]) and all(_is_without_gradients(c, s) for c, s in running)
+
+    def _callees(self, call: ast.Call) -> list[CodeType]:
+        name = last_name(call.func)
+        return [
+            code for code in self._program.codes if code.co_name == name or code in self._program.aliases.get(name, ())
+        ]
+
+
+def _statements_of(code: CodeType) -> list[ast.stmt]:
+    """Return a function's simple statements in their order, with the test of each `if` as one."""
+    nodes = list(nodes_of(code))
+    simple = [node for node in nodes if isinstance(node, ast.stmt) and not hasattr(node, "body")]
+    tests = [ast.copy_location(ast.Expr(node.test), node.test) for node in nodes if isinstance(node, ast.If)]
+    return sorted([*simple, *tests], key=lambda node: node.lineno)
+
+
+def _callers(program: Program, code: CodeType) -> list[tuple[CodeType, ast.stmt]]:
+    found = program.matching(lambda node: is_call_of(node, code.co_name), builders=False)
+    return [(caller, statement) for caller, statement, _ in found if caller is not code]
+
+
+def _is_without_gradients(code: CodeType, statement: ast.stmt) -> bool:
+    around = [n for n in nodes_of(code) if n.lineno <= statement.lineno <= (n.end_lineno or 0)]  # type: ignore[attr-defined]
+    contexts = [getattr(node, "decorator_list", None) or getattr(node, "items", ()) for node in around]
+    names = {last_name(part) for each in contexts for context in each for part in ast.walk(context)}
+    return not names.isdisjoint(("no_grad", "inference_mode"))
+
+
+def _feeds_a_loss(program: Program, code: CodeType, statement: ast.stmt, depth: int) -> bool:
+    """Return whether what a statement computes can reach a backward pass, through variables and returns."""
+    if _is_without_gradients(code, statement):
+        return False
+    names: set[str | None] = set()
+    for each in (node for node in _statements_of(code) if node.lineno >= statement.lineno):
+        parts = [node for node in ast.walk(each) if isinstance(node, ast.Name | ast.Attribute)]
+        if each.lineno == statement.lineno or any(last_name(p) in names for p in parts if type(p.ctx) is ast.Load):
+            if any(is_call_of(node, "backward", "manual_backward") for node in ast.walk(each)):
+                return True
+            if isinstance(each, ast.Return):
+                callers = _callers(program, code) if depth < _DEEPEST else []
+                if code.co_name in _STEPS or any(_feeds_a_loss(program, c, s, depth + 1) for c, s in callers):
+                    return True
+            names |= {last_name(part) for part in parts if type(part.ctx) is ast.Store}
+    return False
+
+
+def _stays_undone(program: Program, code: CodeType, statement: ast.stmt, depth: int = 0) -> bool:
+    """Return whether a switch is always undone: by its function, by all that call that, or by Lightning."""
+    around = [node for node in nodes_of(code) if statement in ast.walk(node)]
+    if _UNDONE_BY_LIGHTNING.fullmatch(code.co_name) or _is_undone(statement, around):
+        return True
+    callers = _callers(program, code) if depth < _DEEPEST else []
+    return bool(callers) and all(_stays_undone(program, c, s, depth + 1) for c, s in callers)
 
 
 def _is_random(module: nn.Module) -> bool:
-    return any(word in type(module).__name__ for word in ("Drop", "StochasticDepth"))
+    """Return whether a module has no parts, and a `forward` that asks which mode it is in."""
+    code = getattr(type(module).forward, "__code__", None)
+    has_parts = next(module.children(), None) is not None or next(module.parameters(), None) is not None
+    return code is not None and "training" in code.co_names and not has_parts
 
 
 def _is_switch(node: ast.AST) -> bool:

@@ -6,9 +6,10 @@ import ast
 import functools
 import inspect
 import operator
-import re
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CodeType, FunctionType
+
+from torch import nn
 
 from lightning_gradguard.finding import Span
 from lightning_gradguard.source.stack import source_span
@@ -18,10 +19,7 @@ from lightning_gradguard.support.ownership import Ownership
 
 BUILDERS = ("__init__", "__post_init__", "setup", "configure_model", "configure_optimizers")
 
-_CLOCKS = ("global_step", "current_epoch", "num_iterations", "total_batch_idx")
-_SAMPLING = ("sample", "rsample", "multinomial", "bernoulli", "gumbel_softmax")
-_REPORTS = re.compile(r"print|info|debug|log(_\w+)?|add_(scalars?|images?|histogram|text|figure)")
-_STEPPING = ("add_", "sub_", "mul_", "div_", "fill_")
+_HOOKS = ("on_", "training_step")  # the framework calls these too
 _SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Return, ast.Delete)
 _MOST_FUNCTIONS = 2000
 _FIRST_LINE = operator.attrgetter("co_firstlineno")
@@ -36,6 +34,7 @@ class Program:
     def __init__(self, owners: Iterable[object], ownership: Ownership, others: Iterable[CodeType] = ()) -> None:
         self._ownership, self._seen = ownership, set[int]()
         self._nodes_of = functools.cache(lambda code: list(nodes_of(code)))
+        self.aliases: dict[str | None, list[CodeType]] = {}  # the methods that a class has under a name
         self.codes: list[CodeType] = [code for code in dict.fromkeys(others) if ownership.owns_file(code.co_filename)]
         for owner in owners:
             self._add(owner, depth=2)
@@ -43,30 +42,6 @@ class Program:
 
     def mentions(self, *names: str) -> bool:
         return not self.names.isdisjoint(names)
-
-    @property
-    def reads_the_clock(self) -> bool:
-        """Whether the code may depend on training progress: it reads a step or epoch counter, or has its own loop."""
-        return self.mentions(*_CLOCKS) or any(map(_holds_training_loop, self.codes))
-
-    @property
-    def changes_over_time(self) -> bool:
-        """Whether the code reads training progress for more than logging, or updates an attribute in place."""
-        quoted = {part for node in self.nodes() if _only_reports(node) for part in ast.walk(node)}
-        clocks = [node for node in self.nodes() if isinstance(node, ast.Attribute) and node.attr in _CLOCKS]
-        is_read = any(node not in quoted for node in clocks) if clocks else self.reads_the_clock
-        return is_read or bool(self.statements(_steps_an_attribute))
-
-    @property
-    def samples(self) -> bool:
-        """Whether the code samples actions or targets from a model, so that its data changes as the model learns."""
-        return self.mentions(*_SAMPLING)
-
-    def tests(self, attributes: Container[str]) -> bool:
-        """Return whether the condition of any `if` or `while` reads one of these attributes."""
-        conditions = (node.test for node in self.nodes() if isinstance(node, ast.If | ast.IfExp | ast.While))
-        parts = (part for condition in conditions for part in ast.walk(condition))
-        return any(isinstance(part, ast.Attribute) and part.attr in attributes for part in parts)
 
     def nodes(self) -> Iterator[ast.AST]:
         return (node for code in self.codes for node in self._nodes_of(code))
@@ -86,12 +61,11 @@ class Program:
             if isinstance(node, _SIMPLE) and any(map(matches, ast.walk(node)))
             if not was_edited(code, node.lineno, node.end_lineno)
         }
-        return [
-            (code, node, _span(code, node)) for code, node in found.values() if builders or code.co_name not in BUILDERS
-        ]
+        left_out = () if builders else builders_among([(code.co_name, code) for code in self.codes])
+        return [(code, node, _span(code, node)) for code, node in found.values() if code.co_name not in left_out]
 
     def blocks(self, name: str) -> list[Span]:
-        """Return the span of each `with` item and decorator whose text contains ``name``."""
+        """Return the span of each `with` item and decorator that uses ``name``."""
         parts = (
             (code, part)
             for code in self.codes
@@ -101,7 +75,7 @@ class Program:
                 *getattr(node, "decorator_list", ()),
             )
         )
-        return list({_span(code, part): None for code, part in parts if name in ast.unparse(part)})
+        return list({_span(code, part): None for code, part in parts if name in map(last_name, ast.walk(part))})
 
     def _add(self, value: object, depth: int) -> None:
         if id(value) in self._seen or len(self.codes) >= _MOST_FUNCTIONS:
@@ -113,8 +87,10 @@ class Program:
             self._add_function(inspect.unwrap(value))
         elif isinstance(value, type):
             for cls in filter(self._ownership.owns_type, value.__mro__):
-                for member in list(vars(cls).values()):
+                for name, member in list(vars(cls).items()):
                     self._add(member, 0)
+                    if isinstance(member, FunctionType):
+                        self.aliases.setdefault(name, []).append(inspect.unwrap(member).__code__)
         elif depth:
             self._add(type(value), 0)
             for held in list(dict.values(namespace_of(value))):
@@ -134,11 +110,16 @@ def names_in(code: CodeType) -> set[str]:
     return {name for inner in codes_in(code) for name in inner.co_names}
 
 
-def calls_after(code: CodeType, line: int, *, only_next: bool = False) -> set[str]:
-    """Return the names that a function calls after a line. With ``only_next``, stop after the first line of calls."""
-    calls = [node for node in nodes_of(code) if isinstance(node, ast.Call) and node.lineno > line]
-    first = min((call.lineno for call in calls), default=0)
-    return {last_name(call.func) or "" for call in calls if call.lineno == first or not only_next}
+def builders_among(methods: Sequence[tuple[str, CodeType]]) -> set[str]:
+    """Return the names of the methods that only build the model: `BUILDERS`, and those that only these call."""
+    builders, uses = set(BUILDERS), [(name, names_in(code)) for name, code in methods]
+    while True:
+        building = {used for name, names in uses if name in builders for used in names}
+        training = {used for name, names in uses if name not in builders for used in names}
+        more = {name for name, _ in uses if name in building - training - builders and not hasattr(nn.Module, name)}
+        if not (more := {name for name in more if not name.startswith(_HOOKS)}):
+            return builders
+        builders |= more
 
 
 def last_name(node: ast.AST) -> str | None:
@@ -174,25 +155,9 @@ def stores_to(name: str) -> Callable[[ast.AST], bool]:
 
 
 def _holds_training_loop(code: CodeType) -> bool:
-    """Return whether code has a loop that calls `step()`. Any variable of such a loop may count the steps."""
+    """Return whether code has a loop that calls `step()`."""
     loops = (node for node in nodes_of(code) if isinstance(node, ast.For | ast.While))
-    return code.co_name != "training_step" and any(is_call_of(n, "step") for loop in loops for n in ast.walk(loop))
-
-
-def _only_reports(node: ast.AST) -> bool:
-    """Return whether a node only logs, prints or formats a string."""
-    if isinstance(node, ast.If):
-        return all(map(_only_reports, (*node.body, *node.orelse)))
-    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-        return bool(_REPORTS.fullmatch(last_name(node.value.func) or ""))
-    return isinstance(node, ast.JoinedStr)
-
-
-def _steps_an_attribute(node: ast.AST) -> bool:
-    """Return whether a node updates an attribute in place, as ``self.weight.mul_(1.01)`` does."""
-    if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _STEPPING):
-        return False
-    return bool(re.fullmatch(r"\w+\.(?!data|grad)\w+(\.data)?", ast.unparse(node.func.value)))
+    return any(is_call_of(n, "step") for loop in loops for n in ast.walk(loop))
 
 
 def _is_function(code: CodeType) -> bool:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import dis
+import inspect
 import itertools
 import linecache
 import os
 import sys
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+import traceback
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from types import CodeType, FrameType, TracebackType
 from typing import Any, NamedTuple, TypeVar
 
@@ -63,12 +65,32 @@ class Frame(NamedTuple):
         return next(itertools.islice(self.code.co_positions(), max(self.offset, 0) // 2, None))
 
 
+class Variables(NamedTuple):
+    """What the names in a function stood for. A local tensor is left out, so that no activation is kept."""
+
+    locals: Mapping[str, object] = {}
+    globals: Mapping[str, object] = {}
+
+
+def _variables_of(frame: FrameType) -> Variables:
+    code = frame.f_code
+    # Before Python 3.13, reading a function's variables writes them into the dict that `locals()` has returned.
+    if not code.co_flags & inspect.CO_OPTIMIZED or not {"locals", "vars"}.isdisjoint(code.co_names):
+        return Variables({}, frame.f_globals)
+    own = frame.f_locals
+    kept = {name: value for name, value in own.items() if not issubclass(type(value), Tensor)}
+    if sys.version_info < (3, 13):
+        own.clear()  # or it would keep this step's activations until the function returns
+    return Variables(kept, frame.f_globals)
+
+
 @dataclass(frozen=True)
 class Stack:
     """A call stack, innermost frame first, with the `nn.Module` that some of its frames were running."""
 
     frames: tuple[Frame, ...] = ()
     modules: tuple[tuple[int, nn.Module], ...] = ()
+    variables: Mapping[CodeType, Variables] = field(default_factory=dict, compare=False)  # see `with_variables`
 
     @classmethod
     def here(cls, *, modules: bool = False) -> Stack:
@@ -117,9 +139,16 @@ class Stack:
         running = tuple((at, owner) for at, owner in owners if isinstance(owner, nn.Module))
         return cls(tuple(Frame(entry.tb_frame.f_code, entry.tb_lasti) for entry in entries), running)
 
+    def with_variables(self, ownership: Ownership) -> Stack:
+        """Return this stack, which the caller has just captured, with the variables of the user's frames on it."""
+        codes = {id(frame.code) for frame in self.frames if ownership.owns_file(frame.code.co_filename)}
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if id(frame.f_code) in codes]
+        return dataclasses.replace(self, variables={frame.f_code: _variables_of(frame) for frame in reversed(frames)})
+
     def outside(self, depth: int) -> Stack:
         """Return the stack without its ``depth`` innermost frames."""
-        return Stack(self.frames[depth:], tuple((at - depth, module) for at, module in self.modules if at >= depth))
+        modules = tuple((at - depth, module) for at, module in self.modules if at >= depth)
+        return Stack(self.frames[depth:], modules, self.variables)
 
     def depth_of(self, matches: Callable[[CodeType], bool]) -> int | None:
         return next((depth for depth, frame in enumerate(self.frames) if matches(frame.code)), None)

@@ -105,6 +105,12 @@ def is_fake_mode_active() -> bool:
     return key is not None and mode_for is not None and mode_for(key) is not None
 
 
+def has_backward_hooks(owner: object) -> bool:
+    """Return whether a tensor or a module has a hook that backward calls."""
+    names = "_backward_hooks", "_backward_pre_hooks", "_post_accumulate_grad_hooks"
+    return any(getattr(owner, name, None) for name in names)
+
+
 def without_function_modes() -> contextlib.AbstractContextManager[object]:
     return cast(contextlib.AbstractContextManager[object], require("torch._C:DisableTorchFunction")())
 

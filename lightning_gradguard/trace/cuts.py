@@ -233,7 +233,7 @@ class Cuts(Observer):
         return flow
 
     def _cut(self, name: str, how: How, result: Tensor | None = None) -> Cut:
-        stack = Stack.here(modules=True)
+        stack = Stack.here(modules=True).with_variables(self._ownership)
         if how == "function" and not torch.is_grad_enabled():
             how = "no_grad" if stack.function_call() is None else "custom function"
         self._order += 1

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from lightning_gradguard.monitor.grad_stats import Stamp, stamp_of
 from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.source.stack import Stack
+from lightning_gradguard.support.ownership import Ownership
 from lightning_gradguard.support.tensors import is_nonfinite, storage_of, tensors_in
 from lightning_gradguard.trace.graph import leaves_of, nodes_of
 from lightning_gradguard.trace.observer import FunctionCall, Observer
@@ -52,7 +53,9 @@ class Handling:
 class Gradients(Observer):
     """Records a `Handling` for each step of one optimizer. It traces no ops, so it can run outside a replay."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(self, optimizer: Optimizer, ownership: Ownership | None = None) -> None:
+        """With ``ownership``, the stacks that clear or freeze also have the variables of the user's frames."""
+        self._ownership = ownership
         self._optimizer, self._parameters = optimizer, parameters_of(optimizer)
         self._ids = {id(parameter) for parameter in self._parameters}
         self._pass: tuple[Stack | None, Stamp] = None, ()
@@ -71,6 +74,10 @@ class Gradients(Observer):
         """Whether a step of the optimizer has been observed."""
         return bool(self._at_step)
 
+    def _here(self) -> Stack:
+        stack = Stack.here(modules=True)
+        return stack if self._ownership is None else stack.with_variables(self._ownership)
+
     def on_scale(self, scaled: Tensor) -> None:
         if scaled.grad_fn is not None:
             cast(Any, scaled.grad_fn).metadata[_SCALED] = True
@@ -85,15 +92,11 @@ class Gradients(Observer):
                 current.read_bad_loss = Stack.here(modules=True)
         elif call.args and id(call.args[0]) in self._ids:
             if call.name == "grad=" and call.args[1] is None and call.args[0].grad is not None:
-                current.cleared, current.plain_backward, current.clip_while_scaled = (
-                    Stack.here(modules=True),
-                    None,
-                    None,
-                )
+                current.cleared, current.plain_backward, current.clip_while_scaled = self._here(), None, None
             elif call.name in ("requires_grad=", "requires_grad_") and not current.had_gradients:
                 wanted = call.args[1] if len(call.args) > 1 else call.kwargs.get("requires_grad", True)
                 if not wanted and call.args[0].requires_grad:
-                    current.frozen = Stack.here(modules=True)
+                    current.frozen = self._here()
         elif self._scaled_storages and current.clip_while_scaled is None and call.name.endswith("_"):
             # Accelerate's `clip_grad_norm_` first unscales, and that write is no clip.
             written = tensors_in(call.args[: "unscale" not in call.name])

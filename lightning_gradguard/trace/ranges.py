@@ -35,7 +35,8 @@ def require_in_range(call: OpCall) -> None:
     with contextlib.suppress(IndexError, RuntimeError, TypeError):  # a wrong shape, which the op refuses on the host
         violation = next((v for v in itertools.chain(_limits(call), _value_limits(call)) if v.mask.any()), None)
     if violation is not None:
-        raise OutOfRange(f"out of range in `{call.op.name}`: {violation.role} must be {violation.expected}")
+        fault = "a value is refused" if violation.operand.is_floating_point() else "an index is out of range"
+        raise OutOfRange(f"{fault}: {violation.role} must be {violation.expected}")
 
 
 def is_same_failure(again: BaseException | None, error: BaseException) -> bool:

@@ -45,6 +45,7 @@ class Zeros(Observer):
         self._numbers: list[int] = []
         self._stacks: list[Stack] = []
         self.found: list[Zeroing] = []
+        self.reached: set[int] = set()  # the suspects that were sent a nonzero gradient, which others then cancelled
         self.passes = 0  # the backward passes that reached a suspect
 
     def before_function(self, call: FunctionCall) -> None:
@@ -77,7 +78,8 @@ class Zeros(Observer):
             stack = self._stack_of(torch_private.node_number(node))
             leaves = [hasattr(child, "variable") for child, _ in node.next_functions if child is not None]
             known = Zeroing(_name_of(node), stack, set(), node in last, _is_floor(node), leaves == [True])
-            handles.append(node.register_hook(partial(self._compare, known, edges)))
+            direct = [id(getattr(child, "variable", None)) for child, _ in node.next_functions]
+            handles.append(node.register_hook(partial(self._compare, known, edges, direct)))
         self.passes += bool(handles)
 
         def remove() -> None:
@@ -90,9 +92,11 @@ class Zeros(Observer):
         position = bisect.bisect_right(self._numbers, number)
         return self._stacks[position - 1] if position else None
 
-    def _compare(self, known: Zeroing, edges: list[set[int]], given: Any, got: Any) -> None:
+    def _compare(self, known: Zeroing, edges: list[set[int]], direct: list[int], given: Any, got: Any) -> None:
         """Record a `Zeroing` if a node ``got`` a nonzero gradient, but has ``given`` zeros toward a suspect."""
         with torch_private.without_modes():
+            sent = zip(direct, given, strict=False)
+            self.reached.update(key for key, gradient in sent if key in self._suspects and _is_zero(gradient) is False)
             if any(_is_zero(gradient) is False for gradient in got):
                 lost = [behind for behind, gradient in zip(edges, given, strict=False) if behind and _is_zero(gradient)]
                 self.found += [replace(known, parameters=set().union(*lost))] if lost else []

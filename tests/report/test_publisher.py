@@ -14,8 +14,10 @@ from IPython.core.interactiveshell import InteractiveShell
 from lightning.pytorch.loggers import MLFlowLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lightning_gradguard import GradGuard
+from lightning_gradguard import Finding, GradGuard
 from lightning_gradguard.cli import main
+from lightning_gradguard.options import Policy
+from lightning_gradguard.report.publisher import Publisher
 from tests.harness import QUIET, Model, batches, fit, reports, skipped
 
 
@@ -123,3 +125,14 @@ def test_darts_is_told_of_every_class_in_a_pickled_guard(monkeypatch, tmp_path):
     Path("guard").write_bytes(pickle.dumps(fit(Model(lambda m, b: m.net(b[0].log()).mean())).guard))
     with open("guard", "rb") as file:
         assert Restricted(file).load().findings[0].origin.op == "log"
+
+
+def test_no_flood_of_findings_keeps_an_error_from_being_printed(capsys):
+    publisher = Publisher(Policy([GradGuard()._options]), "reports", (recorded := []).append)
+    for number in range(150):
+        for kind, severity in (("graph_cut", "warning"), ("nonfinite_state", "error")):
+            finding = Finding(kind, severity, f"{kind} {number}.", "help", "observed", parameters=(str(number),))
+            publisher.publish(finding, show=True, save=False, final=False)
+    printed = capsys.readouterr().err
+    assert all(f"nonfinite_state {number}." in printed for number in range(150))
+    assert sum(finding.kind == "graph_cut" for finding in recorded) == printed.count("warning[graph_cut]") == 20

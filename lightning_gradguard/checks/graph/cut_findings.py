@@ -6,7 +6,7 @@ import dataclasses
 import os
 from collections.abc import Sequence
 
-from lightning_gradguard.checks.wording import with_ignore_note
+from lightning_gradguard.checks.wording import as_suspicion, with_ignore_note
 from lightning_gradguard.finding import Certainty, Finding, Span, with_notes
 from lightning_gradguard.finding.advice import Advice
 from lightning_gradguard.source import syntax
@@ -126,8 +126,7 @@ def as_silent(finding: Finding, steps: int) -> Finding:
 
 def as_phase(finding: Finding) -> Finding:
     """Downgrade a warning to a suspicion, since the fault is under a condition that may still change."""
-    finding = with_notes(finding, "a condition in the step may yet end that, as after a warm-up")
-    return dataclasses.replace(finding, severity="info", certainty="suspected")
+    return as_suspicion(finding, "a condition in the step may yet end that, as after a warm-up")
 
 
 def unfollowed(names: Sequence[str], steps: int) -> Finding:

@@ -13,9 +13,10 @@ from torch.optim import Optimizer
 from lightning_gradguard.checks.context import Context
 from lightning_gradguard.checks.graph import cut_findings
 from lightning_gradguard.finding import Certainty, Finding
-from lightning_gradguard.monitor.module_index import ModuleIndex, parameters_of
+from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.replay.step import Step
-from lightning_gradguard.source.stack import Locator
+from lightning_gradguard.source.stack import Frame, Locator
+from lightning_gradguard.support.ownership import in_package
 from lightning_gradguard.support.tensors import floats_of
 from lightning_gradguard.trace.cuts import Cut, Cuts, Escape, Flow, Loss, Nudge
 
@@ -66,7 +67,8 @@ def graph_cuts(
     for cut, bits in sorted(flow.severed.items(), key=lambda item: item[0].order):
         stack = cut_findings.blamed_call(cut)[0]
         frame = None if stack is None else stack.user_frame(context.module_index.ownership)
-        key = cut if frame is None else (frame.code, frame.position[0])
+        frame = frame or (None if stack is None else next(filter(_is_not_torchs, stack.frames), None))
+        key = (cut.name, cut.how) if frame is None else (frame.code, frame.position[0])
         first, so_far = lines.get(key, (cut, 0))
         lines[key] = first, so_far | bits & ~skip
     found = []
@@ -77,6 +79,10 @@ def graph_cuts(
             found.append(graph_cut)
         skip |= bits
     return found
+
+
+def _is_not_torchs(frame: Frame) -> bool:
+    return not in_package(frame.code.co_filename, "torch", "lightning_gradguard")
 
 
 def attached_anywhere(cuts: Cuts, losses: Sequence[Loss]) -> int:
@@ -142,18 +148,23 @@ def is_stop_gradient(cut: Cut) -> bool:
     return cut.how == "no_grad" or cut.name in ("detach", "data")
 
 
-def is_teacher(module_index: ModuleIndex, graph_cut: GraphCut) -> bool:
+def is_teacher(context: Context, graph_cut: GraphCut) -> bool:
     """Return whether the cut is a stop-gradient on a network in eval mode, or on a near copy of one that trains."""
     if not is_stop_gradient(graph_cut.cut) or graph_cut.exit_name is not None:
         return False
-    stranded = {id(parameter) for parameter in graph_cut.parameters}
+    module_index, stranded = context.module_index, set(map(id, graph_cut.parameters))
     names = module_index.names_of(graph_cut.parameters)
     others = [(name, p) for name, p in module_index.parameters.items() if id(p) not in stranded and p.requires_grad]
     if not any(module_index.owner_of(name).training for name in names):
         return any(module_index.owner_of(name).training for name, _ in others)
     largest = floats_of(max(graph_cut.parameters, key=lambda parameter: parameter.numel()))
     with torch.no_grad():
-        twins = [values for _, p in others if (values := floats_of(p)) is not None and largest is not None]
+        trained = {id(parameter) for optimizer in context.host.optimizers for parameter in parameters_of(optimizer)}
+        twins = [
+            values
+            for _, p in others
+            if id(p) in trained and (values := floats_of(p)) is not None and largest is not None
+        ]
         return any(_similarity(largest, values) > _TWIN_SIMILARITY for values in twins)
 
 

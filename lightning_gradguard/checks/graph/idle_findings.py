@@ -37,7 +37,7 @@ _REASONS: dict[Reason, tuple[str, str]] = {
     ),
     "dropped": (
         "its loss is not finite, and the step looks at it and goes on without it",
-        'let the bad loss through to backward, with `action="skip"`: the guard then names its line and record',
+        'let the bad loss through to backward, and the guard names its line and record; `action="skip"` then drops it',
     ),
     "no backward": (
         "no backward had run before the step",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import dataclasses
 from collections.abc import Iterator
@@ -20,7 +21,6 @@ from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.monitor.norms import read_norms
 from lightning_gradguard.replay.replayer import NotRun
 from lightning_gradguard.replay.step import Step
-from lightning_gradguard.source.conditions import variability
 from lightning_gradguard.support import words
 from lightning_gradguard.trace.gradients import Gradients, Handling
 from lightning_gradguard.trace.graph import leaves_of
@@ -45,7 +45,7 @@ class _Idleness:
 class IdleOptimizerCheck(Check):
     """Reports an optimizer that keeps stepping without gradients, unless its weights move or it may start later."""
 
-    name = "the check for idle optimizers"
+    name, has_suspicions = "the check for idle optimizers", True
 
     def __init__(self, context: Context, cuts: MissingGradCheck) -> None:
         self._context, self._follower, self._cuts = context, context.follower, cuts
@@ -57,7 +57,7 @@ class IdleOptimizerCheck(Check):
         for index, idle in self._idle.items():
             is_due = idle.steps == LASTING - 1 or (idle.steps == 1 and index not in self._have_trained)
             if is_due and (tracer := self._follower.request(through_backward=True)) is not None:
-                idle.observer = Gradients(idle.update.optimizer)
+                idle.observer = Gradients(idle.update.optimizer, self._index.ownership)
                 tracer.observers.append(idle.observer)
 
     def after_backward(self, loss: Tensor) -> None:
@@ -129,15 +129,14 @@ class IdleOptimizerCheck(Check):
         if idle.update.index in self._have_trained:
             return False
         stacks = [idle.update.site, *([idle.handling.cleared, idle.handling.frozen] if idle.handling else [])]
-        changing = self._context.assignments().changing
-        return any(variability(stack, self._index.ownership, changing) != "fixed" for stack in stacks if stack)
+        return any(self._context.variability(stack) != "fixed" for stack in stacks if stack)
 
     def _may_await_turn(self, idle: _Idleness) -> bool:
         """Return whether the program may start to train an optimizer later, whose gradients were not seen lost."""
-        program, assignments = self._context.program(idle.update.site), self._context.assignments()
+        context, site = self._context, idle.update.site
         if not any(parameter.requires_grad for parameter in parameters_of(idle.update.optimizer)):
-            return program.changes_over_time and program.mentions("requires_grad", "requires_grad_", "unfreeze")
-        return self._may_end(idle) or program.reads_the_clock or program.tests(assignments.changing)
+            return context.may_come_later(_may_unfreeze, site)
+        return self._may_end(idle) or context.may_come_later(stack=site)
 
     def _finding(self, idle: _Idleness, handling: Handling | None, *, replayed: bool) -> Finding:
         update, idle.reported = idle.update, True
@@ -150,6 +149,10 @@ class IdleOptimizerCheck(Check):
             finding, severity="warning", certainty=finding.certainty if replayed else "observed"
         )
         return update.steps[-1].moment.stamp(finding)
+
+
+def _may_unfreeze(node: ast.AST) -> bool:
+    return isinstance(node, ast.Attribute) and node.attr in ("requires_grad", "requires_grad_", "unfreeze")
 
 
 def _is_placeholder(optimizer: Optimizer, in_module: int) -> bool:

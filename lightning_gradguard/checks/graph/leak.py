@@ -144,9 +144,7 @@ def _finding_for(names: list[str], growth: _Growth, batches: int, program: Progr
         },
     )
     attributes = re.findall(r"\w+", names[0])
-    writers = [
-        span for span in program.statements(stores_to(attributes[-1])) if span.function not in ("reset", "clear")
-    ]
+    writers = program.statements(stores_to(attributes[-1]))
     writers = writers or program.statements(_adds_to_variable(names[0]))
     if len(writers) > 1:
         writers = [span for span in writers if _may_keep_a_graph(span)] or writers

@@ -19,7 +19,7 @@ from lightning_gradguard.finding import Finding
 from lightning_gradguard.gate.update import Update
 from lightning_gradguard.monitor.norms import read_norms
 from lightning_gradguard.replay.step import Step
-from lightning_gradguard.source.conditions import variability
+from lightning_gradguard.source.changes import Changes
 from lightning_gradguard.support.nested import arrays_in
 from lightning_gradguard.trace.cuts import Cuts
 
@@ -51,6 +51,8 @@ class _Record:
     certain: list[GraphCut] = field(default_factory=list)
     phases: list[GraphCut] = field(default_factory=list)
     has_said_unfollowed: bool = False
+    values: dict[tuple[str, int, int], object] = field(default_factory=dict)  # that the cuts' conditions read
+    told: set[int] = field(default_factory=set)  # the parameters whose cut has been told as a suspicion
 
     def lasted(self, absence: _Absence) -> int:
         return self.steps - absence.since
@@ -59,7 +61,7 @@ class _Record:
 class MissingGradCheck(Check):
     """Traces a live step to find the cut when gradients stay missing. An open case is reported as a suspicion."""
 
-    name = "the check for missing gradients"
+    name, has_suspicions = "the check for missing gradients", True
 
     def __init__(self, context: Context) -> None:
         self._policy, self._context, self._follower, self._index = (
@@ -113,6 +115,8 @@ class MissingGradCheck(Check):
             findings += self._report(record, record.certain, due, replayed=False)
             if record.steps == LASTING * _LOOK_AGAIN and not self._policy.options(KIND).audit:
                 findings += self._report_unfollowed(record)
+            if record.phases and record.steps >= self._context.phase_limit():
+                findings += self._report_phases(record)
         # Follow the step before a verdict is due; and the second of all, since the run may be a short one.
         self._suspects = [
             absence.parameter
@@ -137,8 +141,11 @@ class MissingGradCheck(Check):
                 yield from self._report(record, record.certain, left)
             else:
                 yield from self._report_unfollowed(record)
-            long = [absence for absence in left if absence.since == 0 and record.steps >= LASTING]
-            yield from map(cut_findings.as_phase, self._report(record, record.phases, long, replayed=False))
+
+    def close(self) -> Iterator[Finding]:
+        """Tell what is still only suspected, also if an exception has ended the fit. It reads no tensor."""
+        for record in self._records.values():
+            yield from self._report_phases(record)
 
     def reset(self) -> None:
         self._suspects, self._cuts = [], None
@@ -171,25 +178,28 @@ class MissingGradCheck(Check):
     def _sort(self, record: _Record, found: Sequence[GraphCut]) -> None:
         """Sort the cuts into those that will last and those that may end, as after a warm-up."""
         record.certain, record.phases = [], []
+        if not found:
+            return
+        changes = self._context.changes(*(graph_cut.cut.stack for graph_cut in found))
+        changes.earlier, record.values = record.values, changes.values
         for graph_cut in found:
             absences = [a for parameter in graph_cut.parameters if (a := record.absent.get(id(parameter))) is not None]
-            if self._may_end(graph_cut, absences):
+            if self._may_end(graph_cut, absences, changes):
                 record.phases.append(graph_cut)
                 for absence in absences:
                     absence.seen = "in a warm-up"
             elif graph_cut.cut.stack is not None:
                 record.certain.append(graph_cut)
 
-    def _may_end(self, graph_cut: GraphCut, absences: Sequence[_Absence]) -> bool:
+    def _may_end(self, graph_cut: GraphCut, absences: Sequence[_Absence], changes: Changes) -> bool:
         if graph_cut.cut.stack is None:
             return False
-        changing, of_value = self._context.assignments().changing, graph_cut.cut.how == "function"
-        kind = variability(graph_cut.cut.stack, self._index.ownership, changing, of_value=of_value)
+        kind = self._context.variability(graph_cut.cut.stack, changes, of_value=graph_cut.cut.how == "function")
         return kind == "periodic" or (kind == "variable" and all(absence.since == 0 for absence in absences))
 
     def _is_excused(self, record: _Record, graph_cut: GraphCut) -> bool:
         absences = [a for p in graph_cut.parameters if (a := record.absent.get(id(p))) is not None]
-        return any(self._moved(absences)) or cut_search.is_teacher(self._index, graph_cut)
+        return any(self._moved(absences)) or cut_search.is_teacher(self._context, graph_cut)
 
     @staticmethod
     def _moved(absences: Sequence[_Absence]) -> list[bool]:
@@ -205,6 +215,25 @@ class MissingGradCheck(Check):
         context, step, suspects = self._context, record.update.steps[-1], [a.parameter for a in absences]
         excuse = partial(self._is_excused, record)
         return cut_search.search(context, step, suspects, record.update.optimizer, excuse)[0]
+
+    def _report_phases(self, record: _Record) -> Iterator[Finding]:
+        """Yield a suspicion for each cut that has been there from the start, under a condition that may yet turn."""
+        for graph_cut in record.phases if record.steps >= LASTING and record.update is not None else ():
+            absences = [record.absent.get(id(p)) for p in graph_cut.parameters if id(p) not in record.told]
+            cut_off = [
+                a.parameter for a in absences if a and a.since == 0 and a.due < math.inf and not self._is_ignored(a)
+            ]
+            if cut_off:
+                record.told.update(map(id, cut_off))
+                yield cut_findings.as_phase(self._finding(record, graph_cut, cut_off, record.steps, replayed=False))
+
+    def _finding(
+        self, record: _Record, graph_cut: GraphCut, cut_off: list[Tensor], steps: int, *, replayed: bool
+    ) -> Finding:
+        assert record.update is not None
+        finding = dataclasses.replace(graph_cut, parameters=cut_off).finding(self._context.locator, replayed=replayed)
+        finding = dataclasses.replace(cut_findings.as_silent(finding, steps), optimizer=record.update.index)
+        return record.update.steps[-1].moment.stamp(finding)
 
     def _report_unfollowed(self, record: _Record) -> Iterator[Finding]:
         """Yield a finding on the parameters that never had a gradient, if no step could be traced to learn why."""
@@ -225,7 +254,5 @@ class MissingGradCheck(Check):
             if absences and record.update is not None and not self._is_excused(record, graph_cut):
                 for absence in absences:
                     absence.due = math.inf
-                narrowed = dataclasses.replace(graph_cut, parameters=[absence.parameter for absence in absences])
-                finding = narrowed.finding(self._context.locator, replayed=replayed)
-                finding = cut_findings.as_silent(finding, min(map(record.lasted, absences)))
-                yield record.update.steps[-1].moment.stamp(dataclasses.replace(finding, optimizer=record.update.index))
+                cut_off, steps = [absence.parameter for absence in absences], min(map(record.lasted, absences))
+                yield self._finding(record, graph_cut, cut_off, steps, replayed=replayed)

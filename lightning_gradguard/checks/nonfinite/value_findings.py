@@ -9,14 +9,18 @@ from typing import Any
 from lightning_gradguard.checks.nonfinite.advice import advice_for, overflowed_half
 from lightning_gradguard.finding import Certainty, Finding, Span
 from lightning_gradguard.gate import numbers
+from lightning_gradguard.monitor.layout import BatchLayout
 from lightning_gradguard.source.stack import Locator
 from lightning_gradguard.support import words
+from lightning_gradguard.support.nested import tensor_fields
+from lightning_gradguard.support.tensors import floats_of
 from lightning_gradguard.trace.nonfinite import Reached
 from lightning_gradguard.trace.provenance import Cause
 
 _STEEP = ("log", "log1p", "sqrt", "pow", "division", "acos", "acosh", "logit")
 _MOST_PATH = 12
 _MOST_FIELDS = 64
+_LEAST_ROWS = 4  # which chance does not make bad in the same places
 _OUT_OF_SIGHT = "a tensor that was made before this step, or filled by a kernel that is not one of torch's ops"
 
 
@@ -60,6 +64,25 @@ def finding_for(cause: Cause, reached: Reached, locator: Locator, certainty: Cer
         parameters=(place.name,),
         evidence=evidence,
     )
+
+
+def with_whole_columns(finding: Finding, batch: object, layout: BatchLayout) -> Finding:
+    """Point to the transform, and not to the records, if every row of the finding's field is bad in the same places."""
+    name = finding.evidence["field"]
+    field, axis = tensor_fields(batch).get(name), layout.axes.get(name)
+    values = None if field is None else floats_of(field)
+    if values is None or axis is None or axis.dim is None or values.shape[axis.dim] < _LEAST_ROWS:
+        return finding
+    bad = (~values.isfinite()).movedim(axis.dim, 0).reshape(values.shape[axis.dim], -1)
+    if not (bad[0].any() and (bad == bad[0]).all()):
+        return finding
+    columns = bad[0].nonzero().flatten().tolist()
+    where = f"column{'s' * (len(columns) > 1)} {words.listing(columns, 6)}" if values.ndim == 2 else "the same places"
+    help = (
+        f"every row is bad in {where}, so look at the transform and not at the records: standardizing divides a "
+        "constant column by 0, and one missing value makes a column's mean NaN"
+    )
+    return dataclasses.replace(finding, help=help)
 
 
 def _from_op(cause: Cause, reached: Reached, locator: Locator, certainty: Certainty) -> Finding:

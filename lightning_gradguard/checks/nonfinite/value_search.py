@@ -107,6 +107,7 @@ def explain(
     finding = value_findings.finding_for(harm.cause, harm.reached, context.locator, certainty)
     if "field" in finding.evidence:
         finding = with_harmful_rows(context, step, optimizer, finding)
+        finding = value_findings.with_whole_columns(finding, step.batch, context.replayer.layout_of(step))
     if trace is not None and finding.certainty != "unlocated":
         finding = triage(context, step, optimizer, finding, trace)
     return step.moment.stamp(with_records(context.replayer, step, finding, is_spoiled))

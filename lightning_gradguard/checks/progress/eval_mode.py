@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import ast
-import builtins
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,8 +15,8 @@ from lightning_gradguard.checks.wording import with_ignore_note, with_statement
 from lightning_gradguard.finding import Finding
 from lightning_gradguard.monitor.history import Entry
 from lightning_gradguard.replay.step import Step
-from lightning_gradguard.source.modes import Switch, depends_on_mode, switches_in
-from lightning_gradguard.source.program import calls_after, last_name
+from lightning_gradguard.source.modes import Switch, depends_on_mode, is_followed_by_scoring, switches_in
+from lightning_gradguard.source.program import last_name
 from lightning_gradguard.support import words
 from lightning_gradguard.support.ownership import is_a
 from lightning_gradguard.support.patches import Patches
@@ -26,9 +24,6 @@ from lightning_gradguard.support.patches import Patches
 KIND = "eval_mode_training"
 
 _LASTING = 10  # updates
-_EVALUATES = re.compile(r"no_grad|evaluat|validat|predict|generate|infer|accuracy|argmax|trace|export|onnx")
-_READS = frozenset({"item", "log", "log_dict", "numpy", "cpu"})
-_RUNS_NOTHING = _READS | {"eval", "info", "apply", "modules", "parameters", "requires_grad_", *dir(builtins)}
 _SHARED = "these layers belong to two networks: give the one that is kept in eval mode a `copy.deepcopy` of them"
 _LEFT = "call `train()` on it once the evaluation is done, best in a `finally` block"
 
@@ -39,7 +34,7 @@ class EvalModeCheck(Check):
     Before it warns, it watches one step, which may switch them to training mode and back.
     """
 
-    name = "the check of the layers' modes"
+    name, has_suspicions = "the check of the layers' modes", True
 
     def __init__(self, context: Context) -> None:
         self._context, self._follower, self._index = context, context.follower, context.host.module_index
@@ -71,7 +66,9 @@ class EvalModeCheck(Check):
 
     def end_batch(self) -> Findings:
         if not self._is_watching:
-            return None
+            # A review finds the layers off. The next may be far away, so their time is counted here.
+            entries = self._context.history.unreviewed
+            return self.review(entries) if len(entries) == _LASTING and self._ages.keys() - self._judged else None
         findings = [finding for finding, _ in self._pending]
         self.reset()
         return findings
@@ -85,16 +82,17 @@ class EvalModeCheck(Check):
         self._judged &= self._ages.keys()
         lasting = [layer for layer in off if self._ages[id(layer)] >= _LASTING and id(layer) not in self._judged]
         if not lasting:
+            self.watching = bool(self._pending or self._ages.keys() - self._judged)
             return None
         self._judged.update(map(id, lasting))
         self._trained = {id(parameter) for entry in entries[-4:] for parameter in entry.parameters}
         verdicts = list(self._judge(lasting))
         self._pending += [verdict for verdict in verdicts if verdict[0].severity == "warning"]
-        self.watching = bool(self._pending)
+        self.watching = bool(self._pending or self._ages.keys() - self._judged)
         return [finding for finding, _ in verdicts if finding.severity == "info"]
 
     def end_fit(self) -> Findings:
-        return self.end_batch()
+        return self.end_batch() if self._is_watching else None
 
     def close(self) -> None:
         self.reset()
@@ -117,8 +115,10 @@ class EvalModeCheck(Check):
                 groups[_outermost_off(name, modules)].append(layer)
         for name, group in groups.items():
             if modules[name] not in group and self._trains(modules[name]):  # else it is deliberate, or frozen
-                switches = [s for s in switches_in(self._context.program()) if _may_reach(s, name, modules)]
-                finding = self._finding(group, _LEFT, is_sure=bool(switches) and all(map(_evaluates, switches)))
+                program = self._context.program()
+                switches = [switch for switch in switches_in(program) if _may_reach(switch, name, modules)]
+                is_sure = bool(switches) and all(is_followed_by_scoring(each, program, modules) for each in switches)
+                finding = self._finding(group, _LEFT, is_sure=is_sure)
                 label = "this switches them, and nothing switches them back"
                 yield with_statement(finding, [switch.span for switch in switches], label), group
 
@@ -173,14 +173,3 @@ def _may_reach(switch: Switch, name: str, modules: dict[str, nn.Module]) -> bool
     else:
         meant = [other for other in modules if other.rpartition(".")[2] == last_name(receiver)]
     return not meant or name in meant
-
-
-def _evaluates(switch: Switch) -> bool:
-    """Return whether the function that sets eval mode goes on to evaluate. In a training step, logging is no sign."""
-    code, line = switch.code, switch.span.end_line or 0
-    if switch.without_grad:
-        return True
-    if code.co_name in ("forward", "training_step"):
-        return any(map(_EVALUATES.search, calls_after(code, line, only_next=True)))
-    calls = calls_after(code, line)
-    return any(map(_EVALUATES.search, calls)) or bool(calls & _READS and calls - _RUNS_NOTHING)

@@ -15,7 +15,7 @@ from lightning_gradguard.checks.progress.divergence import KIND as DIVERGENCE
 from lightning_gradguard.checks.progress.divergence import DivergenceCheck
 from lightning_gradguard.checks.roles import Check, Findings
 from lightning_gradguard.checks.wording import with_ignore_note
-from lightning_gradguard.finding import Finding, with_notes
+from lightning_gradguard.finding import Finding, with_evidence, with_notes
 from lightning_gradguard.gate.numbers import FAULTS, Numbers
 from lightning_gradguard.gate.roles import Alarm, Rule
 from lightning_gradguard.gate.update import Update
@@ -113,6 +113,8 @@ class SpikeRule(Rule, Check):
             parameter for norm, parameter in ranked if norm >= ranked[0][0] / 3
         )
         finding = with_outlier(self._context, finding, update.steps)
+        if not finding.samples and (rate := self._context.history.rate_of(update.index)):
+            finding = with_evidence(finding, rate=rate)
         if sharers := ["batches"] * (len(update.steps) > 1) + ["ranks"] * (total.ranks > 1):
             finding = with_notes(
                 finding, f"of the {words.listing(sharers)} behind this gradient, this had the largest loss"

@@ -6,7 +6,6 @@ import ast
 import contextlib
 import dataclasses
 import math
-import re
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,28 +17,26 @@ from torch.optim import Optimizer
 
 from lightning_gradguard.checks.context import Context
 from lightning_gradguard.checks.roles import Check, Findings
-from lightning_gradguard.checks.wording import with_ignore_note, with_statement
+from lightning_gradguard.checks.wording import as_suspicion, with_ignore_note, with_statement
 from lightning_gradguard.finding import Finding, Span
 from lightning_gradguard.gate.update import Update
 from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.monitor.norms import read_norms
 from lightning_gradguard.replay.step import Step
-from lightning_gradguard.source.conditions import variability
-from lightning_gradguard.source.program import Program, is_call_of
 from lightning_gradguard.source.stack import Stack
 from lightning_gradguard.support import torch_private, words
-from lightning_gradguard.support.ownership import in_package
 from lightning_gradguard.support.patches import Patches
+from lightning_gradguard.support.tensors import storage_of, tensors_in
+from lightning_gradguard.trace.cuts import ESCAPES
 from lightning_gradguard.trace.graph import leaves_of
+from lightning_gradguard.trace.observer import FunctionCall, Observer
 
 KIND = "stale_gradient"
 
 _IN_A_ROW = 8  # updates that must show it
 _MOST_BATCHES = 512  # that are watched at a time
-_FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_gradguard")
 _CLEARS = "this clears gradients that are still waiting"
-_BY_HAND = re.compile(r"\w+\.grad( = None|\.zero_\(\))")
-_READERS = re.compile(r"^(?!clip_|zero_|no_|requires_|enable_|set_grad_|autograd).*grad.|backward_hook|register_hook")
+_CLEARING = ("zero_", "_foreach_zero_", "fill_", "detach_", "requires_grad_", "grad=")
 
 _Mark = tuple[weakref.ref[Tensor], int] | None
 
@@ -52,6 +49,9 @@ class _Pass:
     serves_others: bool  # it reached a tensor that no optimizer holds, as in an attack on the input
     weights: object  # their versions
     fed: set[int] = field(default_factory=set)
+    is_followed: bool = False  # so has everything since been, and so any read of its gradients is known
+    was_read: bool = False
+    was_clipped: bool = False  # which reads their norm
 
 
 @dataclass
@@ -68,6 +68,24 @@ class _Account:
     is_listening: bool = False  # to the calls of `zero_grad`
     streaks: dict[str, int] = field(default_factory=dict)
     updates: int = 0  # in this watch
+
+
+class _Reads(Observer):
+    """Tells of each call that computes something from one of these parameters' gradients, or takes it out of torch."""
+
+    def __init__(self, parameters: Sequence[Tensor], on_read: Callable[[bool], None]) -> None:
+        self._parameters, self._on_read = parameters, on_read
+        self._storages: dict[int, object] = {}  # kept, so that no other takes the id
+
+    def after_function(self, call: FunctionCall) -> None:
+        if call.name == "grad" and isinstance(call.result, Tensor) and any(call.args[0] is p for p in self._parameters):
+            storage = storage_of(call.result)
+            self._storages[id(storage)] = storage
+        elif call.name not in _CLEARING and any(id(storage_of(t)) in self._storages for t in tensors_in(call.args)):
+            results = list(tensors_in(call.result))
+            is_alias = bool(results) and all(id(storage_of(t)) in self._storages for t in results)
+            if call.name in ESCAPES or (results and not is_alias):
+                self._on_read(any(frame.code.co_filename.endswith("clip_grad.py") for frame in Stack.here().frames))
 
 
 class StaleGradientCheck(Check):
@@ -89,6 +107,12 @@ class StaleGradientCheck(Check):
             self._batches, self.watching = 0, True
         self._batches += 1
         self._follower.watch_backward(self._before_backward)
+        for index, account in self._accounts.items():
+            is_due = account.streaks.get("wasted", 0) == _IN_A_ROW - 1 and index not in self._reported
+            if is_due and (tracer := self._follower.request(through_backward=True)) is not None:
+                tracer.observers.append(
+                    _Reads(parameters_of(self._host.optimizers[index]), partial(_note_read, account))
+                )
 
     def before_update(self, update: Update) -> Findings:
         account = self._accounts.get(update.index) if self.watching and update.evaluations == 1 else None
@@ -141,6 +165,7 @@ class StaleGradientCheck(Check):
         known = {id(parameter) for parameters in held for parameter in parameters}
         versions = torch_private.ids_and_versions([parameter for parameters in held for parameter in parameters])
         current = _Pass(Stack.here(), any(id(leaf) not in known for leaf in leaves_of(roots)), versions)
+        current.is_followed = self._follower.has_followed
         before = [_marks(parameters) for parameters in held]
         spent: list[list[int]] = []
         for account, parameters, marks in zip(self._accounts.values(), held, before, strict=False):
@@ -172,15 +197,14 @@ class StaleGradientCheck(Check):
             discarded.fed == {index} and not discarded.serves_others and discarded.weights == account.passes[-1].weights
         )
 
-    def _is_direct(self, stack: Stack) -> bool:
-        """Return whether the user's own code called backward. A library that does may also read the gradients."""
-        files = (frame.code.co_filename for frame in stack.frames)
-        caller = next((file for file in files if not in_package(file, *_FRAMEWORKS)), None)
-        return caller is None or self._context.module_index.ownership.owns_file(caller)
+    def _has_hooks(self, optimizer: Optimizer) -> bool:
+        """Return whether hooks are given the gradients during backward, as they are for per-sample gradients."""
+        modules = [module for _, module in self._context.module_index.modules]
+        return any(map(torch_private.has_backward_hooks, (*parameters_of(optimizer), *modules)))
 
     def _listen_to_clearing(self, optimizer: Optimizer, account: _Account) -> None:
         def are_waiting() -> bool:
-            with contextlib.suppress(Exception):  # this runs inside the user's call
+            with contextlib.suppress(Exception), torch_private.without_modes():  # this runs inside the user's call
                 parameters = parameters_of(optimizer)
                 return bool(account.passes) and any(_norms(parameters, range(len(parameters))))
             return False
@@ -188,7 +212,7 @@ class StaleGradientCheck(Check):
         def note(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             were_waiting, result = are_waiting(), original(*args, **kwargs)
             if were_waiting and not are_waiting():
-                account.cleared_at = Stack.here()
+                account.cleared_at = Stack.here().with_variables(self._context.module_index.ownership)
             return result
 
         account.is_listening = True
@@ -202,6 +226,7 @@ class StaleGradientCheck(Check):
         context, index, stats = self._context, update.index, update.stats
         assert stats is not None
         self._reported.add(index)
+        doubt = None
         if account.streaks.get("stale") == _IN_A_ROW:
             summary = f"the gradients of {words.counted(len(stale), 'parameter')} are never cleared"
             help = "call `zero_grad()` on their optimizer before each backward, or after each step"
@@ -214,18 +239,19 @@ class StaleGradientCheck(Check):
             clearing: list[Span] = []
             if wasted:  # gradient surgery reads them first
                 program = context.program(*stacks, *(each.stack for each in wasted))
-                is_sure = not _may_read_gradients(program) and all(self._is_direct(each.stack) for each in wasted)
+                followed = [each for each in wasted if each.is_followed and self._follower.has_followed]
                 # A pass of its own may be there to measure one term's gradient.
                 is_repeated = any(old.stack.frames == new.stack.frames for old in wasted for new in account.passes)
-                is_sure &= is_repeated or not program.statements(_takes_the_norm)
+                was_used = any(each.was_read or (each.was_clipped and not is_repeated) for each in followed)
+                is_sure = bool(followed) and not (was_used or self._has_hooks(update.optimizer))
+                doubt = None if followed else "no step could be followed, to see whether they are read first"
                 clearing = program.statements(_clears_by_hand) if account.cleared_at is None else []
                 note = (
                     f"{len(wasted)} of the {len(wasted) + len(account.passes)} backward passes of each update are lost"
                 )
             else:
-                changing = context.assignments().changing
-                site, ownership = account.cleared_at, context.module_index.ownership
-                is_sure = site is not None and variability(site, ownership, changing) == "fixed"
+                is_sure = account.cleared_at is not None and context.variability(account.cleared_at) == "fixed"
+                doubt = None if is_sure else "a condition may yet end that, as after a warm-up"
                 note = f"in each of {_IN_A_ROW} updates in a row, the optimizer got nothing but zeros"
             finding = Finding(
                 KIND,
@@ -237,7 +263,8 @@ class StaleGradientCheck(Check):
                 parameters=context.module_index.names_of(stats.parameters),
             )
             finding = with_statement(finding, clearing, _CLEARS)
-        yield with_ignore_note(dataclasses.replace(finding, optimizer=index, notes=(note,)))
+        finding = with_ignore_note(dataclasses.replace(finding, optimizer=index, notes=(note,)))
+        yield finding if doubt is None else as_suspicion(finding, doubt)
 
 
 def clears_gradients(context: Context) -> bool:
@@ -247,25 +274,18 @@ def clears_gradients(context: Context) -> bool:
     return False
 
 
+def _note_read(account: _Account, is_clip: bool) -> None:
+    for each in account.passes:
+        each.was_read, each.was_clipped = each.was_read or not is_clip, each.was_clipped or is_clip
+
+
 def _clears_by_hand(node: ast.AST) -> bool:
-    return isinstance(node, ast.Assign | ast.Call) and bool(_BY_HAND.fullmatch(ast.unparse(node)))
-
-
-def _may_read_gradients(program: Program) -> bool:
-    nodes = list(program.nodes())
-    harmless = {part for node in nodes if _clears_by_hand(node) or _is_test_for_none(node) for part in ast.walk(node)}
-    uses = [node for node in nodes if isinstance(node, ast.Attribute) and node.attr == "grad"]
-    is_read = any(use not in harmless for use in uses) if uses else program.mentions("grad")
-    return is_read or any(map(_READERS.search, program.names))
-
-
-def _takes_the_norm(node: ast.AST) -> bool:
-    parts = () if isinstance(node, ast.Expr) else ast.iter_child_nodes(node)
-    return any(is_call_of(part, "clip_grad_norm_") for part in parts)
-
-
-def _is_test_for_none(node: ast.AST) -> bool:
-    return isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Is | ast.IsNot)
+    match node:
+        case ast.Assign([ast.Attribute(_, "grad")], ast.Constant(None)) | ast.Call(
+            ast.Attribute(ast.Attribute(_, "grad"), "zero_")
+        ):
+            return True
+    return False
 
 
 def _marks(parameters: Sequence[Tensor]) -> list[_Mark]:

@@ -23,6 +23,7 @@ from lightning_gradguard.monitor.digests import Digest
 from lightning_gradguard.monitor.history import Entry
 from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.replay.step import Step
+from lightning_gradguard.source.program import is_call_of
 from lightning_gradguard.support import words
 from lightning_gradguard.support.tensors import dtype_name
 
@@ -53,7 +54,7 @@ class _Course:
 class StalledUpdateCheck(Check):
     """Compares the weights' digests between checkups, and looks in the history for why they have not changed."""
 
-    name = "the check for weights that stand still"
+    name, has_suspicions = "the check for weights that stand still", True
 
     def __init__(self, context: Context) -> None:
         self._policy, self._context, self._follower, self._digests = (
@@ -139,10 +140,7 @@ class StalledUpdateCheck(Check):
         ):
             return None
         # It may wait for its turn, unless nothing trains at all.
-        program, assignments = self._context.program(), self._context.assignments()
-        is_sure = not self._moved or not (
-            program.reads_the_clock or assignments.counters or program.tests(assignments.assigned)
-        )
+        is_sure = not self._moved or not self._context.may_come_later(lambda node: is_call_of(node, "step"))
         summary = f"optimizer {index} gets gradients, and has not stepped in {self._batches} batches"
         help = "call its `step()`; if that is under a condition on `global_step`, note that only a step advances it"
         return _finding(index, summary, help, list(held), {}, is_sure=is_sure and (has_ended or epochs >= 2))

@@ -27,7 +27,7 @@ _FREEZE = "if they should stay fixed, `requires_grad_(False)` saves their gradie
 class UnoptimizedParamCheck(Check):
     """Finds parameters with gradients and no optimizer on inspected steps, and reports those that then stay fixed."""
 
-    name = "the check for unoptimized parameters"
+    name, has_suspicions = "the check for unoptimized parameters", True
 
     def __init__(self, context: Context) -> None:
         self._host, self._policy, self._index = context.host, context.policy, context.host.module_index

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,8 +10,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from lightning_gradguard.checks.context import Context
+from lightning_gradguard.checks.nonfinite.dropped import DroppedLossCheck
 from lightning_gradguard.checks.roles import Check, Findings
-from lightning_gradguard.checks.wording import with_ignore_note
+from lightning_gradguard.checks.wording import as_suspicion, with_ignore_note
 from lightning_gradguard.finding import Finding
 from lightning_gradguard.monitor.history import Entry
 from lightning_gradguard.monitor.norms import read_norms
@@ -30,15 +32,15 @@ _SOLVED = 1e-6  # of the first loss
 _STEPS = re.compile(r"Round|Sign$|Sgn|Floor|Ceil|Trunc|Heaviside")
 _CLAMPS = re.compile(r"Clamp|Hardtanh|Hardsigmoid|Maximum|Minimum")
 _SATURATES = re.compile(r"Sigmoid|Tanh|Exp$|Softplus|Gelu|Silu|Elu|Erf|Hardswish")
-_RELU = re.compile(r"Relu|Threshold")
+_RELU = re.compile(r"(Relu|Threshold)$")
 _KINKS = re.compile(r"Abs|Pow")
 _SOFTMAX = re.compile(r"Softmax")
 _MASKS = re.compile(r"Mul$|Where|MaskedFill|Index")
 _HELP = {
     _STEPS: "this op is flat everywhere: pass the gradient straight through, as in `x + (x.round() - x).detach()`",
-    _CLAMPS: "every input lies beyond the bound: start inside the range, or use a smooth bound such as `softplus`",
-    _SATURATES: "every input lies where this op is flat: normalize or scale down what goes in, or lower the rate",
-    _RELU: "every unit is dead: lower the learning rate, normalize the layer's input, or use `GELU` or `LeakyReLU`",
+    _CLAMPS: "the inputs lie beyond the bound: start inside the range, or use a smooth bound such as `softplus`",
+    _SATURATES: "the inputs lie where this op is flat: normalize or scale down what goes in, or lower the rate",
+    _RELU: "every unit that a gradient reaches is dead: lower the rate, normalize the layer's input, or use `GELU`",
     _KINKS: "this op is flat at 0, where the parameter is: start it away from zero, or use `softplus` or `exp`",
     _SOFTMAX: "a softmax over one value, or over values very far apart, is constant: check `dim` and the scale",
 }
@@ -63,9 +65,10 @@ class _Run:
 class ZeroGradientCheck(Check):
     """Counts the updates with a gradient of zero, and traces one live backward pass to find the op responsible."""
 
-    name = "the check for gradients of zero"
+    name, has_suspicions = "the check for gradients of zero", True
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, dropped: DroppedLossCheck) -> None:
+        self._dropped = dropped
         self._policy, self._context, self._follower, self._index = (
             context.policy,
             context,
@@ -108,11 +111,14 @@ class ZeroGradientCheck(Check):
         zeros, self._zeros, self._followed = self._zeros, None, self._followed + 1
         if zeros is not None and (zeros.passes or self._followed >= _MOST_FOLLOWED):
             for run in self._suspects:
-                run.causes = [cause for cause in zeros.found if id(run.parameter) in cause.parameters]
+                key = id(run.parameter)
+                run.causes = [] if key in zeros.reached else [cause for cause in zeros.found if key in cause.parameters]
+                if run.is_early and run.due == _LASTING and any(_STEPS.match(cause.name) for cause in run.causes):
+                    run.due = _SUSPICIOUS  # an op that is flat everywhere leaves no doubt
             self._suspects, self.watching = [], False
 
     def end_fit(self) -> Findings:
-        runs = [run for run in self._runs.values() if run.causes is not None and run.due == _LASTING]
+        runs = [run for run in self._runs.values() if run.causes is not None and run.due <= _LASTING]
         return self._report([run for run in runs if run.is_early and run.length >= 1.5 * _SUSPICIOUS])
 
     def reset(self) -> None:
@@ -137,10 +143,14 @@ class ZeroGradientCheck(Check):
             ]
             finding = self._verdict(runs) if runs else None
             for run in (*runs, *due):
-                run.due = float("inf") if finding and finding.severity != "info" else run.length * _LOOK_AGAIN
+                run.due = float("inf") if finding and finding.severity != "info" else self._next_look(run)
             for run in runs:
                 run.causes = None
             yield from filter(None, [finding])
+
+    def _next_look(self, run: _Run) -> float:
+        limit = self._context.phase_limit()
+        return min(run.length * _LOOK_AGAIN, limit if run.length < limit else math.inf)
 
     def _is_wanted(self, run: _Run) -> bool:
         groups = self._context.host.optimizers[run.optimizer].param_groups
@@ -155,6 +165,8 @@ class ZeroGradientCheck(Check):
 
     def _verdict(self, runs: list[_Run]) -> Finding | None:
         """Return the finding on these zero gradients, or None if the loss has simply reached its minimum."""
+        if self._dropped.is_dropping:
+            return None
         causes = list({id(cause): cause for run in runs for cause in run.causes or ()}.values())
         is_early, (first, last) = all(run.is_early for run in runs), self._losses[runs[0].optimizer]
         has_learnt = first is not None and last is not None and last < first
@@ -173,16 +185,20 @@ class ZeroGradientCheck(Check):
                 assert pattern is not None
                 return self._finding(behind, cause, _HELP[pattern], is_sure=True)
         # A factor of zero may be a mask, or a weight that a later stage turns on.
-        program = self._context.program()
-        may_turn = program.reads_the_clock or program.samples or not self._context.host.automatic
+        may_turn = min(run.length for run in runs) < self._context.phase_limit()
         by_factor = all(cause.is_floor or _MASKS.match(cause.name) for cause in causes)
         norms = read_norms([run.parameter for run in runs])[0]
         blank = [run for run, norm in zip(runs, norms, strict=True) if not norm and run.parameter.ndim > 1]
         if causes and not by_factor and (len(blank) > 1 or (blank and self._share(runs) >= _WHOLE)):
             return self._finding(runs, None, _BLANK, is_sure=True)
         is_met = by_factor and last == 0 and any(cause.name != "Mul" for cause in causes)
-        is_sure = self._share(runs) >= _WHOLE and bool(causes) and not (is_met or (by_factor and may_turn))
-        return self._finding(runs, causes[0] if len(causes) == 1 else None, _OTHER, is_sure=is_sure)
+        is_whole = self._share(runs) >= _WHOLE and bool(causes) and not is_met
+        finding = self._finding(runs, causes[0] if len(causes) == 1 else None, _OTHER, is_sure=is_whole)
+        return (
+            as_suspicion(finding, "a mask or a factor of 0 may yet change")
+            if is_whole and by_factor and may_turn
+            else finding
+        )
 
     def _finding(self, runs: list[_Run], cause: Zeroing | None, help: str, *, is_sure: bool) -> Finding:
         op = None if cause is None else re.sub(r"(?<=[a-z])(?=[A-Z])", "_", cause.name).lower()
@@ -190,6 +206,8 @@ class ZeroGradientCheck(Check):
         origin = None if cause is None else self._context.locator.span(cause.stack, label, op=op)
         lasted, loss = words.counted(min(run.length for run in runs), "update"), self._losses[runs[0].optimizer][1]
         evidence = {"extent": f"{self._share(runs):.0%} of the values that optimizer {runs[0].optimizer} trains"}
+        if help in (_HELP[_RELU], _HELP[_SATURATES]) and (rate := self._context.history.rate_of(runs[0].optimizer)):
+            evidence["rate"] = rate
         finding = Finding(
             KIND,
             "warning" if is_sure else "info",

@@ -79,7 +79,7 @@ class DDPUnusedParamCheck(Check):
         ]
         finding = _finding_for(self._index.names_of(unused))
         if step is not None and context.replayer.why_not(step) is None and self._policy.wants("graph_cut"):
-            excuse = partial(cut_search.is_teacher, self._index)
+            excuse = partial(cut_search.is_teacher, self._context)
             result = context.replayer.search("graph_cut", cut_search.search, context, step, unused, None, excuse)
             if isinstance(result, NotRun):
                 return with_notes(finding, f"whether a cut is to blame could not be tried: {result.reason}")

@@ -112,7 +112,7 @@ class GradScalerCheck(Check, Explainer):
             return self._unscaled_twice(account, misuse, raised=False)
         if account.unscales and account.unscales[0].added_to:
             return self._left_open(account, account.unscales[0], misuse, update.site, raised=False)
-        if account.edited:
+        if account.edited or (update.edited_late and not update.unscaled):  # a fused step unscales only after hooks
             self._edits.note(update, misuse)
         elif account.spent_at is not None and math.isfinite(stats.norm) and stats.norm:
             return misuse.stepped_twice(update.site, account.spent_at)

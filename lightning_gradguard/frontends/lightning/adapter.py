@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from operator import attrgetter
@@ -53,6 +54,7 @@ class LightningAdapter:
         self.module_index = ModuleIndex(module)
         self.device: torch.device = trainer.strategy.root_device
         self.automatic = bool(module.automatic_optimization)
+        self._first_step = trainer.global_step
         self.batch_idx = 0  # as the last `on_train_batch_start` was told
         self.parallelism = Parallelism(self.module_index, [trainer.strategy.model])
         self.unreplayable = unreplayable or self.parallelism.unreplayable
@@ -87,6 +89,14 @@ class LightningAdapter:
 
     def logged_metrics(self) -> list[Metric]:
         return lightning_private.logged_metrics(self._trainer)
+
+    def planned_updates(self) -> int | None:
+        trainer = self._trainer
+        per_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
+        limits = [
+            limit for limit in (trainer.max_steps, max(trainer.max_epochs or 0, 0) * per_epoch) if 0 < limit < math.inf
+        ]
+        return int(min(limits)) - self._first_step if limits else None
 
     def synced_logs(self) -> dict[str, object]:
         hooks = lightning_private.synced_logs(self._trainer)

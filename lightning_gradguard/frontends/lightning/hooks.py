@@ -103,7 +103,7 @@ class LightningHooks:
                 output = original(*args, **kwargs)
             else:
                 if session.follower.through_backward:
-                    self._while_following.wrap(self._trainer.strategy, "backward", self._followed_backward)
+                    self._while_following.wrap(self._trainer.strategy, "backward", self._followed)
                 with session.follower.following():
                     output = original(*args, **kwargs)
         except Exception as error:
@@ -119,7 +119,7 @@ class LightningHooks:
         return output
 
     @transparent
-    def _followed_backward(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+    def _followed(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         with self._session.follower.following():
             return original(*args, **kwargs)
 
@@ -180,7 +180,10 @@ class LightningHooks:
         if (update := self._update) is None:
             return original(*args, **kwargs)
         self._session.updates.measure(update, before_hooks=True)
-        result = original(*args, **kwargs)
+        if self._session.follower.through_backward and update.scaler is not None:
+            result = self._followed(original, *args, **kwargs)
+        else:
+            result = original(*args, **kwargs)
         if (
             not update.is_deferred
             and (outcome := self._session.updates.review(update, after_hooks=True)).action != "apply"

@@ -121,6 +121,9 @@ class LoopAdapter:
     def logged_metrics(self) -> list[Any]:
         return []
 
+    def planned_updates(self) -> int | None:
+        return None
+
     def synced_logs(self) -> dict[str, object]:
         return {}
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lightning_gradguard import GradGuard
+from lightning_gradguard import GradGuard, LoopGuard
 from tests.harness import Model, Runs, assert_untouched, batches, fit, mse, one_each
 
 pytestmark = pytest.mark.filterwarnings("ignore:Converting a tensor with requires_grad=True")
@@ -332,3 +332,24 @@ def test_parameters_that_are_updated_by_hand_are_no_fault():
             self.gain.data -= 0.01 * self.gain.grad
 
     assert_untouched(lambda: ByHand(lambda m, b: mse(m, b) * m.gain, only_net, gain=nn.Parameter(torch.ones(()))))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_one_library_line_that_cuts_many_blocks_is_one_finding():
+    transformers = pytest.importorskip("transformers")
+    sizes = {
+        "vocab_size": 9,
+        "hidden_size": 4,
+        "num_hidden_layers": 6,
+        "num_attention_heads": 1,
+        "intermediate_size": 4,
+    }
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(**sizes))
+    model.bert.embeddings.requires_grad_(False)
+    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": True})
+    model.disable_input_require_grads()
+    quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
+    arguments = transformers.TrainingArguments("out", per_device_train_batch_size=2, num_train_epochs=1, **quiet)
+    data, guard = [{"input_ids": torch.randint(9, (3,)), "labels": n % 2} for n in range(30)], LoopGuard()
+    transformers.Trainer(model, arguments, train_dataset=data, callbacks=[guard]).train()
+    assert [finding.kind for finding in guard.findings] == ["graph_cut"]

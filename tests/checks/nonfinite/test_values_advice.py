@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from lightning_gradguard import GradGuard
 from tests.checks.cures import advised, assert_trains
 from tests.harness import DEVICE, Model, batches, fit, fp16, mse
 
@@ -390,3 +391,18 @@ def test_last_batch_of_one():
     rows = TensorDataset(torch.randn(17, 4), torch.randn(17, 1))
     advised(fit(build(), list(DataLoader(rows, 8))), "nonfinite_forward", "drop_last=True")
     assert_trains(build(), list(DataLoader(rows, 8, drop_last=True)))
+
+
+def test_column_that_is_bad_in_every_row_points_to_the_transform():
+    def standardized(floor):
+        table = [[x.index_fill(1, torch.tensor(2), 5.0), y] for x, y in batches()]
+        return [[(x - x.mean(0)) / x.std(0).clamp_min(floor), y] for x, y in table]
+
+    assert "column 2, so look at the transform" in fit(Model(), standardized(0)).only("nonfinite_input").help
+    fit(Model(), standardized(1e-6)).assert_silent()
+
+
+@pytest.mark.parametrize("action", ["raise", "skip"])
+def test_option_that_is_set_is_not_advised(action):
+    finding = fit(Model(), batches(spoil=3), GradGuard(action, replay=False)).alarms[0]
+    assert ('action="skip"' in finding.help) == (action == "raise")

@@ -1,5 +1,7 @@
 """Losses that run away, and losses that rise or fall for a good reason."""
 
+import itertools
+
 import lightning as L
 import pytest
 import torch
@@ -8,10 +10,10 @@ from torch.nn import functional as F
 from torch.optim.lr_scheduler import CosineAnnealingWarmRestarts, ExponentialLR, LambdaLR, OneCycleLR
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_gradguard import GradGuardError
+from lightning_gradguard import GradGuardError, LoopGuard
 from lightning_gradguard.finding import FIRST_SIGN
 from tests.checks.programs import Classifier, Regressor, assert_healthy, each_step, loader_of, mlp, records, train
-from tests.harness import assert_untouched, fit
+from tests.harness import DEVICE, assert_untouched, fit
 
 
 class WarmUpWithNoCap(Regressor):
@@ -188,3 +190,91 @@ def test_data_sorted_from_small_to_large_is_healthy():
 
     x, label, y = records(16 * 200)
     assert_untouched(Robust, loader_of(x, label, y * torch.logspace(0, 2.3, len(y))[:, None]))
+
+
+def with_rate(build, factor):
+    class Scheduled(build):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            return each_step(optimizer, LambdaLR(optimizer, factor))
+
+    return Scheduled
+
+
+class Deep(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 4))
+
+
+@pytest.mark.parametrize("build", [Classifier, Deep])
+def test_jump_of_the_rate_is_the_start_and_is_shown(build):
+    outcome = train(with_rate(build, lambda step: 300 if step >= 150 else 1)(), batches=400, epochs=1)
+    finding = next(finding for finding in outcome.alarms if finding.kind == "divergence")
+    assert finding.global_step == 150 and "jumped from 0.01 to 3" in finding.evidence[FIRST_SIGN]["text"]
+
+
+def test_plain_loop_that_keeps_counts_is_warned_too():
+    net, seen = mlp(4, nn.ReLU(), nn.Linear(32, 32)).to(DEVICE), 0
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.02, momentum=0.9)
+    schedule = ExponentialLR(optimizer, 1.006)
+    with LoopGuard() as guard:
+        for x, label, _ in loader_of(*records(16 * 720)):
+            guard.begin_step(x, label)
+            optimizer.zero_grad()
+            F.cross_entropy(net(x.to(DEVICE)), label.to(DEVICE)).backward()
+            optimizer.step()
+            schedule.step()
+            seen += len(x)
+    assert ("divergence", "warning") in [(finding.kind, finding.severity) for finding in guard.findings]
+
+
+def test_raw_inputs_are_named_and_standardizing_them_cures():
+    x, label, y = records(16 * 40)
+    assert "`batch[0]`" in fit(Regressor(), loader_of(100 + 30 * x, label, y)).error.finding.help
+    fit(Regressor(), loader_of(x, label, y)).assert_silent()
+
+
+class Ramp(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.clock = itertools.count()
+
+    def loss(self, batch):
+        weight = min(max(next(self.clock) - 150, 0) / 50, 4)
+        return super().loss(batch) + weight * F.cross_entropy(self(batch[0]), batch[1], label_smoothing=0.3)
+
+
+class TermSwitchedOn(Classifier):
+    def loss(self, batch):
+        return super().loss(batch) + (self.global_step >= 150) * F.mse_loss(
+            self(batch[0]), torch.randn_like(batch[2]).expand(-1, 4)
+        )
+
+
+class LabelsTurnNoisy(Classifier):
+    def loss(self, batch):
+        return F.cross_entropy(self(batch[0]), batch[1].roll(int(self.global_step >= 150)))
+
+
+class OfflineValues(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.net, self.target = mlp(1), mlp(1).requires_grad_(False)
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx % 20 == 0:
+            self.target.load_state_dict(self.net.state_dict())
+
+    def loss(self, batch):
+        goes_on = torch.rand_like(batch[2]) > 0.1
+        return F.mse_loss(self(batch[0]), 1 + 0.99 * goes_on * self.target(batch[0].roll(1, 0)))
+
+
+@pytest.mark.parametrize("warm_up", [1, 100, 300])
+@pytest.mark.parametrize("build", [Ramp, TermSwitchedOn, LabelsTurnNoisy, OfflineValues])
+def test_objective_that_changes_is_no_divergence(build, warm_up):
+    outcome = train(with_rate(build, lambda step: min(1, (step + 1) / warm_up))(), batches=40, epochs=15)
+    assert outcome.error is None and "divergence" not in [finding.kind for finding in outcome.alarms], (
+        outcome.describe()
+    )

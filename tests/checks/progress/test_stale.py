@@ -204,3 +204,31 @@ class OneTermIsMeasuredFirst(Manual):
 )
 def test_healthy_handling(build):
     assert_healthy(build, epochs=1)
+
+
+class ClippedInEveryBatch(Manual):
+    max_grad_norm = 1.0
+
+    def training_step(self, batch, batch_idx):
+        self.zero_grad()  # origin
+        self.manual_backward(self.loss(batch) / 4)
+        nn.utils.clip_grad_norm_(self.parameters(), self.max_grad_norm)
+        if batch_idx % 4 == 3:
+            self.optimizers().step()
+
+
+class ReadUnderAnyName(Manual):
+    def training_step(self, batch, batch_idx):
+        optimizer, kept = self.optimizers(), []
+        for half in zip(batch[0].chunk(2), batch[1].chunk(2), strict=True):
+            optimizer.zero_grad()
+            self.manual_backward(self.loss(half))
+            kept.append([getattr(parameter, "gr" + "ad") / 2 for parameter in self.parameters()])
+        for parameter, *parts in zip(self.parameters(), *kept, strict=True):
+            setattr(parameter, "gr" + "ad", sum(parts))
+        optimizer.step()
+
+
+def test_whether_gradients_are_read_is_observed():
+    train(ClippedInEveryBatch(), epochs=1).located("stale_gradient", "warning")
+    assert_healthy(ReadUnderAnyName, epochs=1)

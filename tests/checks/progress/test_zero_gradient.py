@@ -184,3 +184,18 @@ def test_healthy_zeros(build):
 def test_a_cap_that_was_reached_before_the_run_was_resumed():
     train(ScaleThatReachesItsCap()).trainer.save_checkpoint("capped.ckpt")
     train(ScaleThatReachesItsCap(), epochs=6, ckpt_path="capped.ckpt").assert_silent()
+
+
+def test_flat_op_is_told_within_thirty_updates():
+    outcome = train(Quantized(), batches=200, epochs=1)
+    assert outcome.located("zero_gradient").global_step < 30
+
+
+def test_gradients_that_cancel_are_not_called_dead():
+    class Critic(Classifier):
+        def loss(self, batch):
+            x = batch[0].clone().requires_grad_()
+            (slope,) = torch.autograd.grad(self(x).sum(), x, create_graph=True)
+            return self(x.detach()).mean() - self(x.detach()).mean() + (slope.norm(dim=1) - 1).square().mean()
+
+    train(Critic()).assert_silent()

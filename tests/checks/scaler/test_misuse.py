@@ -388,3 +388,14 @@ def test_clipping_that_begins_after_a_warm_up_is_found_at_once():
 
     model = Model(step, one_each("net", "critic"), manual=True, critic=nn.Linear(4, 1))
     assert fit(model, batches(9), **fp16(init_scale=256.0)).located("scaler_misuse", "warning").batch_idx == 6
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("hook", ["on_before_optimizer_step", "configure_gradient_clipping"])
+def test_clip_in_a_hook_meets_scaled_gradients_only_under_a_fused_optimizer(hook, fused):
+    def clip(self, *args, **kwargs):
+        torch.nn.utils.clip_grad_norm_(self.parameters(), 1.0)  # origin
+
+    model = type("Clipping", (Model,), {hook: clip})(optimizers=lambda m: torch.optim.SGD(m.parameters(), fused=fused))
+    outcome = fit(model, batches(12), **fp16())
+    outcome.located("scaler_misuse", "warning") if fused else outcome.assert_silent()
