@@ -25,7 +25,7 @@ lint: $(VENV)/.dev
 
 # Needs g++. See tests/simulated_cuda/README.md.
 test-simulated: simulation
-	$(SIMULATED) TEST_DEVICE=cuda $(BIN)/python -m pytest -n 2 -m "not pinned" $(ARGS)
+	$(SIMULATED) TEST_DEVICE=cuda $(BIN)/python -m pytest -n 2 -m "not pinned and not host_only" $(ARGS)
 
 simulation: $(VENV)/.dev
 	$(SIMULATED) $(BIN)/python -c "import torch; torch.cuda.simulation"

@@ -43,6 +43,16 @@ PINNED = (
     "tests/support/test_releases.py::test_no_private_name",
 )
 
+HOST_ONLY = (
+    "tests/cli/test_damaged_files",
+    "tests/cli/test_viewing",
+    "tests/distributed/test_traffic",
+    "tests/distributed/test_watchdog",
+    "tests/finding",
+    "tests/frontends/loop/test_marking",
+    "tests/released",
+)
+
 for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
     logging.getLogger(package).setLevel(logging.WARNING)
 
@@ -54,6 +64,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
         if item.nodeid.startswith(PINNED) or item.path.name.endswith("advice.py"):
             item.add_marker(pytest.mark.pinned)
+        if item.nodeid.startswith(HOST_ONLY):
+            item.add_marker(pytest.mark.host_only)
         marker = item.get_closest_marker("cuda")
         if marker is not None and torch.cuda.device_count() < marker.kwargs.get("devices", 1):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))

@@ -25,6 +25,16 @@ class PeerFailed(Exception):
         self.finding = finding
 
 
+# For a rank that was freed by an abort, and could not learn the finding behind it.
+ABORTED = Finding(
+    "rank_desync",
+    "error",
+    "another rank has stopped, and the process group was aborted",
+    "see that rank's output",
+    "unlocated",
+)
+
+
 class Communicator:
     """The channel to the other ranks. This base class has no connection, and decides everything locally."""
 

@@ -17,8 +17,8 @@ from lightning_gradguard.checks.dispatch import Checks
 from lightning_gradguard.checks.inspection import SNAPSHOT, Inspector
 from lightning_gradguard.checks.roles import Check
 from lightning_gradguard.checks.scaler.events import ScalerEvents
-from lightning_gradguard.distributed.communicator import Communicator
-from lightning_gradguard.finding import Finding, GradGuardError
+from lightning_gradguard.distributed.communicator import ABORTED, Communicator
+from lightning_gradguard.finding import GradGuardError
 from lightning_gradguard.gate import deferred
 from lightning_gradguard.gate.gate import READING, Gate, Outcome
 from lightning_gradguard.gate.recovery import Recovery
@@ -35,7 +35,6 @@ from lightning_gradguard.support.uncompiled import uncompiled
 _U = TypeVar("_U", bound=Update)
 
 FOLLOWING, _CANCELLING = "following a live step", "cancelling an update"
-_ABORTED = "another rank has stopped, and the process group was aborted"
 _NOWHERE = Stack()
 _NO_TENSORS: Sequence[Tensor] = ()
 
@@ -221,8 +220,8 @@ class Updates:
         if update.can_cancel:
             self._supervisor.attempt(_CANCELLING, update.cancel)
         try:
-            self._checks.explain(RuntimeError(_ABORTED), None, has_device_failed=False)  # raises for a deadlock
-            self._reporter.stop(Finding("rank_desync", "error", _ABORTED, "see the other ranks' output", "unlocated"))
+            self._checks.explain(RuntimeError(ABORTED.summary), None, has_device_failed=False)  # raises for a deadlock
+            self._reporter.stop(ABORTED)
         except GradGuardError as error:
             return Outcome("stop", error)
 

@@ -129,7 +129,8 @@ class _Region:
     def _is_given_the_result(self, call: ast.Call) -> bool:
         """Return whether a call comes after the one at the position, and so may pick another value than its."""
         is_later = any(contains(each, self._position) for each in call.args) or call.lineno > (self._position[1] or 0)
-        return is_later and any(call in ast.walk(statement) for statement in self._behind_ends)
+        behind = (*self._behind_ends, *self._headers(self._behind_ends))
+        return is_later and any(call in ast.walk(each) for each in behind)
 
     def _has_another_way(self, node: ast.If | ast.Match, decided: set[ast.AST]) -> bool:
         """Return whether training can go on by other statements if a condition turns, and does not merely pause."""
