@@ -29,7 +29,7 @@ from lightning_gradguard.report.reporter import Reporter
 from lightning_gradguard.report.weights import with_state
 from lightning_gradguard.support import signals, words
 
-READING = "reading the gradients"  # how an `internal_error` names this part
+READING = "reading the gradients"  # how a failure of the guard names this part
 
 
 class Outcome(NamedTuple):

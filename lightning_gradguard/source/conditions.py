@@ -72,7 +72,8 @@ def may_come_later(
     return bool(region.ends) and any(changes.may_change(condition, where) for condition, where in conditions)
 
 
-def _is_backward(node: ast.AST) -> bool:
+def is_backward(node: ast.AST) -> bool:
+    """Return whether a node is a call that runs a backward pass."""
     return isinstance(node, ast.Call) and getattr(node.func, "attr", None) in _BACKWARDS
 
 
@@ -85,7 +86,7 @@ class _Region:
         position: Position,
         has_trained: bool = False,
         *,
-        trains: Callable[[ast.AST], bool] = _is_backward,
+        trains: Callable[[ast.AST], bool] = is_backward,
         matches: Callable[[ast.AST], bool] | None = None,
     ) -> None:
         """``trains`` tells a call that runs a backward pass. With ``matches``, its statements stand for the losses."""
@@ -239,7 +240,7 @@ def _is_optional_argument(condition: ast.expr, scope: Scope, position: Position)
 def _runs_backward(scope: Scope, changes: Changes, node: ast.AST) -> bool:
     """Return whether a node is a call of backward, or of a function of the user's that makes one."""
     callee = changes.callee_of(node, scope) if isinstance(node, ast.Call) else None
-    return any(map(_is_backward, [node] if callee is None or callee.function is None else ast.walk(callee.function)))
+    return any(map(is_backward, [node] if callee is None or callee.function is None else ast.walk(callee.function)))
 
 
 def _is_exit(node: ast.AST) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import inspect
 import re
 from collections.abc import Iterator, Mapping
 from types import CodeType
@@ -153,7 +154,7 @@ def _stays_undone(program: Program, code: CodeType, statement: ast.stmt, depth: 
 
 def _is_random(module: nn.Module) -> bool:
     """Return whether a module has no parts, and a `forward` that asks which mode it is in."""
-    code = getattr(type(module).forward, "__code__", None)
+    code = getattr(inspect.getattr_static(type(module), "forward", None), "__code__", None)
     has_parts = next(module.children(), None) is not None or next(module.parameters(), None) is not None
     return code is not None and "training" in code.co_names and not has_parts
 

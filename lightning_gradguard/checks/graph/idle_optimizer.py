@@ -21,6 +21,7 @@ from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.monitor.norms import read_norms
 from lightning_gradguard.replay.replayer import NotRun
 from lightning_gradguard.replay.step import Step
+from lightning_gradguard.source.conditions import is_backward
 from lightning_gradguard.support import words
 from lightning_gradguard.trace.gradients import Gradients, Handling
 from lightning_gradguard.trace.graph import leaves_of
@@ -128,6 +129,9 @@ class IdleOptimizerCheck(Check):
     def _may_end(self, idle: _Idleness) -> bool:
         if idle.update.index in self._have_trained:
             return False
+        has_no_backward = idle.handling is not None and not idle.handling.backwards
+        if has_no_backward and self._context.may_come_later(is_backward, idle.update.site):
+            return True
         stacks = [idle.update.site, *([idle.handling.cleared, idle.handling.frozen] if idle.handling else [])]
         return any(self._context.variability(stack) != "fixed" for stack in stacks if stack)
 

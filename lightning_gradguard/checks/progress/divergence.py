@@ -226,7 +226,8 @@ class DivergenceCheck(Check):
             return True
         first = [block.loss for block in trend.blocks if block.global_step >= rise.global_step][:4]
         is_abrupt = max(first, default=now.loss) - best.loss >= 0.8 * (now.loss - best.loss)
-        is_raised = rate > 1.5 * trend.survived_rate > 0
+        stood = [block.rate for block in trend.blocks if block.global_step <= onset.global_step - _SOON]
+        is_raised = rate > 1.5 * max([trend.survived_rate, *stood]) > 0
         grown = self._grown(index, best.global_step if is_raised else onset.global_step, rise.global_step + _SOON)
         return grown >= _RUN_AWAY and (is_abrupt or is_raised)
 

@@ -51,7 +51,8 @@ class SpikeRule(Rule, Check):
         # A line search tries wild points on purpose.
         if not total.params_with_grad or any(total[:FAULTS]) or update.rollback is not None:
             return None
-        spike = self._baselines[update.index].observe(total.norm, round(total.params_with_grad), self._factor)
+        norm = math.sqrt(total.square_norm / (total.replicas or 1))  # `total.norm`, without a call on every step
+        spike = self._baselines[update.index].observe(norm, round(total.params_with_grad), self._factor)
         if spike is None:
             return None
         finding = _finding_for(spike, update.index)
