@@ -49,8 +49,12 @@ HOST_ONLY = (
     "tests/distributed/test_traffic",
     "tests/distributed/test_watchdog",
     "tests/finding",
+    "tests/frontends/loop/test_command",
     "tests/frontends/loop/test_marking",
+    "tests/frontends/loop/test_several",
+    "tests/frontends/loop/test_shapes",
     "tests/released",
+    "tests/test_options",
 )
 
 for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
