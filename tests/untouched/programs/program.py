@@ -139,6 +139,9 @@ def main():
     HABITS.clear()
     gc.collect()
     print("alive", [name for name, reference in references.items() if reference() is not None])
+    for thread in threading.enumerate():
+        if "gradguard" in thread.name:
+            thread.join(5)  # a watchdog sees that its process group has gone only when it next wakes
     print("threads", sorted(thread.name for thread in threading.enumerate() if "gradguard" in thread.name))
     sys.exit(habits.exit_code)
 
