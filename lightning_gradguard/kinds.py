@@ -17,7 +17,7 @@ class Kind(NamedTuple):
     cured_by_skip: Literal["yes", "no", "unless stored", "on request"]
 
 
-INTERNAL = "internal_error"
+INTERNAL, REWIND = "internal_error", "rewind"
 
 KINDS = {
     "nonfinite_input": Kind("nonfinite", "error", "yes"),
@@ -35,6 +35,7 @@ KINDS = {
     "scaler_misuse": Kind("scaler", "error", "no"),
     "scale_collapse": Kind("scaler", "error", "no"),
     "divergence": Kind("nonfinite", "error", "no"),
+    REWIND: Kind("nonfinite", "error", "no"),
     "nonfinite_validation": Kind("nonfinite", "warning", "no"),
     "zero_gradient": Kind("autograd", "warning", "no"),
     "stalled_update": Kind("autograd", "warning", "no"),
@@ -56,6 +57,7 @@ NONFINITE_KINDS = (*VALUE_KINDS, "nonfinite_state")
 # No single training step shows their warnings, so a repro of one would pass.
 SILENT_KINDS = (
     "divergence",
+    REWIND,
     "nonfinite_validation",
     "zero_gradient",
     "stalled_update",

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from lightning_gradguard.finding import Finding
-from lightning_gradguard.kinds import INTERNAL, KINDS
+from lightning_gradguard.kinds import INTERNAL, KINDS, REWIND
 
 ACTIONS = ("raise", "skip", "stop", "warn")
 SYNC_MODES = ("auto", "eager", "deferred")
@@ -43,6 +43,8 @@ class Options:
     replay: bool = True
     sync: str = "auto"
     record_fields: tuple[str, ...] = ()
+    stop_on: tuple[str, ...] = ()
+    rewind: bool = False
 
 
 class Policy:
@@ -52,7 +54,8 @@ class Policy:
         self.guards = guards
         self._by_kind = {kind: guard for guard in reversed(guards) for kind in (*guard.kinds, INTERNAL)}
         self.replays = all(guard.replay for guard in guards)
-        self.defers = {guard.sync for guard in guards} - {"auto"} == {"deferred"}
+        self.rewinds = self.wants(REWIND) and self.options(REWIND).rewind
+        self.defers = {guard.sync for guard in guards} - {"auto"} == {"deferred"} and not self.rewinds
 
     def options(self, kind: str) -> Options:
         return self._by_kind.get(kind, self.guards[0])
@@ -71,6 +74,10 @@ class Policy:
     def protects_from(self, finding: Finding) -> bool:
         """Return whether a finding calls for an action: it is not ignored, and its guard does more than warn."""
         return not self.ignores(finding) and self.options(finding.kind).action != "warn"
+
+    def stops_on(self, finding: Finding) -> bool:
+        """Return whether a finding is a warning that is to end the run."""
+        return finding.severity == "warning" and finding.kind in self.options(finding.kind).stop_on
 
     def ignores(self, finding: Finding) -> bool:
         kind, module = finding.kind, finding.origin.module if finding.origin else None
@@ -173,6 +180,19 @@ def parse_names(name: str, value: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
+def parse_kinds(name: str, value: object) -> tuple[str, ...]:
+    """Read kinds of finding from a list, or from one string with commas."""
+    kinds: list[str] = []
+    for entry in [] if value is None else _as_list(value):
+        if not isinstance(entry, str):
+            raise ValueError(f"{name} takes kinds of finding, such as 'divergence', not {entry!r}.")
+        words = (word.replace("-", "_") for word in re.split(r"[,\n]", entry) if word.strip())
+        kinds += [
+            parse_choice(f"a kind that {name} knows", word, [k for k in KINDS if k != INTERNAL]) for word in words
+        ]
+    return tuple(dict.fromkeys(kinds))
+
+
 def _entry(kind: object, glob: object) -> str:
     if glob is None or glob is True:
         return str(kind)
@@ -215,6 +235,8 @@ PARSERS: dict[str, Callable[[str, object], Any]] = {
     "replay": parse_flag,
     "sync": lambda name, value: parse_choice("a mode of sync", value, SYNC_MODES),
     "record_fields": parse_names,
+    "stop_on": parse_kinds,
+    "rewind": parse_flag,
 }
 
 
@@ -223,4 +245,12 @@ def parse_options(owner: str, kinds: tuple[str, ...], given: Mapping[str, object
     options = Options(kinds, **{name: PARSERS[name](name, value) for name, value in given.items()})
     if options.audit and not options.replay:
         raise ValueError("audit=True replays steps, so it cannot go with replay=False.")
+    if options.action == "warn" and (options.stop_on or options.rewind):
+        raise ValueError('action="warn" only reports, so it cannot go with stop_on or rewind=True.')
+    for kind in (*options.stop_on, *[REWIND] * options.rewind):
+        if kind not in kinds or (kind, None) in options.ignore:
+            why = "it is ignored" if kind in kinds else f"{owner} does not look for it"
+            raise ValueError(
+                f"{'stop_on' if kind in options.stop_on else 'rewind=True'} needs the kind {kind!r}, but {why}."
+            )
     return options

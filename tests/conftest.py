@@ -33,6 +33,7 @@ PINNED = (
             "test_structure",
         )
     ),
+    "tests/checks/rewind/test_rewind.py::test_twin",
     "tests/gate/test_fail_closed.py::test_weights_stay_finite",
     "tests/records/test_graphs.py::test_replay_rebuilds",
     "tests/records/test_lookup.py::test_index_is_the_bad_record_or_none",
@@ -49,6 +50,7 @@ HOST_ONLY = (
     "tests/distributed/test_traffic",
     "tests/distributed/test_watchdog",
     "tests/finding",
+    "tests/frontends/test_last_good",
     "tests/frontends/loop/test_command",
     "tests/frontends/loop/test_marking",
     "tests/frontends/loop/test_several",

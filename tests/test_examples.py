@@ -1,6 +1,7 @@
 """The examples and the installed package, each run as a user would run it."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -44,6 +45,13 @@ def test_yaml_config(config, ending):
     code, output = python(ROOT / "examples/corrupt_sample.py", "fit", "--config", ROOT / "examples" / f"{config}.yaml")
     assert bool(code) == (config == "stop") and ending in output, output
     assert output.count("error[nonfinite_input]") == len(reports("lightning_logs")) == 1
+
+
+def test_run_that_blows_up_recovers_by_itself():
+    code, output = python(ROOT / "examples/rewind.py")
+    without, rewound = map(float, re.findall(r"held-out accuracy (\S+)", output))
+    assert code == 0 and "warning[rewind]" in output and Path("rewind.png").exists(), output
+    assert without < 0.5 and rewound > 0.9
 
 
 PROGRAM = """

@@ -59,6 +59,7 @@ CONTENDERS: dict[str, Callable[[pl.LightningModule], dict[str, Any]]] = {
     CONTROL: lambda _: {},
     GUARD: lambda _: {"callbacks": [GradGuard()]},
     DEFERRED: lambda _: {"callbacks": [GradGuard(sync="deferred")]},
+    "rewind": lambda _: {"callbacks": [GradGuard(rewind=True)]},
     "norm-check": lambda _: {"callbacks": [NormCheck()]},
     "isfinite-loop": lambda _: {"callbacks": [IsFiniteLoop()]},
     "detect-anomaly": lambda _: {"detect_anomaly": True},

@@ -31,7 +31,9 @@ from lightning_gradguard.checks.ranks.comm_hooks import CommHookState
 from lightning_gradguard.checks.ranks.desync import RankDesyncCheck
 from lightning_gradguard.checks.ranks.drift import ReplicaDriftCheck
 from lightning_gradguard.checks.ranks.reduction_conflict import ReductionConflict
+from lightning_gradguard.checks.ranks.stop_request import StopRequestRule
 from lightning_gradguard.checks.ranks.unused import DDPUnusedParamCheck
+from lightning_gradguard.checks.rewind.check import RewindCheck
 from lightning_gradguard.checks.scaler.collapse import CollapseRule
 from lightning_gradguard.checks.scaler.events import ScalerEvents
 from lightning_gradguard.checks.scaler.misuse import GradScalerCheck
@@ -83,6 +85,8 @@ def make_parts(context: Context, scalers: ScalerEvents) -> list[Part]:
         host.ddp is not None and wants("unused_parameters") and DDPUnusedParamCheck(context),
         host.ddp is not None and CommHookState(context),
         wants("replica_drift") and ReplicaDriftCheck.suits(context) and ReplicaDriftCheck(context),
+        StopRequestRule.suits(context) and StopRequestRule(context),
+        context.policy.rewinds and RewindCheck(context),
         bool(depths) and StatisticsLog(context, max(depths)),
     ]
     return [part for part in parts if isinstance(part, Part)]

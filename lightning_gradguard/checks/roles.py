@@ -83,6 +83,15 @@ class Check(Part):
     def leave_job(self) -> None:
         """Stop watching the other ranks. It comes after `close`, and after the framework's closing hooks."""
 
+    def first_sign(self) -> int | None:
+        """Return the global step of the earliest sign of ruin that still stands, however faint, or None."""
+
+    def is_in_doubt(self) -> bool | None:
+        """Return True if this check may yet undo the last updates."""
+
+    def after_rewind(self, global_step: int) -> None:
+        """Forget what the steps from this one on have shown, since they have been undone."""
+
     def with_history(self, finding: Finding) -> Finding | None:
         """Return a finding of any kind with the events that led up to it, or None if this check knows of none."""
 

@@ -49,7 +49,7 @@ def cause_key(finding: Finding) -> tuple[object, ...]:
     """Return a key that is equal for findings with the same cause."""
     if finding.origin is not None and finding.origin.line is not None:
         return finding.kind, finding.severity, finding.origin.file, finding.origin.line
-    if finding.kind == "gradient_spike":  # its check picks those that are worth a report
+    if finding.kind in ("gradient_spike", "rewind"):  # their checks pick those that are worth a report
         return finding.kind, finding.optimizer, finding.global_step
     subject = finding.evidence.get("field") or finding.evidence.get("check") or finding.evidence.get("subject")
     # With no line, which gradients a NaN reached varies from batch to batch and says nothing about its cause.

@@ -34,7 +34,7 @@ def decide(finding: Finding, options: Options | None, situation: Situation) -> V
     curable = cures[KINDS[finding.kind].cured_by_skip]
     if options.action == "skip" and curable and situation.can_skip:
         return Verdict("skip") if situation.over_budget is None else Verdict("stop", situation.over_budget)
-    if not situation.harmful and finding.severity != "error":
+    if not situation.harmful and finding.severity != "error" and finding.kind not in options.stop_on:
         return Verdict("apply")
     if options.action == "stop":
         return Verdict("stop", is_clean=situation.can_skip)

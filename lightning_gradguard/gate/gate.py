@@ -273,7 +273,9 @@ class Gate:
         in_buffers = bool(buffers) and buffers.issuperset(finding.parameters)
         is_stored = not (in_buffers or (total.too_large and not self._holds_poisoned_weights()))
         situation = Situation(alarm.harmful, update.can_cancel and alike, self.skips.refusal(options), is_stored)
-        return decide(finding, None if self._policy.ignores(finding) else options, situation)
+        verdict = decide(finding, None if self._policy.ignores(finding) else options, situation)
+        may_go_on = verdict.action == "stop" and situation.can_skip and situation.over_budget is None
+        return Verdict("skip") if may_go_on and self._reporter.recovers_from(finding) else verdict
 
     def _holds_poisoned_weights(self) -> bool:
         return not self._host.sharded and any(role != "buffer" for role in self._weights.condemned.values())

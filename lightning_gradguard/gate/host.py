@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 from lightning_gradguard.monitor.draws import Draw
@@ -29,6 +29,9 @@ class Host(Replayable, Protocol):
 
     def logged_metrics(self) -> list[Any]:
         """Return the metrics in which the framework gathers what the program logs."""
+
+    def averagers(self) -> dict[str, Mapping[str, object]]:
+        """Return the attributes or variables, by their owner, among which an average of the weights may be kept."""
 
     def planned_updates(self) -> int | None:
         """Return how many updates the fit is to take from where it began, or None if that is not known."""

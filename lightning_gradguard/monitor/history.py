@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_gradguard.monitor.module_index import ModuleIndex
 
-Event = Literal["skipped", "overflow", "spike", "fault"]
+Event = Literal["skipped", "overflow", "spike", "fault", "rewind"]
 
 JUMP = 3  # times the learning rate, in one update
 _LENGTH = 200
@@ -70,6 +70,7 @@ class History:
             return {}
         columns = ("global_step", "optimizer", "loss", "norm", "scale", "event")
         history = {column: [getattr(entry, column) for entry in self.entries] for column in columns}
+        history["rate"] = [max(entry.rates, default=None) for entry in self.entries]
         modules = module_of_each(self._module_index, _REPORTED_DEPTH)
         if len(set(modules.values())) > _MOST_MODULES:
             modules = module_of_each(self._module_index, 1)

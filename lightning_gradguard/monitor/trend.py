@@ -16,6 +16,7 @@ _MOST_BLOCKS = 256
 _AROUND = 16  # blocks
 _RECENT = 4 * BLOCK
 _NEAR = 3  # times the first loss
+_FAINT = 0.1  # of the loss that has been gained
 _MOST_SIGNS = 8
 _AFTER_A_SPIKE = 8 * BLOCK  # steps, in which a rise of the loss is dated back to it
 
@@ -97,6 +98,29 @@ class Trend:
         at = sum(block.global_step < best for block in blocks)
         around = blocks[max(at - _AROUND, 0) : at + _AROUND // 2]
         return statistics.median(abs(a.loss - b.loss) for a, b in itertools.pairwise(around))
+
+    def first_sign(self) -> int | None:
+        """Return the step since which there has been any sign of trouble, by a far lower bar than a finding needs."""
+        if not self.recent:
+            return None
+        now, start, best = self.recent[-1].global_step, self.untrained.loss, (self.best or self.untrained).loss
+        limit = best + _FAINT * max(start - best, abs(start) if self.best is None else _FAINT * abs(start))
+        points = [*self.blocks, Level.of(list(self.recent)[-3:])]
+        raised = list(itertools.takewhile(lambda level: not level.loss <= limit, reversed(points)))
+        rise = raised[-1].global_step if raised and self.best is not None else now + 1
+        if raised and self.best is None and self.recent[-1].loss > limit + abs(start):
+            rise = self.first[0].global_step
+        signs = [spike.global_step for spike in self.spikes if 0 <= rise - spike.global_step <= _AFTER_A_SPIKE]
+        if self.jump is not None and (raised or now - self.jump[0].global_step <= _AFTER_A_SPIKE):
+            signs += [self.jump[0].global_step] * (self.recent[-1].rate > 2 * self.jump[1])
+        return first if (first := min([rise, *signs])) <= now else None
+
+    def forget_from(self, global_step: int) -> None:
+        """Drop the record of the updates from this step on."""
+        for levels in (self.recent, self.blocks, self.spikes):
+            while len(levels) > (levels is not self.spikes) and levels[-1].global_step >= global_step:
+                levels.pop()
+        self.jump = self.jump if self.jump is not None and self.jump[0].global_step < global_step else None
 
     def last(self, count: int, before: int = 0) -> Level:
         """Return the medians of the last ``count`` blocks, after leaving out the newest ``before`` blocks."""

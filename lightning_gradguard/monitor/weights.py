@@ -141,6 +141,11 @@ class Weights:
         poisons = [self._poison("buffer", *buffer, norm=norm) for buffer, norm in zip(buffers, norms, strict=True)]
         return [poison for poison in poisons if poison is not None]
 
+    def after_rewind(self) -> None:
+        """Forget what was known of weights that have been replaced by earlier ones."""
+        self._good, self._digests = None, (-1, {})
+        self.scan()
+
     def digests(self, batches: int) -> dict[str, Digest]:
         """Return the trainable weights' digests after this many batches. They are read once for each count."""
         if self._digests[0] != batches:

@@ -71,14 +71,15 @@ def _with_records(
     return _with_candidates(finding, [axis.draw]) if any(key is None for key in keys) else finding
 
 
-def all_records(draws: Sequence[Draw], requested: Sequence[str]) -> tuple[Record, ...]:
+def all_records(draws: Sequence[Draw], requested: Sequence[str], most: int | None = None) -> tuple[Record, ...]:
     """Return the records of whole batches, from the sampler's indices alone. A row is given only if it is certain."""
-    return tuple(
+    records = (
         _record(row if draw.is_stacked else None, draw, key, requested)
         for draw in draws
         for row, key in enumerate(draw.indices if draw.is_batched else [draw.indices])
         if key is not None
     )
+    return tuple(itertools.islice(records, most))
 
 
 def _record(

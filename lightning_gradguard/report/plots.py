@@ -9,7 +9,7 @@ from typing import Any
 
 WIDTH, HEIGHT = 880, 170
 LEFT, RIGHT, TOP, BOTTOM = 64, 866, 16, 146
-EVENTS = ("fault", "spike", "skipped", "overflow")
+EVENTS = ("fault", "spike", "skipped", "overflow", "rewind")
 SHADES = 8
 
 _WIDE_RANGE = 50  # the ratio of extremes above which an axis is logarithmic
@@ -76,7 +76,7 @@ def history_plots(history: Any) -> list[Plot]:
     rows = [{name: column[i] for name, column in history.items() if len(column) == count} for i in range(count)]
     optimizers = list(dict.fromkeys(row.get("optimizer") for row in rows))
     plots = []
-    for key, title in (("loss", "Loss"), ("norm", "Gradient norm"), ("scale", "Loss scale")):
+    for key, title in (("loss", "Loss"), ("norm", "Gradient norm"), ("rate", "Learning rate"), ("scale", "Loss scale")):
         for optimizer in optimizers:
             own = [row for row in rows if row.get("optimizer") == optimizer]
             if any(row.get(key) is not None for row in own):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import socket
 import sys
 from collections.abc import Callable
@@ -11,16 +12,22 @@ from typing import NamedTuple, NoReturn
 import torch
 
 from lightning_gradguard.distributed.communicator import Communicator
-from lightning_gradguard.finding import FIRST_SIGN, Finding, GradGuardError, with_evidence
+from lightning_gradguard.finding import FIRST_SIGN, Finding, GradGuardError, with_evidence, with_notes
 from lightning_gradguard.finding.advice import without_settled, worded
 from lightning_gradguard.kinds import INTERNAL, NONFINITE_KINDS
 from lightning_gradguard.monitor.history import History
 from lightning_gradguard.monitor.weights import Weights, WeightsState
 from lightning_gradguard.options import Policy
 from lightning_gradguard.replay.replayable import Moment
+from lightning_gradguard.report.checkpoints import Checkpoints
 from lightning_gradguard.report.publisher import Publisher
 from lightning_gradguard.report.supervisor import Supervisor
 from lightning_gradguard.report.weights import with_state
+
+
+def as_stop(finding: Finding) -> Finding:
+    """Return a warning as the error that `stop_on` makes of it."""
+    return dataclasses.replace(with_notes(finding, "`stop_on` ends the run for this kind"), severity="error")
 
 
 class Setting(NamedTuple):
@@ -48,7 +55,12 @@ class Reporter:
         self._policy, self._peers, self._publisher, self._setting = policy, peers, publisher, setting
         self._history, self._weights = history, weights
         self.supervisor = Supervisor(setting.device, self.report)
-        self.checkpoints: dict[str, int] = {}  # those whose weights were scanned and sound, with their global steps
+        self.checkpoints = Checkpoints()
+        self.requested_stop: Finding | None = None  # a warning of this rank's, on which all are to end the fit
+        # Returns whether the run goes on from a fault that would end it, and if so sees to that.
+        self.recovers_from: Callable[[Finding], bool] = lambda finding: False
+        self.is_curable: Callable[[Finding], bool] = lambda finding: False  # the same question, with no effect
+        self.on_rewind: list[Callable[[int], None]] = []  # told the global step to which the run has gone back
         self.may_raise = True
         self.last_error: GradGuardError | None = None
 
@@ -61,7 +73,13 @@ class Reporter:
             return
         if finding.kind in NONFINITE_KINDS and self._weights.condemned and not is_described:
             finding = with_state(finding, self.scan(), (), is_untouched=False)
-        if finding.severity == "error" and self.may_raise and self._policy.protects_from(finding):
+        if self._policy.stops_on(finding):
+            finding = as_stop(finding)
+            if self._peers.world_size > 1 and self._peers.in_agreement:
+                self.requested_stop = self.requested_stop or finding
+                return
+        is_recovered = self.may_raise and self.recovers_from(finding)
+        if finding.severity == "error" and self.may_raise and self._policy.protects_from(finding) and not is_recovered:
             # One rank cannot end a fit cleanly, since its peers would wait for it.
             if self._policy.options(finding.kind).action != "stop" or self._peers.world_size > 1:
                 self.stop(finding)
@@ -70,6 +88,14 @@ class Reporter:
             finding = self.in_context(finding)
             first = self._peers.claim(finding)  # others may see it too, and one report is enough
             self._publish(finding, show=first, save=first)
+
+    def publish_requested_stop(self) -> None:
+        """Publish the finding that was to stop the ranks at their next update, if none has come. It may raise."""
+        if (finding := self.requested_stop) is not None:
+            self.requested_stop = None
+            if self.may_raise and self._policy.options(finding.kind).action != "stop":
+                self.stop(finding)
+            self._publish(self.in_context(finding), show=True)
 
     def conclude(self, finding: Finding, *, final: bool, is_own: bool = False) -> None:
         """Publish a finding that the ranks chose together, or this rank's own. A ``final`` one ends the run."""
@@ -129,13 +155,27 @@ class Reporter:
         if finding.kind == INTERNAL:
             return finding
         finding = self._worded(self._setting.with_history(finding))
-        began = finding.evidence.get(FIRST_SIGN, {}).get("global_step")
-        earlier = [path for path, step in self.checkpoints.items() if began is None or step <= began]
-        if earlier and (finding.severity == "error" or began is not None):
-            which = "whose weights were found finite" if began is None else "from before that"
-            finding = with_evidence(finding, checkpoint=f"the last one {which} is {earlier[-1]}")
+        finding = self._with_checkpoint(finding)
         history = self.supervisor.attempt("recalling the last steps", self._history.as_evidence)
         return with_evidence(finding, **(history or {}))
+
+    def _with_checkpoint(self, finding: Finding) -> Finding:
+        """Name the checkpoint to resume from, if one is sure to be there when the run has ended."""
+        began = finding.evidence.get(FIRST_SIGN, {}).get("global_step")
+        action = self._policy.options(finding.kind).action
+        if self.is_curable(finding):
+            return finding
+        raises, stops = (finding.severity == "error" and action == each for each in ("raise", "stop"))
+        is_ruin = began is not None and finding.severity != "info"
+        if is_ruin:
+            self.checkpoints.note_ruin(began)
+        path = self.checkpoints.last_before(began) if raises or stops or is_ruin else None
+        if path is not None and not raises:  # the run may save again
+            path = self.checkpoints.secure(path)
+        if path is None or (began is not None and self.checkpoints.steps.get(path, math.inf) > began):
+            return finding
+        which = "whose weights were found finite" if began is None else "from before that"
+        return with_evidence(finding, checkpoint=f"the last one {which} is {path}")
 
     def _worded(self, finding: Finding) -> Finding:
         finding = worded(finding, for_lightning=self._setting.is_lightning)

@@ -92,6 +92,7 @@ class Session:
         self._checks = checks = Checks(parts, reporter)
         self.inspector = Inspector(host, self.step_buffer, supervisor, peers.board is not None)
         self.updates = Updates(self.context, parts, checks, self.scalers, self.inspector)
+        reporter.on_rewind.append(lambda step: checks.notify(Check.after_rewind, step))
         self.errors = Errors(self.context, checks, self.updates, self._leave_device_alone)
         self._gate, self._recovery = self.updates.gate, self.updates.recovery
         self.follower.hide(self, _INSIDE_STEP)
@@ -226,9 +227,17 @@ class Session:
 
     def note_checkpoint(self, path: str, global_step: int = 0, state: WeightsState | None = None) -> None:
         """Record that a checkpoint with this ``state`` has been written or, if that is None, removed."""
-        self.reporter.checkpoints.pop(path, None)
+        self.reporter.checkpoints.steps.pop(path, None)
         if state is not None and state.values == "finite" and state.suspect_since is None:
-            self.reporter.checkpoints[path] = global_step
+            self.reporter.checkpoints.steps[path] = global_step
+
+    def first_sign(self) -> int | None:
+        """Return the global step of the earliest sign that the run may be on its way to ruin, or None."""
+        return min(self._checks.ask(Check.first_sign), default=None)
+
+    def is_in_doubt(self) -> bool:
+        """Return whether the last updates may yet be undone. The answer is the same on all ranks."""
+        return any(self._checks.ask(Check.is_in_doubt))
 
     @uncompiled
     def end_fit(self) -> None:
@@ -238,6 +247,7 @@ class Session:
             self._checkup()
         self._has_ended = True
         self._checks.notify(Check.end_fit)
+        self.reporter.publish_requested_stop()
         self.peers.leave()
 
     @property
@@ -268,6 +278,7 @@ class Session:
         """Remove the checks' hooks, and print the summary of skipped steps. `leave_job` must follow."""
         self.reporter.may_raise, self.reporter.last_error, self.errors.last = False, None, None
         self._recovery.end_batch()
+        self.reporter.publish_requested_stop()
         # With peers, a read of the device could wait for a rank that has died.
         if (
             not (self._has_ended or self._publisher.has_error)

@@ -16,6 +16,7 @@ FAULTS = [kind for kind in KINDS if kind not in ("internal_error", *BETWEEN_RANK
 # No single training step shows these, so there is nothing to replay.
 SILENT = (
     "divergence",
+    "rewind",
     "nonfinite_validation",
     "zero_gradient",
     "stalled_update",

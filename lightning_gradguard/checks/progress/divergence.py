@@ -95,6 +95,17 @@ class DivergenceCheck(Check):
             yield from self._once(index, self._judge(index, has_ended=False))
             yield from self._once(index, self._never_learnt(index))
 
+    def first_sign(self) -> int | None:
+        self._take(self._history.unreviewed)
+        signs = [step for trend in self._trends.values() if (step := trend.first_sign()) is not None]
+        return min(signs, default=None)
+
+    def after_rewind(self, global_step: int) -> None:
+        self._take(self._history.unreviewed)
+        for trend in self._trends.values():
+            trend.forget_from(global_step)
+        self._reported, self._signs, self._growth = set(), {}, Growth()
+
     def checkup(self, batches: int) -> None:
         if self._history.entries:
             norms = {name: digest.norm for name, digest in self._context.weights.digests(batches).items()}
@@ -102,6 +113,11 @@ class DivergenceCheck(Check):
 
     def end_fit(self) -> Iterator[Finding]:
         for index, trend in list(self._trends.items()):
+            if trend.blocks and (trend.spikes or trend.jump) and (sign := trend.first_sign()) is not None:
+                start, best = trend.untrained.loss, (trend.best or trend.untrained).loss
+                is_after_an_update = sign in (level.global_step for level in (*trend.spikes, *(trend.jump or ())[:1]))
+                if is_after_an_update and trend.last(1).loss - best > max(start - best, _LOST * abs(start)):
+                    self._context.reporter.checkpoints.note_ruin(sign)  # the run ends too soon to say more
             yield from self._once(index, self._judge(index, has_ended=True) if trend.blocks else None)
 
     def with_history(self, finding: Finding) -> Finding | None:
@@ -205,6 +221,8 @@ class DivergenceCheck(Check):
         if best is None or len(trend.blocks) < _RELAPSE + 2 or best.loss > start.loss - 0.3 * abs(start.loss):
             return None
         before, now = trend.last(half, half), trend.last(half)
+        if now.global_step <= best.global_step:
+            return None  # it has only just fallen, from a plateau
         lost = min(before.loss, now.loss) - best.loss
         if lost < _LOST * (start.loss - best.loss) or now.loss < before.loss - 0.2 * (before.loss - best.loss):
             return None

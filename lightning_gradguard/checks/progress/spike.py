@@ -94,6 +94,9 @@ class SpikeRule(Rule, Check):
         if finding.severity == "error":  # the error's own history covers the spikes of a divergence
             self._kept_back = [f for f in self._kept_back if not self._divergence.is_running_away(f.optimizer or 0)]
 
+    def after_rewind(self, global_step: int) -> None:
+        self._kept_back = [finding for finding in self._kept_back if (finding.global_step or 0) < global_step]
+
     def close(self) -> Findings:
         return self._release(math.inf)
 

@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torchmetrics import Metric
@@ -90,6 +90,16 @@ class LightningAdapter:
     def logged_metrics(self) -> list[Metric]:
         return lightning_private.logged_metrics(self._trainer)
 
+    def averagers(self) -> dict[str, Mapping[str, object]]:
+        callbacks = (
+            each for each in callbacks_of(self._trainer) if not is_a(each, "Checkpoint", "ProgressBar", "Guard")
+        )
+        owners = enumerate((self._module, *callbacks))
+        return {
+            str(at): {k: v for k, v in vars(owner).items() if not callable(v) or isinstance(v, nn.Module)}
+            for at, owner in owners
+        }
+
     def planned_updates(self) -> int | None:
         trainer = self._trainer
         per_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
@@ -118,6 +128,18 @@ class LightningAdapter:
         # These would keep it going.
         self._until_close.set(self._trainer.fit_loop, "min_epochs", 0)
         self._until_close.set(self._trainer.fit_loop.epoch_loop, "min_steps", None)
+
+    def hold_early_stopping(self, is_held: Callable[[], bool]) -> None:
+        """Put off an `EarlyStopping` while ``is_held``, or the fit would end on weights that a rewind may undo."""
+
+        def check(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            before = self._trainer.should_stop
+            original(*args, **kwargs)
+            self._trainer.should_stop = before if is_held() else self._trainer.should_stop
+
+        for callback in callbacks_of(self._trainer):
+            if hasattr(callback, lightning_private.EARLY_STOPPING_CHECK):
+                self._until_close.wrap(callback, lightning_private.EARLY_STOPPING_CHECK, check)
 
     def close(self) -> None:
         self._pending.undo()

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from lightning_gradguard.distributed.communicator import ChannelLost, PeerFailed
 from lightning_gradguard.finding.text import printable
 from lightning_gradguard.frontends.lightning import lightning_private
 from lightning_gradguard.frontends.lightning.checkpoint_ranking import SoundRanking
+from lightning_gradguard.frontends.lightning.last_good import LastGood
 from lightning_gradguard.report.publisher import say
 from lightning_gradguard.session import Session
 from lightning_gradguard.support.ownership import is_a
@@ -22,11 +24,13 @@ if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 _CHECKPOINT_EXCHANGE = 2**16  # no optimizer step has this number
+_R = TypeVar("_R")
+
 _SUFFIX = ".poisoned"
 
 
 class CheckpointShield:
-    """Scans the weights before each save, and renames a checkpoint whose state is not finite.
+    """Scans the weights before each save, renames a checkpoint whose state is not finite, and keeps a good one.
 
     It stays until the strategy is torn down, because `save_on_exception` saves after the guard's `on_exception`.
     """
@@ -35,11 +39,17 @@ class CheckpointShield:
         self._trainer, self._session = trainer, session
         self._patches = Patches()
         self._set_aside: set[str] = set()  # the paths that were asked for, where the last save went elsewhere
+        self._last_good = LastGood(session.reporter.checkpoints, session.first_sign)
+        self._newest: dict[str, bool] = {}  # the files of the last step that was saved, and which hold weights only
+        self._newest_step = -1
         self._rankings: list[SoundRanking] = []
         self._last_was_poisoned = self._any_was_poisoned = False
 
     def install(self) -> None:
         strategy = self._trainer.strategy
+        if self._trainer.is_global_zero:  # which alone removes files
+            self._session.reporter.checkpoints.secure = partial(self._attempt, self._last_good.secure)
+        self._session.reporter.on_rewind.append(self._save_over_undone)
         self._patches.wrap(strategy, "save_checkpoint", self._save)
         self._patches.wrap(strategy, "remove_checkpoint", self._remove)
         self._patches.wrap(strategy, "teardown", self._teardown)
@@ -52,8 +62,13 @@ class CheckpointShield:
     def remove(self) -> None:
         self._patches.undo()
 
+    def _attempt(self, method: Callable[..., _R], *args: object) -> _R | None:
+        is_mine = self._trainer.is_global_zero
+        return self._session.supervisor.attempt("keeping the last good checkpoint", method, *args) if is_mine else None
+
     def _teardown(self, original: Callable[[], None]) -> None:
         self.remove()
+        self._attempt(self._last_good.close)
         # Not sooner: ranks may differ on what is poisoned, and a ranking decides which collectives its callback calls.
         for ranking in self._rankings if self._any_was_poisoned else ():
             self._session.supervisor.attempt("naming the best sound checkpoint", ranking.put_back)
@@ -72,9 +87,21 @@ class CheckpointShield:
             self._set_aside.add(path)
             original(checkpoint, _aside(path), *args, **kwargs)
             return
+        weights_only = "optimizer_states" not in checkpoint  # a sharding strategy takes the key out
+        self._attempt(self._last_good.before_save, path)
+        self._on_any_shard(False)  # no rank may write its shard before the folder has been moved
         original(checkpoint, filepath, *args, **kwargs)
         self._note_written(path)
         self._session.note_checkpoint(path, self._trainer.global_step, state)
+        self._attempt(self._last_good.after_save)
+        if self._newest_step != self._trainer.global_step:
+            self._newest, self._newest_step = {}, self._trainer.global_step
+        self._newest[path] = weights_only
+
+    def _save_over_undone(self, global_step: int) -> None:
+        """Write the newest checkpoints again if a rewind has undone them, or a restarted job would take them up."""
+        for path, weights_only in list(self._newest.items()) if self._newest_step > global_step else ():
+            self._trainer.save_checkpoint(path, weights_only=weights_only)
 
     def _note_written(self, path: str) -> None:
         self._set_aside.discard(path)
@@ -91,12 +118,14 @@ class CheckpointShield:
 
     def _remove(self, original: Callable[[Any], None], filepath: Any) -> None:
         path = os.fspath(filepath)
+        self._newest.pop(path, None)
         if path in self._set_aside:
             self._set_aside.remove(path)
             original(_aside(path))
         elif not self._last_was_poisoned:
-            original(filepath)
-            self._session.note_checkpoint(path)
+            if self._attempt(self._last_good.may_remove, path) is not False:
+                original(filepath)
+                self._session.note_checkpoint(path)
             for ranking in self._rankings:
                 ranking.note_removed(path)
 

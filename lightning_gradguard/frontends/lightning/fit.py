@@ -66,6 +66,8 @@ class LightningFit:
         try:
             self.hooks.install()
             self._shield.install()
+            if self._policy.rewinds:
+                self.adapter.hold_early_stopping(self.session.is_in_doubt)
         except Exception:
             self.hooks.remove()
             self._shield.remove()

@@ -67,6 +67,8 @@ class Guard(Callback):
         replay: bool = True,
         sync: str = "auto",
         record_fields: str | Sequence[str] | None = (),
+        stop_on: str | Sequence[str] | None = (),
+        rewind: bool = False,
         **unknown: Any,
     ) -> None:
         """
@@ -91,6 +93,8 @@ class Guard(Callback):
             sync: When a step's statistics are read: ``"eager"``, before its update, or ``"deferred"``, a step later
                 and with no wait for the device. ``"auto"`` is eager.
             record_fields: Fields of a record whose values a finding may show, besides paths of existing files.
+            stop_on: Kinds whose warnings end the run: cleanly under ``action="stop"``, and otherwise by raising.
+            rewind: Keep a recent good state in host memory, and go back to it after a blow-up.
 
         Raises:
             TypeError: For an unknown option.

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 BEFORE_STEP = "_after_closure"
 # ModelCheckpoint's method behind `save_last="link"`.
 LINK_CHECKPOINT = "_link_checkpoint"
+# EarlyStopping's method that sets `trainer.should_stop`.
+EARLY_STOPPING_CHECK = "_run_early_stopping_check"
 _MANUAL_STEPS = "fit_loop.epoch_loop.manual_optimization.optim_step_progress.total"
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 from types import CellType, FunctionType
@@ -120,6 +120,9 @@ class LoopAdapter:
 
     def logged_metrics(self) -> list[Any]:
         return []
+
+    def averagers(self) -> dict[str, Mapping[str, object]]:
+        return {"": self._variables()}
 
     def planned_updates(self) -> int | None:
         return None

@@ -278,3 +278,12 @@ def test_objective_that_changes_is_no_divergence(build, warm_up):
     assert outcome.error is None and "divergence" not in [finding.kind for finding in outcome.alarms], (
         outcome.describe()
     )
+
+
+def test_fall_from_a_plateau_at_the_end_of_a_flat_warm_up_is_no_relapse():
+    class Flat(Classifier):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            return each_step(optimizer, torch.optim.lr_scheduler.ConstantLR(optimizer, 0.003, 100))
+
+    assert_healthy(Flat, batches=12, epochs=20)
