@@ -26,6 +26,7 @@ KINDS = {
     "nonfinite_state": Kind("nonfinite", "error", "unless stored"),
     "gradient_spike": Kind("nonfinite", "warning", "on request"),
     "invalid_input": Kind("nonfinite", "error", "no"),
+    "odd_batch": Kind("nonfinite", "error", "no"),
     "inplace_conflict": Kind("autograd", "error", "no"),
     "graph_cut": Kind("autograd", "error", "no"),
     "graph_freed": Kind("autograd", "error", "no"),
@@ -42,9 +43,14 @@ KINDS = {
     "stale_gradient": Kind("autograd", "warning", "no"),
     "graph_leak": Kind("autograd", "warning", "no"),
     "eval_mode_training": Kind("autograd", "warning", "no"),
+    "loss_input_mismatch": Kind("autograd", "warning", "no"),
+    "train_mode_evaluation": Kind("autograd", "warning", "no"),
+    "validation_overlap": Kind("autograd", "warning", "no"),
+    "resume_mismatch": Kind("autograd", "warning", "no"),
     "inference_tensor": Kind("autograd", "error", "no"),
     "reduction_conflict": Kind("autograd", "error", "no"),
     "replica_drift": Kind("autograd", "warning", "no"),
+    "duplicate_data": Kind("autograd", "warning", "no"),
     "rank_desync": Kind("autograd", "error", "no"),
     INTERNAL: Kind("guard", "warning", "no"),
 }
@@ -64,7 +70,12 @@ SILENT_KINDS = (
     "stale_gradient",
     "graph_leak",
     "eval_mode_training",
+    "loss_input_mismatch",
+    "train_mode_evaluation",
+    "validation_overlap",
+    "resume_mismatch",
     "replica_drift",
+    "duplicate_data",
 )
 
 

@@ -5,6 +5,9 @@ from __future__ import annotations
 from lightning_gradguard.checks.context import Context
 from lightning_gradguard.checks.data.failed_kernel import FailedKernel
 from lightning_gradguard.checks.data.invalid_input import InvalidInput
+from lightning_gradguard.checks.data.odd_batch import OddBatchCheck
+from lightning_gradguard.checks.data.overlap import OverlapCheck
+from lightning_gradguard.checks.data.unreadable import UnreadableRecord
 from lightning_gradguard.checks.graph.idle_optimizer import IdleOptimizerCheck
 from lightning_gradguard.checks.graph.inference import InferenceTensor
 from lightning_gradguard.checks.graph.leaf_writes import LeafWrite
@@ -21,6 +24,7 @@ from lightning_gradguard.checks.nonfinite.validation import ValidationCheck
 from lightning_gradguard.checks.nonfinite.values import ValueRule
 from lightning_gradguard.checks.progress.divergence import DivergenceCheck
 from lightning_gradguard.checks.progress.eval_mode import EvalModeCheck
+from lightning_gradguard.checks.progress.schedule import ScheduleCheck
 from lightning_gradguard.checks.progress.spike import SpikeRule
 from lightning_gradguard.checks.progress.stale import StaleGradientCheck, clears_gradients
 from lightning_gradguard.checks.progress.stalled import StalledUpdateCheck
@@ -30,6 +34,7 @@ from lightning_gradguard.checks.progress.zero_gradient import ZeroGradientCheck
 from lightning_gradguard.checks.ranks.comm_hooks import CommHookState
 from lightning_gradguard.checks.ranks.desync import RankDesyncCheck
 from lightning_gradguard.checks.ranks.drift import ReplicaDriftCheck
+from lightning_gradguard.checks.ranks.duplicates import DuplicateDataCheck
 from lightning_gradguard.checks.ranks.reduction_conflict import ReductionConflict
 from lightning_gradguard.checks.ranks.stop_request import StopRequestRule
 from lightning_gradguard.checks.ranks.unused import DDPUnusedParamCheck
@@ -37,6 +42,9 @@ from lightning_gradguard.checks.rewind.check import RewindCheck
 from lightning_gradguard.checks.scaler.collapse import CollapseRule
 from lightning_gradguard.checks.scaler.events import ScalerEvents
 from lightning_gradguard.checks.scaler.misuse import GradScalerCheck
+from lightning_gradguard.checks.usage.loss_inputs import LossInputCheck
+from lightning_gradguard.checks.usage.resume import ResumeCheck
+from lightning_gradguard.checks.usage.train_mode import TrainModeCheck
 from lightning_gradguard.gate.roles import Part
 from lightning_gradguard.kinds import NONFINITE_KINDS
 
@@ -65,6 +73,8 @@ def make_parts(context: Context, scalers: ScalerEvents) -> list[Part]:
         wants_values and RaisedByValue(context, state, lost_graph=False),
         wants("invalid_input") and InvalidInput(context),
         wants("invalid_input") and FailedKernel(context),
+        wants("odd_batch") and UnreadableRecord(context),
+        wants("odd_batch") and OddBatchCheck(context),
         any(guard.action == "skip" for guard in guards) and MetricRestorer(context),
         wants("nonfinite_state") and UnguardedUpdateCheck(context, state),
         wants_values and dropped,
@@ -77,6 +87,12 @@ def make_parts(context: Context, scalers: ScalerEvents) -> list[Part]:
         and StaleGradientCheck(context),
         is_whole and wants("zero_gradient") and ZeroGradientCheck(context, dropped),
         is_whole and wants("stalled_update") and StalledUpdateCheck(context),
+        wants("stalled_update") and ScheduleCheck(context),
+        wants("loss_input_mismatch") and LossInputCheck(context),
+        wants("train_mode_evaluation") and TrainModeCheck(context),
+        wants("validation_overlap") and OverlapCheck(context),
+        is_whole and wants("resume_mismatch") and ResumeCheck(context),
+        wants("duplicate_data") and DuplicateDataCheck.suits(context) and DuplicateDataCheck(context),
         wants("graph_leak") and GraphLeakCheck(context),
         wants("eval_mode_training") and EvalModeCheck(context),
         wants("graph_cut") and cuts,

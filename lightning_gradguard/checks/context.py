@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import ast
+import gc
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_gradguard.distributed.communicator import Communicator
 from lightning_gradguard.gate.host import Host
@@ -15,6 +20,7 @@ from lightning_gradguard.monitor.module_index import ModuleIndex
 from lightning_gradguard.monitor.weights import Weights
 from lightning_gradguard.options import Policy
 from lightning_gradguard.replay.follower import Follower
+from lightning_gradguard.replay.reachable import reachable
 from lightning_gradguard.replay.replayer import Replayer
 from lightning_gradguard.replay.step_buffer import StepBuffer
 from lightning_gradguard.report.reporter import Reporter
@@ -53,6 +59,17 @@ class Context:
     def assignments(self) -> Assignments:
         """Return the attributes that the user's modules and callbacks assign to while they train."""
         return Assignments(self._owners(), self.module_index.ownership)
+
+    def schedulers_of(self, optimizer: Optimizer) -> list[LRScheduler]:
+        """Return an optimizer's schedulers. One that a loop steps outside its step is searched for on the heap."""
+        found: list[Any] = []
+        if any("initial_lr" in group for group in optimizer.param_groups):  # which every scheduler sets
+            found = reachable(self.host.stateful(), self.module_index.ownership).schedulers
+            if not any(each.optimizer is optimizer for each in found):
+                found = gc.get_referrers(optimizer)
+                found += gc.get_referrers(*(each for each in found if type(each) is dict and "last_epoch" in each))
+        own = (each for each in found if issubclass(type(each), LRScheduler) and each.optimizer is optimizer)
+        return [each for each in own if hasattr(each, "last_epoch")]
 
     def phase_limit(self) -> float:
         """Return after how many updates something that may be a phase is told: half of the run, if its end is known."""

@@ -1,13 +1,33 @@
-"""The interface through which checks read a validation run that has just ended."""
+"""What checks are told of evaluations: each batch, the passes that are followed, and a validation that has ended."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from lightning_gradguard.monitor.draws import Draw
 from lightning_gradguard.replay.step import Step
+from lightning_gradguard.trace.tracer import Tracer
+
+
+class HeldOut(NamedTuple):
+    """A batch that the program evaluates on."""
+
+    batch: object
+    draws: Sequence[Draw]
+    number: int  # in this pass over its loader
+    loader: object  # the same for all of one loader's batches
+
+
+class Pass(NamedTuple):
+    """A stretch of the program, outside any step, to whose ``tracer`` a check may add observers."""
+
+    tracer: Tracer
+    batch: object
+    is_declared: bool  # it is known to be an evaluation; a hook is one only if it scores something
+    is_whole: bool  # all of it is traced, and not only the calls of the model
 
 
 class Evaluation(Protocol):

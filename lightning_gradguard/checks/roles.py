@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from lightning_gradguard.checks.evaluation import Evaluation
+from lightning_gradguard.checks.evaluation import Evaluation, HeldOut, Pass
 from lightning_gradguard.finding import Finding
 from lightning_gradguard.gate.roles import Part
 from lightning_gradguard.gate.update import Update
@@ -70,6 +70,18 @@ class Check(Part):
 
     def on_evaluation(self, evaluation: Evaluation) -> Findings:
         """Examine a validation run that has just ended."""
+
+    def on_held_out(self, batch: HeldOut | None) -> Findings:
+        """Observe a batch that is about to be evaluated or, with None, the end of the evaluation."""
+
+    def begin_pass(self, evaluation: Pass) -> None:
+        """Add observers to an evaluation that is followed."""
+
+    def end_pass(self) -> Findings:
+        """Return what those observers have shown."""
+
+    def substitute(self, error: Exception) -> tuple[object] | None:
+        """Return a batch to take the place of the one for which a loader has raised, or None."""
 
     def before_checkpoint(self) -> Findings:
         """Examine the state that is about to be saved in a checkpoint."""

@@ -8,16 +8,18 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from importlib import metadata
 from pathlib import Path
 
 from lightning_gradguard.cli import run, viewing
 from lightning_gradguard.cli.lookup import BadCall, complain
 
 _PATH = "a finding.json, its folder, or any folder above it"
+_DEFAULTS = " and ".join(f"./{name}" for name in viewing.DEFAULT_FOLDERS)
 _EXIT_CODES = """\
 exit codes:
   0  done; for `replay`, the stored steps ran and passed
-  1  `replay` only: the steps fail again
+  1  `replay`: the steps fail again; `show --fail-on`: there is such a finding
   2  a bad call or file, or a replay that could not tell"""
 _REPLAY = """\
 Run the steps that `GradGuard(save_repro=True)` stored, in one process, on your code as it is now.
@@ -70,6 +72,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog=_EXIT_CODES,
         formatter_class=layout,
     )
+    parser.add_argument("--version", action="version", version=f"gradguard {metadata.version('lightning-gradguard')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def command(
@@ -87,7 +90,14 @@ def _parser() -> argparse.ArgumentParser:
         "print a finding, or list a run's findings",
         "Print one finding in full, or list a folder's. Skipped batches are summed up by record.",
     )
-    show.add_argument("path", metavar="PATH", type=Path, help=_PATH)
+    show.add_argument("path", metavar="PATH", type=Path, nargs="?", help=f"{_PATH} (default: {_DEFAULTS})")
+    show.add_argument(
+        "--fail-on",
+        metavar="SEVERITY",
+        type=str.lower,
+        choices=viewing.SEVERITIES,
+        help="exit with 1 if there is a finding this severe or more: info, warning or error",
+    )
     show.add_argument("--json", action="store_true", help="print an object for a finding, a list for a folder above")
 
     replay = command("replay", _replay, "run the failing steps again, or verify a fix", _REPLAY)

@@ -50,12 +50,13 @@ def complain(message: object) -> None:
 
 
 class Reader:
-    """A reader of the stored files at or under a path. It reports each damaged file in one line, and reads on."""
+    """A reader of the stored files at or under some paths. It reports each damaged one in one line, and reads on."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self.names_a_list = path.is_file() and path.match(skipped.PATTERN)
-        self.names_one_finding = not self.names_a_list and (path.is_file() or (path / files.FILE_NAME).exists())
+    def __init__(self, *paths: Path) -> None:
+        self._paths = paths
+        self.names_a_list = any(path.is_file() and path.match(skipped.PATTERN) for path in paths)
+        is_a_finding = any(path.is_file() or (path / files.FILE_NAME).exists() for path in paths)
+        self.names_one_finding = is_a_finding and not self.names_a_list
         self.exit_code = 0
 
     def findings(self, render: Callable[[Finding], object]) -> list[Stored]:
@@ -77,9 +78,13 @@ class Reader:
         self.skipped_batches(lambda folder, entry: None)
 
     def _named(self, pattern: str, *, is_the_file: bool) -> list[Path]:
-        if self._path.is_file():
-            return [self._path] * is_the_file
-        return sorted(self._path.glob(pattern)) if self.names_one_finding else _under(self._path, pattern)
+        found = []
+        for path in self._paths:
+            if path.is_file():
+                found += [path] * is_the_file
+            else:
+                found += sorted(path.glob(pattern)) if self.names_one_finding else _under(path, pattern)
+        return found
 
     def _repro_notes(self, finding_folder: Path) -> list[str]:
         if (folder := finding_folder / repro_files.FOLDER).is_dir():

@@ -30,6 +30,27 @@ examples:
   gradguard run train.py --epochs 3
   gradguard run --action skip -m project.train
   torchrun --nproc-per-node 8 -m lightning_gradguard run train.py"""
+_FLAGS = {
+    "action": "on an error: raise before the update, skip it, stop training, or only warn",
+    "report_dir": "a folder or URL for findings",
+    "ignore": "a kind to leave alone, everywhere or in the parameters that match",
+    "save_repro": "under Lightning, also store the failing batches for `gradguard replay`",
+    "audit": "replay some healthy steps, to find what live steps cannot show",
+    "spike_factor": "a gradient norm this many times its recent median is a spike",
+    "time_limit": "seconds that one diagnosis may take",
+    "skip_spikes": "with --action skip, also drop the updates of gradient spikes",
+    "hold_scheduler": "with --action skip, keep schedulers from advancing on a skipped step",
+    "max_consecutive_skips": "stop when more steps than this would be skipped in a row",
+    "max_skip_share": "stop when more than this share of the recent steps would be skipped",
+    "repro_megabytes": "the most that one repro may hold",
+    "log_statistics": "under Lightning, also log gradient norms",
+    "log_depth": "with --log-statistics, log each module's norm down to this depth",
+    "replay": "run a failed step again, to find its line",
+    "sync": "under Lightning, when a step's statistics are read: eager, deferred or auto",
+    "record_fields": "fields of a record whose values a finding may show",
+    "stop_on": "a kind whose warnings end the run",
+    "rewind": "keep a good state in host memory, and go back to it after a blow-up",
+}
 _MAIN_NAMES: tuple[str, ...] = "__main__", "__mp_main__"
 _NOTHING_GUARDED = (
     "nothing was guarded: no optimizer stepped in this process (spawned children and updates by hand are not covered)"
@@ -64,14 +85,19 @@ def _parser() -> argparse.ArgumentParser:
     defaults = Options(())
     for name in PARSERS:
         flag, default = "--" + name.replace("_", "-"), getattr(defaults, name)
+        about = _FLAGS[name]
         if isinstance(default, bool):
-            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=f"default: {str(default).lower()}")
+            parser.add_argument(
+                flag, action=argparse.BooleanOptionalAction, help=f"{about} (default: {str(default).lower()})"
+            )
         elif isinstance(default, tuple):
-            metavar = "KIND[:GLOB]" if name == "ignore" else "NAME[,NAME]"
-            parser.add_argument(flag, action="append", metavar=metavar, help="may be repeated")
+            metavar = {"ignore": "KIND[:GLOB]", "stop_on": "KIND"}.get(name, "NAME[,NAME]")
+            parser.add_argument(flag, action="append", metavar=metavar, help=f"{about}; may be repeated")
         else:
             metavar = {"report_dir": "DIR", "action": "|".join(ACTIONS)}.get(name, "VALUE")
-            parser.add_argument(flag, metavar=metavar, help=f"default: {'./gradguard' if default is None else default}")
+            parser.add_argument(
+                flag, metavar=metavar, help=f"{about} (default: {'./gradguard' if default is None else default})"
+            )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
     parser.add_argument("script", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser

@@ -18,29 +18,42 @@ from lightning_gradguard.serialization import strict, to_json
 from lightning_gradguard.support import words
 
 REPORT_NAME = "report.html"
+DEFAULT_FOLDERS = ("gradguard", "lightning_logs")
+SEVERITIES = ("info", "warning", "error")
 
 
 def show(arguments: argparse.Namespace) -> int:
-    reader = Reader(arguments.path)
+    paths = [arguments.path] if arguments.path else [Path(name) for name in DEFAULT_FOLDERS if Path(name).is_dir()]
+    if not paths and not arguments.fail_on:  # a run with no finding makes no folder, and must pass
+        raise BadCall(f"name a path: there is no {' or '.join(DEFAULT_FOLDERS)} here")
+    reader = Reader(*paths)
     found = reader.findings(text.render)
     if arguments.json:
         _print_json(reader, found)
-        return reader.exit_code
+    else:
+        _print_text(reader, found, words.listing(paths) if paths else ".")
+    failing = SEVERITIES[SEVERITIES.index(arguments.fail_on) :] if arguments.fail_on else ()
+    return reader.exit_code or int(any(stored.finding.severity in failing for stored in found))
+
+
+def _print_text(reader: Reader, found: list[Stored], where: str) -> None:
     if len(found) == 1:
         message = text.render(found[0].finding, found[0].path, colour=text.wants_colour(sys.stdout))
         print(message.rstrip("\n"), *map(text.printable, found[0].repro_notes), sep="\n")
     elif not (reader.names_one_finding or reader.names_a_list):
-        for path, finding, _ in found:
+        runs = [stored.path.parent.parent for stored in found]
+        for at, (path, finding, _) in enumerate(found):
+            if len(set(runs)) > 1 and runs[at] not in runs[:at]:
+                print(*[""] * bool(at), text.printable(f"== {runs[at]} =="), sep="\n")
             origin = finding.origin
             place = f"at {text.location(origin)}, " if origin is not None and origin.line else ""
             print(text.headline(finding))
             print(text.printable(f"  {place}{text.when(finding)}"), text.printable(f"  {path.parent}"), sep="\n")
-        print(text.printable(f"{words.counted(len(found), 'finding')} under {arguments.path}"))
+        print(text.printable(f"{words.counted(len(found), 'finding')} under {where}"))
     tallies: defaultdict[Path, skipped.Tally] = defaultdict(skipped.Tally)
     reader.skipped_batches(lambda folder, entry: tallies[folder].add(entry))
     for folder, tally in tallies.items():
         print(*[""] * (not reader.names_a_list), *map(text.printable, tally.summary(folder)), sep="\n")
-    return reader.exit_code
 
 
 def _print_json(reader: Reader, found: list[Stored]) -> None:

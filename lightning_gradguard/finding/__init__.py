@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any
 
 from lightning_gradguard.finding.fields import SCHEMA, Certainty, FindingFields, Record, Span
-from lightning_gradguard.finding.text import render
+from lightning_gradguard.finding.text import headline, printable, render, when
 from lightning_gradguard.kinds import VALUE_KINDS, Severity
 
 __all__ = ["SCHEMA", "Certainty", "Record", "Severity", "Span"]
@@ -17,9 +17,12 @@ FIRST_SIGN = "first sign"  # in a finding's `evidence`: the `global_step` at whi
 Span.__module__ = __name__  # pickled guards name it so, and restricted unpicklers go by that name
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Finding(FindingFields):
     """One fault: what happened, where and when it began, and what to change. docs/findings.md lists its fields."""
+
+    def __repr__(self) -> str:
+        return f"<Finding {headline(self)}, in {printable(when(self))}>"
 
     def __str__(self) -> str:
         """Return the message, as the run printed it."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from lightning_gradguard.monitor.draws import DrawLog
+from lightning_gradguard.monitor.saved_state import SavedState
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.trace.replacements import Replacements
 
@@ -15,6 +16,7 @@ class Listeners:
     def __init__(self) -> None:
         self.draws, self.replacements = DrawLog(), Replacements()
         self.training_at_setup: Collection[int] = ()  # modules, by id
+        self.saved_state: SavedState | None = None
         self.failure: Exception | None = None
         self.announced = False  # the other ranks have been told that this one has the guard
         self._patches = Patches()

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from lightning_gradguard.monitor.draws import Draw
 from lightning_gradguard.monitor.parallelism import Parallelism
+from lightning_gradguard.monitor.saved_state import SavedState
 from lightning_gradguard.replay.replayable import Replayable
 from lightning_gradguard.support.patches import Patches
 
@@ -23,6 +24,11 @@ class Host(Replayable, Protocol):
 
     handles_gradients: bool  # it clears them, or can
     training_at_setup: Collection[int]  # the ids of the modules that were in training mode before any hook ran
+    validates: bool | None  # on records that are meant to be held out; None if that is not known beforehand
+    saved_state: SavedState | None  # of the checkpoint that the framework has resumed from
+
+    def draw_of(self, iterator: object, number: int) -> tuple[Draw, bool] | None:
+        """Return the indices of one of a loader's batches, and whether it is for training; None for another loader."""
 
     def draws(self) -> Sequence[Draw]:
         """Return the dataset indices that each loader drew for the running batch."""

@@ -85,6 +85,10 @@ class DrawLog:
 
         patches.set_for_thread(cls, name, noting)
 
+    def indices_at(self, iterator: object, number: int) -> Any:
+        """Return the indices of an iterator's batch with this number, or None."""
+        return self._drawn.get(iterator, {}).get(number)
+
     def indices_of(self, iterator: object, before: int = 0) -> Any:
         """Return the indices of an iterator's last batch, or of the one ``before`` batches earlier; or None."""
         numbers = torch_private.batch_numbers(iterator)

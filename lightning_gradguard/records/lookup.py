@@ -53,7 +53,7 @@ def _with_records(
     axes = {axis.draw.path: axis for name in names if (axis := layout.axes.get(name)) is not None}
     rows, fields = finding.samples[:_MOST_RECORDS], tensor_fields(batch)
     if not rows or len(axes) != 1:  # with several loaders, the rows could be any one's
-        return _with_candidates(finding, step.draws) if field is not None or rows else finding
+        return with_candidates(finding, step.draws) if field is not None or rows else finding
     (axis,) = axes.values()
     if field is None and len(finding.samples) == axis.size > 2:
         return finding  # the fault is not in the data
@@ -68,7 +68,7 @@ def _with_records(
     finding = dataclasses.replace(finding, records=tuple(records))
     if any(other.unit for other in layout.axes.values() if other.draw is axis.draw):
         finding = with_evidence(finding, rows_are="graphs")
-    return _with_candidates(finding, [axis.draw]) if any(key is None for key in keys) else finding
+    return with_candidates(finding, [axis.draw]) if any(key is None for key in keys) else finding
 
 
 def all_records(draws: Sequence[Draw], requested: Sequence[str], most: int | None = None) -> tuple[Record, ...]:
@@ -135,7 +135,7 @@ def _nonfinite_positions(records: Iterable[Fields]) -> list[int]:
     return [place for place, fields in enumerate(records) if any(map(is_nonfinite, fields.values()))]
 
 
-def _with_candidates(finding: Finding, draws: Sequence[Draw]) -> Finding:
+def with_candidates(finding: Finding, draws: Sequence[Draw]) -> Finding:
     """Add the indices of the whole batch to a finding's evidence, for when a row's own index is unknown."""
     drawn = {f"{d.name}.dataset": [_plain(key) for key in d.indices] for d in draws if d.is_batched}
     if not drawn or not all(isinstance(key, int) for keys in drawn.values() for key in keys):

@@ -65,9 +65,9 @@ class Follower:
         """Whether the observers have seen all of this batch so far."""
         return self.tracer is not None and self.tracer.failure is None
 
-    def leaves_no_mark(self) -> bool:
-        """Return whether tracing is harmless. A torch mode forces recompilation, and ends attention's fast path."""
-        modules = [module for _, module in self._host.module_index.modules]
+    def leaves_no_mark(self, *, ops: bool = False) -> bool:
+        """Return whether tracing is harmless. Modes force recompilation, and one for ops may end a fast path."""
+        modules = [module for _, module in self._host.module_index.modules if ops]
         fast = any(isinstance(module, _FAST_PATHS) and not module.training for module in modules)
         return not (fast or self.meets_compiled_code())
 
@@ -82,7 +82,9 @@ class Follower:
 
     def request(self, *, ops: bool = False, through_backward: bool = False) -> Tracer | None:
         """Return a tracer of this batch's ops, or else its function calls; or None if tracing could change it."""
-        if self.tracer is None and self.leaves_no_mark():
+        if (ops or self.tracer is None) and not self.leaves_no_mark(ops=ops):
+            return None
+        if self.tracer is None:
             tracer = Tracer()
             with tracer.following(ops=ops, functions=not ops):  # if a mode cannot be had, fail here and not in the step
                 self.tracer, self.is_active = tracer, True

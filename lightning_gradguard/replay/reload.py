@@ -16,8 +16,10 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_gradguard.monitor.draws import Draw
 from lightning_gradguard.monitor.layout import BatchLayout
+from lightning_gradguard.monitor.shapes import Form, forms_in
 from lightning_gradguard.replay.containment import Containment
 from lightning_gradguard.replay.deadline import Deadline, Expired
+from lightning_gradguard.replay.errors import ReplayFailed
 from lightning_gradguard.replay.object_snapshot import ObjectSnapshot, global_generators, holders_of
 from lightning_gradguard.replay.reachable import reachable
 from lightning_gradguard.replay.sandbox import Sandbox
@@ -77,6 +79,35 @@ def load_batch(draw: Draw, position: int, sandbox: Sandbox) -> Any:
         )
         source = partial(_loader_like, loader, seconds, options | {"collate_fn": loader.collate_fn})
     return next(iter(_drain(source, loader, sandbox, seconds)), None)
+
+
+def load_singly(draw: Draw, sandbox: Sandbox) -> list[dict[str, Form] | Exception]:
+    """Load each of a batch's records alone. Return the forms of its fields, or the exception that it raises."""
+    loader, seconds = draw.loader, sandbox.deadline.remaining
+    keys = list(draw.indices) if draw.is_batched and loader.batch_sampler is not None else None
+    options: dict[str, Any] = {"sampler": [draw.indices], "batch_size": None, "collate_fn": _forms_of}
+    if keys is not None:
+        options = {"batch_sampler": [[key] for key in keys], "collate_fn": _forms_of_first}
+
+    def each() -> Iterator[dict[str, Form] | Exception]:
+        records = iter(_loader_like(loader, seconds, options))
+        for _ in keys or [None]:
+            try:
+                yield next(records)
+            except ReplayFailed:
+                raise
+            except Exception as error:
+                yield error.with_traceback(None)
+
+    return _drain(each, loader, sandbox, seconds)
+
+
+def _forms_of(record: object) -> dict[str, Form]:
+    return forms_in(record, "record")
+
+
+def _forms_of_first(records: Any) -> dict[str, Form]:
+    return _forms_of(records[0] if isinstance(records, list) else records)
 
 
 def _loader_like(loader: Any, seconds: float, options: dict[str, Any]) -> Iterable[Any]:

@@ -12,10 +12,12 @@ from pathlib import Path
 from lightning_gradguard.finding import Finding, GradGuardError, cause_key, text
 from lightning_gradguard.options import Policy
 from lightning_gradguard.report import files, remote, skipped
+from lightning_gradguard.support import words
 
 _MOST_FINDINGS = 100  # errors that are saved, and other findings
 _MOST_OF_A_KIND = 20  # of those others, so that one kind leaves room for the rest
 _MOST_REPEATS = 3
+_MOST_LISTED = 10
 
 
 def say(message: str) -> None:
@@ -39,6 +41,8 @@ class Publisher:
         self._paths: dict[tuple[object, ...], str | Path | None] = {}
         self._final: Counter[tuple[object, ...]] = Counter()
         self._counts: Counter[str] = Counter()  # of errors, and of other findings by their kind
+        self.alarms: list[Finding] = []  # the warnings and errors that this rank has shown
+        self._summed_up = 0
         self.skip_list: str | None = None  # its folder, once this rank has added to it
         self.after_show: Callable[[Finding, str | Path | None], None] = lambda finding, path: None
         self.after_save: Callable[[Finding, Path], None] = lambda finding, folder: None
@@ -80,6 +84,7 @@ class Publisher:
                 )
         finally:
             if show and finding.severity != "info":
+                self.alarms.append(finding)
                 say("\n" + text.render(finding, self._paths[key], colour=text.wants_colour(sys.stderr)) + "\n")
             elif show and finding.certainty == "suspected":
                 say(text.printable(f"gradguard: {_in_one_line(finding)}") + "\n")
@@ -90,6 +95,15 @@ class Publisher:
         elif path is not None:
             with remote.uploading(path.rpartition("/")[0]) as local:
                 self.after_save(finding, local)
+
+    def sum_up(self) -> None:
+        """List the warnings since the last call, which have long scrolled by. An error has the last word instead."""
+        fresh, self._summed_up = self.alarms[self._summed_up :], len(self.alarms)
+        if fresh and fresh[-1].severity == "warning" and (warnings := [f for f in fresh if f.severity == "warning"]):
+            lines = [f"  {each.kind}, at step {each.global_step}: {each.summary}" for each in warnings[:_MOST_LISTED]]
+            folder = text.short_path(self._folder_for(warnings[0]))
+            head = f"gradguard: this run had {words.counted(len(warnings), 'warning')}; the reports are in {folder}"
+            say("".join(f"{text.printable(line)}\n" for line in (head, *lines)))
 
     def _has_room_for(self, finding: Finding) -> bool:
         errors = self._counts["error"]

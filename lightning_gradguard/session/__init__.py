@@ -37,6 +37,7 @@ from lightning_gradguard.replay.step_buffer import StepBuffer
 from lightning_gradguard.report.publisher import Publisher, say
 from lightning_gradguard.report.reporter import Reporter, Setting
 from lightning_gradguard.session.errors import Errors
+from lightning_gradguard.session.evaluations import Evaluations
 from lightning_gradguard.session.updates import FOLLOWING, Updates
 from lightning_gradguard.source.stack import Locator
 from lightning_gradguard.support.class_cache import forget_classes
@@ -94,12 +95,25 @@ class Session:
         self.updates = Updates(self.context, parts, checks, self.scalers, self.inspector)
         reporter.on_rewind.append(lambda step: checks.notify(Check.after_rewind, step))
         self.errors = Errors(self.context, checks, self.updates, self._leave_device_alone)
+        self.evaluations = Evaluations(self.context, checks)
         self._gate, self._recovery = self.updates.gate, self.updates.recovery
         self.follower.hide(self, _INSIDE_STEP)
         self.resumed_from: str | None = None
         self._steps = self._failures_logged = self._last_checkup = 0
         self._next_checkup: float = 1
         self._has_ended = False  # with no exception
+
+    def greeting(self, unreplayable: str | None) -> str:
+        """Return the line that says that the guard is on, and what it does not cover in this set-up."""
+        never = unreplayable or (None if self._policy.replays else "`replay=False`")
+        is_compiled = self.supervisor.attempt(FOLLOWING, self.follower.meets_compiled_code)
+        gaps = {
+            f"no step is replayed, so most findings have no line ({never})": never,
+            "beside compiled code, losses' inputs and the evaluation's mode are not checked": is_compiled,
+            "a sharded model is not checked for zero, stale or stalled updates, or on resuming": self.host.sharded,
+        }
+        action = self._policy.guards[0].action
+        return "; ".join([f'gradguard is on, with action="{action}"', *(gap for gap, holds in gaps.items() if holds)])
 
     @uncompiled
     def begin_step(self, arguments: tuple[Any, ...], moment: Moment, draws: Sequence[Draw] | None = None) -> None:
@@ -257,7 +271,7 @@ class Session:
 
     def metrics(self) -> dict[str, float]:
         """Return the values for the loggers, gathered since the last call."""
-        values = Counter({"skipped_steps": self.skipped_steps})
+        values = Counter({"skipped_steps": self.skipped_steps, "findings": len(self._publisher.alarms)})
         for metrics in self._checks.ask(Check.metrics):
             values.update(metrics)
         failed, self._failures_logged = self.supervisor.failures > self._failures_logged, self.supervisor.failures
@@ -293,6 +307,7 @@ class Session:
             say(self._gate.skips.summary(self._publisher.skip_list))
         if self.updates.own_gate.skips.total:
             say(self.updates.own_gate.skips.summary(self._publisher.skip_list))
+        self._publisher.sum_up()
         forget_classes()
 
     def leave_job(self) -> None:
@@ -312,6 +327,7 @@ class Session:
             self.follower,
             self.updates,
             self.errors,
+            self.evaluations,
             self,
         ):
             vars(part).clear()

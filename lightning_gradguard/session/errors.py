@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from lightning_gradguard.checks.context import Context
 from lightning_gradguard.checks.dispatch import Checks
+from lightning_gradguard.checks.roles import Check
 from lightning_gradguard.finding import Finding, GradGuardError
 from lightning_gradguard.kinds import NONFINITE_KINDS
 from lightning_gradguard.replay.step import Step
@@ -83,6 +84,11 @@ class Errors:
                 if not devices.failure_of(self._host.device):
                     self._reporter.supervisor.note("the explanation of errors", failure)
         return False
+
+    @uncompiled
+    def substitute(self, error: Exception) -> tuple[object] | None:
+        """Return a batch to take the place of the one for which a loader has just raised, if that is to be skipped."""
+        return next(self._checks.ask(Check.substitute, error), None)
 
     @uncompiled
     def skip_failed_step(self) -> None:

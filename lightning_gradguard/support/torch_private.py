@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import traceback
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from types import CodeType
 from typing import Any, NamedTuple, TypeVar, cast
@@ -331,6 +332,22 @@ def index_drawer() -> tuple[type, str]:
     cls, name = require("torch.utils.data.dataloader:_BaseDataLoaderIter"), "_next_index"
     attribute(cls, name)
     return cls, name
+
+
+def failed_fetch(error: BaseException) -> tuple[object, int] | None:
+    """Return the loader's iterator whose dataset or collate function has raised, with the number of that batch."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    inside = [frame for frame in frames if frame.f_globals.get("__name__", "").startswith("torch.utils.data")]
+    names = {frame.f_code.co_name for frame in inside}
+    iterator = next((frame.f_locals.get("self") for frame in inside if frame.f_code.co_name == "__next__"), None)
+    if (numbers := batch_numbers(iterator)) is None or names.isdisjoint(("fetch", "_process_data")):
+        return None
+    return iterator, numbers[1] - ("_process_data" in names)  # a worker's batch has been counted
+
+
+def count_batch(iterator: Any) -> None:
+    """Count a batch that was made outside an iterator as one that it has yielded."""
+    iterator._num_yielded = attribute(iterator, "_num_yielded") + 1
 
 
 def batch_numbers(iterator: object) -> tuple[int, int] | None:

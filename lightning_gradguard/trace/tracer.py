@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
@@ -41,9 +42,11 @@ class Tracer:
     If an observer fails, the step continues untraced. With ``aborts``, as in a replay, `Aborted` is raised instead.
     """
 
-    def __init__(self, execute: Callable[[OpCall], Any] | None = None, *, aborts: bool = False) -> None:
+    def __init__(
+        self, execute: Callable[[OpCall], Any] | None = None, *, aborts: bool = False, most_calls: float = math.inf
+    ) -> None:
         forget_known_functions()
-        self._aborts = aborts
+        self._aborts, self.calls_left = aborts, most_calls
         self.observers: list[Observer] = []
         self.ops: list[Op] = []
         self.first_node = torch_private.next_node_number()
@@ -75,6 +78,8 @@ class Tracer:
                 )
                 patches.set_for_thread(variable_type, "__call__", self._traced_constructor("Variable", type.__call__))
                 mode = _FunctionMode(self)
+                if not self._aborts:
+                    patches.set_for_thread(torch.overrides, "has_torch_function", _hiding(mode))
                 (inner := modes.enter_context(contextlib.ExitStack())).enter_context(mode)
                 if not self._aborts and (entry := torch_private.compiled_entry()) is not None:
                     patches.set_for_thread(*entry, self._stopping_at_compiled_code(getattr(*entry), mode, inner))
@@ -188,6 +193,22 @@ class Tracer:
         return OpCall(op, function, signature, args, kwargs)
 
 
+def _hiding(mode: TorchFunctionMode) -> Callable[[Any], bool]:
+    """Return `has_torch_function` as it would answer without a mode. Attention asks before it takes its fast path."""
+    original = torch.overrides.has_torch_function
+
+    def has_torch_function(arguments: Any) -> bool:
+        if torch_private.innermost_function_mode() is not mode:
+            return bool(original(arguments))
+        mode.__exit__(None, None, None)
+        try:
+            return bool(original(arguments))
+        finally:
+            mode.__enter__()
+
+    return has_torch_function
+
+
 def run_op(call: OpCall) -> Any:
     result = call.function(*call.args, **call.kwargs)
     if call.signature.name.startswith("_foreach_"):  # their kernels bump versions at a level that a mode skips
@@ -250,8 +271,9 @@ class _FunctionMode(TorchFunctionMode):
         self._tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_dynamo_compiling() or self._tracer.paused:
+        if torch.compiler.is_dynamo_compiling() or self._tracer.paused or self._tracer.calls_left <= 0:
             return func(*args, **(kwargs or {}))
+        self._tracer.calls_left -= 1
         name = getattr(func, "__name__", "")
         if name in ("__get__", "__set__"):
             name = getattr(func.__self__, "__name__", "") + ("=" if name == "__set__" else "")

@@ -11,7 +11,7 @@ from lightning_gradguard.kinds import KINDS
 from lightning_gradguard.report import files, manual
 
 PAGES = Path(__file__).parents[2] / "lightning_gradguard/report/kinds"
-BETWEEN_RANKS = ("replica_drift", "rank_desync")  # their examples need several processes
+BETWEEN_RANKS = ("replica_drift", "rank_desync", "duplicate_data")  # their examples need several processes
 FAULTS = [kind for kind in KINDS if kind not in ("internal_error", *BETWEEN_RANKS)]
 # No single training step shows these, so there is nothing to replay.
 SILENT = (
@@ -23,6 +23,10 @@ SILENT = (
     "stale_gradient",
     "graph_leak",
     "eval_mode_training",
+    "loss_input_mismatch",
+    "train_mode_evaluation",
+    "validation_overlap",
+    "resume_mismatch",
 )
 
 

@@ -16,12 +16,16 @@ from lightning_gradguard.finding.advice import Advice
 from lightning_gradguard.gate.update import Update
 from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.monitor.norms import read_norms
+from lightning_gradguard.replay.reachable import reachable
 from lightning_gradguard.replay.threads import busy_threads
 from lightning_gradguard.support import words
 
 KIND = "unoptimized_parameters"
 
 _FREEZE = "if they should stay fixed, `requires_grad_(False)` saves their gradients' time and memory"
+_REGISTER = (
+    "keep these layers in an `nn.ModuleList` or `nn.ModuleDict`: a Python list or dict hides them from the model"
+)
 
 
 class UnoptimizedParamCheck(Check):
@@ -34,6 +38,7 @@ class UnoptimizedParamCheck(Check):
         self._locator = context.locator
         self._norms: dict[str, float] = {}
         self._judged: set[str] = set()
+        self._hidden: dict[str, nn.Module] = {}
         self._countdown = 0
 
     def after_update(self, update: Update) -> Findings:
@@ -60,7 +65,13 @@ class UnoptimizedParamCheck(Check):
         moved = {name.rpartition(".")[0] for name, norm in norms.items() if norm != before[name]} - {""}
         names = [name for name, norm in norms.items() if norm == before[name] and name.rpartition(".")[0] not in moved]
         if names := [name for name in names if not self._policy.ignores_name(KIND, name)]:
-            finding = _finding_for(names, in_eval_mode=not any(self._index.owner_of(name).training for name in names))
+            hidden = [self._hidden.get(name.rpartition(".")[0]) for name in names]
+            owners = (
+                self._index.owner_of(n) if owner is None else owner for n, owner in zip(names, hidden, strict=True)
+            )
+            finding = _finding_for(names, in_eval_mode=not any(owner.training for owner in owners))
+            if None not in hidden:
+                finding = dataclasses.replace(finding, help=_REGISTER)
             yield self._with_replacement(with_ignore_note(finding), [outside[name] for name in names])
 
     def _with_replacement(self, finding: Finding, parameters: list[Tensor]) -> Finding:
@@ -83,7 +94,20 @@ class UnoptimizedParamCheck(Check):
         if not any(isinstance(p, nn.Parameter) for p in optimized) or not self._index.names_of(optimized):
             return {}
         unheld = self._index.unheld(optimizers)
-        return dict(zip(self._index.names_of(unheld), unheld, strict=True))
+        return dict(zip(self._index.names_of(unheld), unheld, strict=True)) | self._unregistered(optimized)
+
+    def _unregistered(self, optimized: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Return the parameters of layers that the model keeps in a plain container, where no method of its looks."""
+        held, found = set(map(id, optimized)), reachable({"": self._index.module}, self._index.ownership)
+        self._hidden = {
+            path: module for path, module in found.modules if self._index.name_of(module) is None and "[" in path
+        }
+        return {
+            f"{path}.{name}": parameter
+            for path, module in self._hidden.items()
+            for name, parameter in module.named_parameters(recurse=False)
+            if parameter.requires_grad and id(parameter) not in held and self._index.name_of(parameter) is None
+        }
 
 
 def _finding_for(names: Sequence[str], *, in_eval_mode: bool) -> Finding:

@@ -20,6 +20,7 @@ from lightning_gradguard.frontends.lightning import lightning_private
 from lightning_gradguard.frontends.lightning.loaders import Loaders, uses_argument
 from lightning_gradguard.frontends.lightning.packages import callbacks_of, package_of
 from lightning_gradguard.frontends.listeners import Listeners
+from lightning_gradguard.monitor.draws import Draw
 from lightning_gradguard.monitor.module_index import ModuleIndex
 from lightning_gradguard.monitor.parallelism import Parallelism
 from lightning_gradguard.replay.replayable import Actions, Moment
@@ -71,6 +72,10 @@ class LightningAdapter:
         self.handles_gradients = self.user_steps or self.has_gradient_hooks or self.has_hooks("optimizer_zero_grad")
         self.replacements, self._draw_log = listeners.replacements, listeners.draws
         self.training_at_setup = listeners.training_at_setup
+        self.validates: bool | None = trainer.enable_validation and not vars(trainer).get("overfit_batches")
+        saved = listeners.saved_state
+        self.saved_state = saved if saved is not None and 0 < saved.global_step == trainer.global_step else None
+        self.validation_loaders: Loaders | None = None  # while a validation runs
         self._loaders = self.loaders_of(trainer.fit_loop, "train_dataloader", "on_train_batch_start")
         self.draws = self._loaders.draws
         self.syncs_logs = False  # a replayed step has logged a value that every rank must log with it
@@ -83,6 +88,10 @@ class LightningAdapter:
 
     def moment(self) -> Moment:
         return Moment(self._trainer.current_epoch, self.batch_idx, self._trainer.global_step)
+
+    def draw_of(self, iterator: object, number: int) -> tuple[Draw, bool] | None:
+        loaders = self.validation_loaders or self._loaders
+        return None if (draw := loaders.draw_of(iterator, number)) is None else (draw, loaders is self._loaders)
 
     def logs_this_batch(self) -> bool:
         return lightning_private.logs_this_batch(self._trainer)
@@ -163,6 +172,11 @@ class LightningAdapter:
     def has_hooks(self, *names: str) -> bool:
         owners = [self._module, *callbacks_of(self._trainer)]
         return any(hasattr(owner, name) and _implements(owner, name) for owner in owners for name in names)
+
+    def own_hooks(self, *names: str) -> list[tuple[str, str]]:
+        """Return the class and the name of each of these hooks that the module or the user's own callbacks have."""
+        owners = [self._module, *self._own_callbacks()]
+        return [(type(owner).__name__, name) for owner in owners for name in names if _implements(owner, name)]
 
     def loaders_of(self, loop: object, name: str, hook: str) -> Loaders:
         """Return the `Loaders` of a loop. ``hook`` names the hook that is given each batch before its step."""

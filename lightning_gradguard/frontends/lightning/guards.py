@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -15,11 +16,12 @@ from lightning_gradguard.frontends.last_resort import LastResort
 from lightning_gradguard.frontends.lightning import lightning_private
 from lightning_gradguard.frontends.lightning.coverage import coverage_of
 from lightning_gradguard.frontends.lightning.fit import LightningFit
-from lightning_gradguard.frontends.lightning.packages import Callback, callbacks_of
+from lightning_gradguard.frontends.lightning.packages import Callback, callbacks_of, package_of
 from lightning_gradguard.frontends.lightning.safe_loading import allow_loading
 from lightning_gradguard.frontends.lightning.validation import Validation
 from lightning_gradguard.frontends.listeners import Listeners
 from lightning_gradguard.kinds import INTERNAL, kinds_in
+from lightning_gradguard.monitor.saved_state import SavedState
 from lightning_gradguard.report import files
 from lightning_gradguard.report.publisher import say
 from lightning_gradguard.report.supervisor import internal_error
@@ -110,6 +112,8 @@ class Guard(Callback):
         return {name: value for name, value in vars(self).items() if name not in (*_LENT, *_OF_ONE_FIT)}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self.findings = []
         if stage == "fit" and trainer.global_step == 0:
             self._saved = None  # another Trainer's counters; a checkpoint's arrive after this
         if stage == "fit" and self is _guards_of(trainer)[0] and self._listeners is None:
@@ -142,6 +146,8 @@ class Guard(Callback):
                 fit = LightningFit(trainer, pl_module, coverage, policy, record, self._listeners or Listeners())
                 fit.open(self._saved)
                 self._fit = fit
+                if trainer.is_global_zero and guards[0]._kinds:
+                    logging.getLogger(package_of(trainer).__name__).info(fit.session.greeting(coverage.unreplayable))
         except Exception as error:
             self._last_resort = Patches()
             for optimizer in trainer.optimizers:
@@ -161,6 +167,8 @@ class Guard(Callback):
     ) -> None:
         if self._fit is not None:
             self._fit.hooks.end_batch()
+            if self._fit.scoring.is_waiting and trainer.is_last_batch:
+                self._fit.scoring.after_epochs_last_batch()
         if self._logs and lightning_private.logs_this_batch(trainer):
             values = {"active": 0.0} if self._fit is None else self._fit.session.metrics()
             for logger in trainer.loggers:
@@ -176,7 +184,7 @@ class Guard(Callback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if self._fit is not None:
-            self._fit.begin_validation_batch(batch_idx)
+            self._fit.begin_validation_batch(batch, batch_idx, dataloader_idx)
 
     def on_validation_batch_end(
         self,
@@ -205,6 +213,9 @@ class Guard(Callback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         try:
+            if trainer.sanity_checking and trainer.world_size == 1 and self._listeners is not None:
+                self.on_train_start(trainer, pl_module)  # which has not come yet, and a loader's error needs a session
+                self.on_validation_start(trainer, pl_module)
             session = self._closed if self._fit is None else self._fit.session
             if session is not None and isinstance(exception, Exception):
                 session.errors.explain(exception, in_step=False)
@@ -229,6 +240,9 @@ class Guard(Callback):
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._saved = checkpoint.get(CHECKPOINT_KEY)
+        if self._listeners is not None and trainer.ckpt_path is not None:
+            with contextlib.suppress(Exception):  # a strategy may keep its state in a form of its own
+                self._listeners.saved_state = SavedState(checkpoint)
 
     def _close(self) -> None:
         if self._listeners is not None:

@@ -37,6 +37,14 @@ class Loaders:
             draws.append(Draw(part, self._name + path, loaders[number], indices, self._may_be_edited))
         return draws
 
+    def draw_of(self, iterator: object, number: int) -> Draw | None:
+        """Return the indices of one of an iterator's batches, if it belongs to one of these loaders."""
+        fetching = lightning_private.fetching(self._loop)
+        for draw, each in zip(self.draws(), fetching.iterators if fetching else (), strict=False):
+            if each is iterator:
+                return draw._replace(drawn=self._log.indices_at(iterator, number))
+        return None
+
 
 def uses_argument(method: Any, position: int) -> bool:
     """Return whether a bound method may read its argument at this position."""

@@ -25,6 +25,7 @@ from lightning_gradguard.frontends.loop.parts import Given, Parts
 from lightning_gradguard.monitor.draws import Draw
 from lightning_gradguard.monitor.module_index import ModuleIndex
 from lightning_gradguard.monitor.parallelism import Parallelism
+from lightning_gradguard.monitor.saved_state import SavedState
 from lightning_gradguard.replay.errors import ReplayFailed
 from lightning_gradguard.replay.object_snapshot import ObjectSnapshot
 from lightning_gradguard.replay.reachable import reachable
@@ -68,6 +69,8 @@ class LoopAdapter:
     clipping: str | None = None
     scaler: GradScaler | None = None  # no framework has one of its own
     training_at_setup: Collection[int] = ()
+    validates: bool | None = None
+    saved_state: SavedState | None = None
     # Read in every step, so with no Python frame.
     optimizers = property(attrgetter("parts.optimizers"))
     unreplayable = property(attrgetter("call.refusal"))
@@ -114,6 +117,13 @@ class LoopAdapter:
 
     def draws(self) -> Sequence[Draw]:
         return self.call.draws
+
+    def draw_of(self, iterator: object, number: int) -> tuple[Draw, bool] | None:
+        if (loader := self._interception.origins.loader_of(iterator)) is None:
+            return None
+        indices = self._interception.listeners.draws.indices_at(iterator, number)
+        names = {id(draw.loader): draw.name for draw in self.call.draws}
+        return Draw("batch", names.get(id(loader), "loader"), loader, indices, False), id(loader) in names or not names
 
     def logs_this_batch(self) -> bool:
         return True

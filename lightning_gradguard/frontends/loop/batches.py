@@ -42,13 +42,18 @@ class BatchOrigins:
     def note_iterator(self, iterator: object, loader: object) -> None:
         self._loaders[iterator] = weakref.ref(loader), next(self._runs)
 
-    def note_batch(self, iterator: object, batch: object, indices: Any) -> None:
-        if (known := self._loaders.get(iterator)) is not None:
-            origin, tensors = Origin(known[0], indices, known[1]), list(_tensors(batch))
-            for tensor in tensors:
-                self._origins.set(tensor, origin)
-            samples = samples_of(tensors) if self.is_sampling else ()
-            self._recent.append(Drawn(origin, dict(map(_PLACE, tensors)), samples))
+    def loader_of(self, iterator: object) -> Any:
+        return None if (known := self._loaders.get(iterator)) is None else known[0]()
+
+    def note_batch(self, iterator: object, batch: object, indices: Any) -> Origin | None:
+        if (known := self._loaders.get(iterator)) is None:
+            return None
+        origin, tensors = Origin(known[0], indices, known[1]), list(_tensors(batch))
+        for tensor in tensors:
+            self._origins.set(tensor, origin)
+        samples = samples_of(tensors) if self.is_sampling else ()
+        self._recent.append(Drawn(origin, dict(map(_PLACE, tensors)), samples))
+        return origin
 
     def origin_of(self, value: object) -> Origin | None:
         return next(filter(None, map(self._origins.get, _tensors(value))), None)

@@ -16,6 +16,7 @@ from lightning_gradguard.distributed.communicator import Communicator
 from lightning_gradguard.frontends.loop.adapter import LoopAdapter
 from lightning_gradguard.frontends.loop.call import Call, LoopArguments
 from lightning_gradguard.frontends.loop.clock import Clock
+from lightning_gradguard.frontends.loop.held_out import HeldOutBatches
 from lightning_gradguard.frontends.optimizer_hooks import OptimizerHooks, UpdateListener
 from lightning_gradguard.options import Policy
 from lightning_gradguard.replay.budget import budget_for
@@ -75,7 +76,7 @@ class LoopFit:
         self.has_peers, self.clock = has_peers, Clock()
         self.awaits_peers = False  # some had not come when it began, so it has no channel to them
         self.updates = 0  # with peers, only those that all ranks take
-        self.step_buffer = self.session.step_buffer
+        self.step_buffer, self.held_out = self.session.step_buffer, HeldOutBatches(adapter, self.session.evaluations)
         listener = UpdateListener(partial(watcher.before_update, self), partial(watcher.after_update, self))
         self.hooks = OptimizerHooks(self.session, watcher.on_update_error, listener)
         self.is_in_step, self._steps, self._updates_before = False, 0, 0
@@ -194,6 +195,8 @@ class LoopFit:
         self._is_scaled = True  # the scaler's wrapper notes that loss
 
     def before_backward(self, roots: tuple[Tensor, ...]) -> None:
+        if self.held_out.is_open:
+            self.held_out.finish()
         self.call.events += self.session.updates.current is None
         for root in () if self._is_scaled else roots:
             if root.numel() == 1:
@@ -232,8 +235,10 @@ class LoopFit:
     def close(self, *, is_complete: bool) -> None:
         """End the fit and remove its hooks. If training ``is_complete`` and has not failed, run the final checks."""
         try:
+            self.held_out.end(is_evaluation=False)
             self.end_batch()
             if is_complete:
+                self.held_out.finish()
                 self.session.end_fit()
         finally:
             self.hooks.remove()

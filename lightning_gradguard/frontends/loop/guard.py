@@ -135,6 +135,7 @@ class LoopGuard:
         """Called by transformers' `Trainer`."""
         steps = self._steps if self._open.get(threading.get_ident()) is self else None
         self._trainer_hooks.undo()
+        self.findings = self.findings if steps else []
         TrainerHooks(running_trainer(), (steps or self._start()).tracker).install(self._trainer_hooks)
 
     def on_train_end(self, *args: object, **kwargs: object) -> None:

@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader
 
 from lightning_gradguard.frontends.listeners import Listeners
 from lightning_gradguard.frontends.loop.batches import BatchOrigins
+from lightning_gradguard.frontends.loop.copies import Origin
 from lightning_gradguard.support import distributed_private, torch_private
 from lightning_gradguard.support.nested import namespace_of
 from lightning_gradguard.support.patches import Patches, is_wrapped
@@ -34,6 +35,7 @@ class Listener(Protocol):
     """The receiver of one thread's training events."""
 
     is_paused: bool  # it wants to hear of nothing for now
+    is_evaluating: bool  # the last batch came from a loader that no step trains on
     running: int  # the id of the optimizer whose step is being checked already
 
     def pause(self) -> None: ...
@@ -46,7 +48,11 @@ class Listener(Protocol):
 
     def on_scale(self, scaler: GradScaler, outputs: object) -> bool | None: ...
 
-    def on_loader_batch(self) -> None: ...
+    def before_loader_batch(self) -> None: ...
+
+    def on_loader_batch(self, iterator: object, batch: object, origin: Origin | None) -> None: ...
+
+    def on_loader_error(self, error: Exception) -> tuple[object] | None: ...
 
     def on_end_of_process_group(self) -> None: ...
 
@@ -242,12 +248,20 @@ class Interception:
 
     @transparent
     def _next_batch(self, original: Original, iterator: object) -> Any:
-        batch = original(iterator)
+        listener, origin = self.listener(), None
+        if listener is not None and listener.is_evaluating:
+            listener.before_loader_batch()
+        try:
+            batch = original(iterator)
+        except Exception as error:
+            if listener is None or isinstance(error, StopIteration) or not (other := listener.on_loader_error(error)):
+                raise
+            (batch,) = other
         if self.is_in_its_process:
             with contextlib.suppress(Exception):
-                self.origins.note_batch(iterator, batch, self.listeners.draws.indices_of(iterator))
-            if (listener := self.listener()) is not None:
-                listener.on_loader_batch()
+                origin = self.origins.note_batch(iterator, batch, self.listeners.draws.indices_of(iterator))
+            if listener is not None:
+                listener.on_loader_batch(iterator, batch, origin)
         return batch
 
 

@@ -15,7 +15,7 @@ from lightning_gradguard.frontends.loop.fit import LoopFit, UpdateWatcher
 from lightning_gradguard.frontends.loop.fits import Fits
 from lightning_gradguard.frontends.loop.interception import Interception
 from lightning_gradguard.options import Policy
-from lightning_gradguard.report.publisher import Publisher
+from lightning_gradguard.report.publisher import Publisher, say
 
 _MOST_HEAP_SEARCHES = 8  # only this many fits may search the heap for their model
 
@@ -100,6 +100,8 @@ class Lifecycle:
         fit.clock = next(filter(None, map(self._clocks.get, adapter.optimizers)), fit.clock)
         fit.awaits_peers = isinstance(lost, Late)
         self._fits.add(fit)
+        if self._started == 1 and peers.rank == 0:
+            say(f"{fit.session.greeting(adapter.parallelism.unreplayable)}\n")
         if lost is not None and not fit.awaits_peers:
             fit.session.supervisor.note("opening its channel to the other ranks", lost)
         return fit

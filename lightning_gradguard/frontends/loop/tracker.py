@@ -21,6 +21,7 @@ from lightning_gradguard.frontends.last_resort import LastResort
 from lightning_gradguard.frontends.loop import tape
 from lightning_gradguard.frontends.loop.adapter import LoopAdapter
 from lightning_gradguard.frontends.loop.call import Call, Taped
+from lightning_gradguard.frontends.loop.copies import Origin
 from lightning_gradguard.frontends.loop.fit import LoopFit
 from lightning_gradguard.frontends.loop.fits import Fits
 from lightning_gradguard.frontends.loop.interception import Interception
@@ -28,6 +29,7 @@ from lightning_gradguard.frontends.loop.lifecycle import Lifecycle
 from lightning_gradguard.frontends.loop.parts import Given
 from lightning_gradguard.frontends.loop.supervision import supervised
 from lightning_gradguard.frontends.optimizer_hooks import Arguments
+from lightning_gradguard.monitor.draws import Draw
 from lightning_gradguard.monitor.module_index import parameters_of, raw_optimizer
 from lightning_gradguard.options import Options, Policy
 from lightning_gradguard.replay.budget import budget_for
@@ -80,7 +82,7 @@ class Tracker:
         self.lifecycle = Lifecycle(self, self._policy, self._publisher, has_one_fit=bool(given.optimizers))
         self.finder: StepFinder | None = None
         self.patches = Patches()
-        self.is_paused = self.is_stopped = False
+        self.is_paused = self.is_stopped = self.is_evaluating = False
         self.running = 0
         self.updates = self.cancelled = 0  # all that were checked; and those that came after the fit was stopped
         self._last_error: GradGuardError | None = None  # of last checks that were made where nothing may raise
@@ -243,9 +245,27 @@ class Tracker:
         self.fits.claim(fit, optimizer)
 
     @supervised
-    def on_loader_batch(self) -> None:
+    def before_loader_batch(self) -> None:
+        self.is_evaluating = False
+        if self.fit is not None and self.fit.held_out.is_open:
+            self.fit.held_out.end()
+
+    @supervised
+    def on_loader_batch(self, iterator: object, batch: object, origin: Origin | None) -> None:
         if (step := self.step) is not None and not tape.is_answering() and step.place():
             step.drew_batches = True
+        elif (fit := self.fit) is not None and origin is not None and (loader := origin.loader()) is not None:
+            dataset = getattr(loader, "dataset", None)
+            for draw in fit.call.draws:
+                if getattr(draw.loader, "dataset", None) is dataset:
+                    return
+            if fit.call.draws or not torch.is_grad_enabled():  # or it may be the one that the steps' batches come from
+                self.is_evaluating = True
+                fit.held_out.begin(iterator, batch, Draw("batch", "loader", loader, origin.indices, False))
+
+    @supervised
+    def on_loader_error(self, error: Exception) -> tuple[object] | None:
+        return None if self.fit is None else self.fit.session.errors.substitute(error)
 
     @supervised
     def before_backward(self, roots: tuple[Tensor, ...]) -> None:
