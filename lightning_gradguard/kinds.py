@@ -60,6 +60,8 @@ VALUE_KINDS = tuple(name for name, kind in KINDS.items() if (kind.family, kind.c
 
 # Those kinds, and the one for non-finite values that have reached stored state.
 NONFINITE_KINDS = (*VALUE_KINDS, "nonfinite_state")
+# Their causes lie outside the step, so no repro could show a cure.
+WITHOUT_REPRO = ("odd_batch", INTERNAL)
 # No single training step shows their warnings, so a repro of one would pass.
 SILENT_KINDS = (
     "divergence",

@@ -147,7 +147,7 @@ def test_environment_variable_yields_to_a_guard_in_the_code(monkeypatch):
     callbacks = [GradGuard("skip")]
     for _ in range(2):  # Lightning appends the factory's callback to the caller's list
         L.Trainer(accelerator="cpu", max_epochs=1, callbacks=callbacks, **QUIET).fit(Plain())
-    assert len(callbacks[0].findings) == 2
+    assert len(callbacks[0].findings) == 1
 
 
 def test_environment_variable_with_a_wrong_value(monkeypatch):

@@ -169,8 +169,9 @@ class Reporter:
         is_ruin = began is not None and finding.severity != "info"
         if is_ruin:
             self.checkpoints.note_ruin(began)
-        path = self.checkpoints.last_before(began) if raises or stops or is_ruin else None
-        if path is not None and not raises:  # the run may save again
+        is_poisoned = finding.severity == "error" and action == "warn" and bool(self._weights.condemned)
+        path = self.checkpoints.last_before(began) if raises or stops or is_ruin or is_poisoned else None
+        if path is not None and not (raises or is_poisoned):  # the run may save again, under the same name
             path = self.checkpoints.secure(path)
         if path is None or (began is not None and self.checkpoints.steps.get(path, math.inf) > began):
             return finding

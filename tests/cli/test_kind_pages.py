@@ -49,7 +49,13 @@ def test_broken_example_of_a_silent_fault_warns_and_trains_on(kind, program):
     assert alarms() == {kind}
 
 
-@pytest.mark.parametrize("kind", [kind for kind in FAULTS if kind not in SILENT])
+def test_odd_batch_keeps_its_exception_and_has_no_repro(program):
+    with pytest.raises(ValueError, match="more than 1 value"):
+        program(examples("odd_batch")[0].replace("GradGuard()", "GradGuard(save_repro=True)"))
+    assert alarms() == {"odd_batch"} and not list(Path().rglob("repro.json"))
+
+
+@pytest.mark.parametrize("kind", [kind for kind in FAULTS if kind not in (*SILENT, "odd_batch")])
 def test_broken_example_gives_its_kind_and_so_does_its_replay(kind, program, gradguard, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     broken = examples(kind)[0].replace("GradGuard()", "GradGuard(save_repro=True)")

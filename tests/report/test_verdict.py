@@ -5,9 +5,10 @@ import re
 from importlib import metadata
 
 import pytest
+import torch
 from lightning.pytorch.loggers import CSVLogger
 
-from lightning_gradguard import GradGuard
+from lightning_gradguard import GradGuard, LoopGuard
 from lightning_gradguard.cli import main
 from tests.harness import Model, batches, column, fit
 
@@ -24,6 +25,18 @@ def test_first_line_says_what_is_not_covered(caplog):
     logger.removeHandler(caplog.handler)
     (line,) = {message for message in caplog.messages if message.startswith("gradguard")}
     assert line.startswith('gradguard is on, with action="skip"; no step is replayed')
+
+
+def test_plain_loop_has_a_first_line_too(capsys):
+    weight = torch.ones(2, requires_grad=True)
+    optimizer = torch.optim.SGD([weight])
+    with LoopGuard() as guard:
+        for x in torch.ones(2, 2):
+            guard.begin_step(x)
+            optimizer.zero_grad()
+            (weight * x).sum().backward()
+            optimizer.step()
+    assert capsys.readouterr().err == 'gradguard is on, with action="raise"\n'
 
 
 def test_warnings_are_summed_up_and_counted(capsys):

@@ -43,7 +43,7 @@ def test_callback():
     seen = []
 
     def step(model, batch):
-        if model.index == 20:
+        if model.index == 18:
             seen.append(changed(before) if seen else callables())
         return mse(model, batch)
 

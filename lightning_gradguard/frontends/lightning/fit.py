@@ -18,7 +18,7 @@ from lightning_gradguard.frontends.lightning.loggers import log_finding, own_log
 from lightning_gradguard.frontends.lightning.scoring import Scoring
 from lightning_gradguard.frontends.lightning.validation import Validation
 from lightning_gradguard.frontends.listeners import Listeners
-from lightning_gradguard.kinds import INTERNAL, SILENT_KINDS
+from lightning_gradguard.kinds import SILENT_KINDS, WITHOUT_REPRO
 from lightning_gradguard.monitor.in_flight import EvaluationBatch
 from lightning_gradguard.options import Policy
 from lightning_gradguard.replay.errors import ReplayRefused
@@ -156,7 +156,7 @@ class LightningFit:
             self.session.supervisor.attempt("handing a finding to a logger", logger.log_metrics, count, step)
 
     def _save_repro(self, finding: Finding, folder: Path) -> None:
-        wanted = self._policy.options(finding.kind).save_repro and finding.kind != INTERNAL
+        wanted = self._policy.options(finding.kind).save_repro and finding.kind not in WITHOUT_REPRO
         wanted = wanted and (finding.kind not in SILENT_KINDS or finding.severity == "error")
         if wanted and finding.severity != "info" and finding.rank == self.session.peers.rank:
             self.session.supervisor.attempt("saving a repro", self._capture, finding, folder)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from functools import partial
 from operator import attrgetter
@@ -83,6 +84,7 @@ class LoopFit:
         self.is_in_batch = self._is_scaled = self._has_compared = False
         self._watcher = watcher
         self._following: contextlib.ExitStack | None = None
+        self._follows_on = 0  # a thread
         self._blocks: set[object] = set()  # whose variables have been searched for the model
         self.session.inspector.on_scaler = self.adopt_scaler if adapter.is_alone else do_nothing
 
@@ -138,14 +140,16 @@ class LoopFit:
         if follower.tracer is None:
             return False
         if is_possible:
-            self._following = self._following or contextlib.ExitStack()
+            self.stop_following()
+            self._following, self._follows_on = contextlib.ExitStack(), threading.get_ident()
             self._following.enter_context(follower.following())
         else:
             follower.tracer.failure = RuntimeError("this step cannot be followed")
         return follower.has_followed
 
     def stop_following(self) -> None:
-        if (following := self._following) is not None:
+        # A mode belongs to its thread, and an update on another one may be what ends the step.
+        if (following := self._following) is not None and threading.get_ident() == self._follows_on:
             self._following = None
             following.close()
 

@@ -154,6 +154,8 @@ class MarkedLoops:
                 self._begin_late(iteration)
             if iteration.is_step and tracker.step is iteration.call:
                 is_skipped = bool(tracker.end_step(error))
+            elif iteration.is_step and tracker.step is None and tracker.fit is not None:
+                tracker.fit.stop_following()
         finally:
             self._open.remove(iteration)
         if iteration.is_step and (call := iteration.call) is not None and call.events:

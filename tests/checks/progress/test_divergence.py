@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.optim.lr_scheduler import CosineAnnealingWarmRestarts, ExponentialLR, LambdaLR, OneCycleLR
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_gradguard import GradGuardError, LoopGuard
+from lightning_gradguard import GradGuard, GradGuardError, LoopGuard
 from lightning_gradguard.finding import FIRST_SIGN
 from tests.checks.programs import Classifier, Regressor, assert_healthy, each_step, loader_of, mlp, records, train
 from tests.harness import DEVICE, assert_untouched, fit
@@ -57,7 +57,7 @@ class TooHighFromTheStart(Classifier):
     "build", [WarmUpWithNoCap, TargetsFromItself, WrongSign, LogitsForLogProbabilities, TooHighFromTheStart]
 )
 def test_a_runaway_is_one_alarm_with_its_start_and_rate(build):
-    finding = train(build(), epochs=8).only("divergence")
+    finding = train(build(), epochs=8, guard=GradGuard(ignore="loss_input_mismatch")).only("divergence")
     assert f"began at step {finding.evidence[FIRST_SIGN]['global_step']}, at a learning rate" in finding.summary
 
 

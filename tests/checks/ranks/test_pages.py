@@ -18,7 +18,9 @@ def running(rank, path):
         return runpy.run_path(path)["trainer"].global_step
 
 
-@pytest.mark.parametrize(("kind", "line"), [("replica_drift", "loss.backward()"), ("rank_desync", "return")])
+@pytest.mark.parametrize(
+    ("kind", "line"), [("replica_drift", "loss.backward()"), ("rank_desync", "return"), ("duplicate_data", None)]
+)
 def test_example_gives_its_kind_and_its_diff_cures_it(kind, line):
     broken, fixed = Path("broken.py").absolute(), Path("fixed.py").absolute()
     for path, source in zip((broken, fixed), examples(kind), strict=True):
@@ -26,4 +28,4 @@ def test_example_gives_its_kind_and_its_diff_cures_it(kind, line):
     assert all(launch(running, str(fixed))[0]) and not reports()
     launch(running, str(broken))
     (finding,) = map(files.load, reports())
-    assert (finding.kind, line_of(finding.origin).strip()) == (kind, line)
+    assert (finding.kind, finding.origin and line_of(finding.origin).strip()) == (kind, line)

@@ -79,7 +79,8 @@ def _run(source, arguments, guard, ranks, command, beside):
     deadline = time.monotonic() + PATIENCE
     codes = [_wait(child, deadline) for child in children]
     findings = [json.loads(path.read_text()) for path in sorted(folder.rglob("finding.json"))]
-    return Run(codes, (folder / "output").read_text(), findings, source, folder)
+    output = re.sub(r"(?m)^gradguard is on.*\n", "", (folder / "output").read_text())
+    return Run(codes, output, findings, source, folder)
 
 
 def _rank_environments(ranks):

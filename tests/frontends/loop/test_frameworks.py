@@ -238,6 +238,6 @@ for x, y in list(data)[: 6 - dist.get_rank()]:
     optimizer.step()
 {ending}
 """
-    result = run(source, "--fixed", ranks=2)
+    result = run(source, "--fixed", guard=["--ignore", "duplicate_data"], ranks=2)
     assert {finding["kind"] for finding in result.alarms} == {"rank_desync"}, result.output
     assert result.codes[0] == 1

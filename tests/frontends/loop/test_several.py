@@ -221,7 +221,7 @@ dist.init_process_group("gloo")
 wrapped = torch.nn.parallel.DistributedDataParallel(network())
 optimizer = adam(wrapped)
 dist.monitored_barrier()
-for index, (x, y) in enumerate(loader()):
+for index, (x, y) in enumerate(loader(sampler=range(dist.get_rank(), 61 + dist.get_rank()))):
     with wrapped.no_sync():
         loss = wrapped(x).square().mean()
         if (rank, index) == (0, 4):

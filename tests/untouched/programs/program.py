@@ -91,7 +91,7 @@ def lightning(run, guard):
         enable_model_summary=False,
         callbacks=[guard] if guard else [],
     )
-    trainer.fit(Module(), run.loader, DataLoader(run.loader.dataset, 8))
+    trainer.fit(Module(), run.loader, DataLoader(TensorDataset(*(-each for each in run.loader.dataset.tensors)), 8))
 
 
 def digest(*values):
