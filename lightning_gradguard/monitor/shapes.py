@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lightning_gradguard.support import words
-from lightning_gradguard.support.nested import arrays_in, walk
+from lightning_gradguard.support.nested import arrays_in, tensor_fields, walk
 
 _MOST_FORMS = 256  # of one field
 
@@ -20,7 +20,7 @@ class Form(NamedTuple):
     shape: tuple[int, ...]
 
     def __str__(self) -> str:
-        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]" if self.shape else self.dtype
 
 
 class Oddity(NamedTuple):
@@ -54,12 +54,14 @@ class Shapes:
         self._forms: defaultdict[str, Counter[Form]] = defaultdict(Counter)
         self._sizes: set[int] = set()
         self._always: set[str] | None = None
+        self._ever_blank: set[str] = set()
         self.count = 0
 
     def add(self, batch: object) -> None:
         size, fields = self._read(batch)
         self._sizes.add(size)
         self._always = set(fields) if self._always is None else self._always & fields.keys()
+        self._ever_blank.update(self._blank_rows(batch))
         self.count += 1
         for name, forms in fields.items():
             self._forms[name].update(forms.values() if len(self._forms[name]) < _MOST_FORMS else ())
@@ -81,6 +83,18 @@ class Shapes:
                 fields[path][None] = form
         return size, fields
 
+    def _blank_rows(self, batch: object) -> dict[str, tuple[int, ...]]:
+        """Return each stacked field's rows that are all zero, as the mask of a record with no target is."""
+        blank = {}
+        for path, field in tensor_fields(batch).items():
+            if path in self._dims and field.ndim > 1 and field.numel() > field.shape[self._dims[path]]:
+                others = tuple(dim for dim in range(field.ndim) if dim != self._dims[path])
+                is_filled = (
+                    field.any(others).tolist() if field.element_size() > 1 or not field.is_floating_point() else ()
+                )
+                blank[path] = tuple(row for row, each in enumerate(is_filled) if not each)
+        return {path: rows for path, rows in blank.items() if rows}
+
     def _oddities(self, batch: object) -> Iterator[Oddity]:
         size, fields = self._read(batch)
         for name in sorted(self._always or ()):
@@ -94,6 +108,15 @@ class Shapes:
                 rank, text, marks = min(odd.values())
                 rows = tuple(row for row, why in odd.items() if row is not None and why[0] == rank)
                 yield Oddity(rank, f"`{name}` {text}", name, rows, marks)
+        for name, rows in self._blank_rows(batch).items():
+            if name not in self._ever_blank:
+                yield Oddity(
+                    3,
+                    f"`{name}` is all zero in {words.rows(rows)}, and in no batch that was compared",
+                    name,
+                    rows,
+                    ("0", "empty"),
+                )
         if size not in self._sizes and (len(self._sizes) == 1 or size <= 1):
             text = f"it has {words.counted(size, 'record')}, where those before had {max(self._sizes)}"
             yield Oddity(2 if size <= 1 else 4, text, None, (), (str(size), *["shape", "dimension"] * (size <= 1)))

@@ -25,7 +25,7 @@ from lightning_gradguard.replay.reachable import reachable
 from lightning_gradguard.replay.sandbox import Sandbox
 from lightning_gradguard.support import quiet
 from lightning_gradguard.support.frozen import map_arrays
-from lightning_gradguard.support.nested import arrays_in, namespace_of, tensor_fields
+from lightning_gradguard.support.nested import arrays_in, label, namespace_of, tensor_fields
 from lightning_gradguard.support.ownership import Ownership
 from lightning_gradguard.support.patches import Patches
 
@@ -103,7 +103,14 @@ def load_singly(draw: Draw, sandbox: Sandbox) -> list[dict[str, Form] | Exceptio
 
 
 def _forms_of(record: object) -> dict[str, Form]:
-    return forms_in(record, "record")
+    """Return the forms of a record's arrays, and of its own items that are None, text or a list."""
+    items = record.items() if type(record) is dict else enumerate(record) if type(record) is tuple else ()
+    others = {
+        f"record[{label(key)}]": Form(type(item).__name__, (len(item),) if type(item) is list else ())
+        for key, item in items
+        if item is None or type(item) in (str, list)
+    }
+    return others | forms_in(record, "record")
 
 
 def _forms_of_first(records: Any) -> dict[str, Form]:

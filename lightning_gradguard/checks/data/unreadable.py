@@ -129,7 +129,7 @@ def _row_in_traceback(error: Exception, draw: Draw) -> list[int]:
 def _odd_rows(records: Sequence[dict[str, Form]]) -> tuple[list[int], str] | None:
     """Return the rows in which a field is not as it is in most records, with words for that."""
     for path in dict.fromkeys(itertools.chain(*records)):
-        forms: list[Any] = [record.get(path, "missing") for record in records]
+        forms: list[Any] = [record.get(path, "a number or missing") for record in records]
         usual, count = Counter(forms).most_common(1)[0]
         if len(forms) > count > len(forms) / 2:
             rows = [row for row, form in enumerate(forms) if form != usual]

@@ -150,8 +150,11 @@ class ResumeCheck(Check):
     def _watch_rate(self, index: int, optimizer: Optimizer, state: SavedOptimizer, saved: SavedState | None) -> None:
         own = self._context.schedulers_of(optimizer)
         restored = [steps for steps in saved.schedules if steps] if saved is not None else []
-        if not state.rate or any(each.last_epoch >= min(restored, default=2) for each in own):
+        rate = SavedOptimizer.of({"param_groups": optimizer.param_groups}).rate
+        goes_on = [each for each in own if each.last_epoch >= min(restored, default=2)]
+        if not state.rate or any(saved is None or max(map(float, each.get_last_lr())) == rate for each in goes_on):
             return  # a schedule that has been restored may do what it likes
+        own = [each for each in own if each not in goes_on]
         is_new = any(max(map(float, each.get_last_lr())) != state.rate for each in own if not _is_reactive(each))
         if saved is not None or is_new:
             self._rates[index] = _Rate(state.rate, optimizer.defaults.get("lr"), is_new)

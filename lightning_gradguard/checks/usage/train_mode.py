@@ -21,6 +21,7 @@ from lightning_gradguard.replay.step import Step
 from lightning_gradguard.source.program import is_call_of, nodes_of
 from lightning_gradguard.source.stack import Frame, Stack
 from lightning_gradguard.support import devices
+from lightning_gradguard.support.nested import arrays_in
 from lightning_gradguard.support.ownership import in_package
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.support.tensors import IdentityMap, tensors_in, values_of
@@ -51,9 +52,12 @@ class _Effect:
 class _Effects(Observer):
     """Records the effects of training mode, and whether the values that they touch are scored or averaged."""
 
-    def __init__(self, *, is_on: bool = True) -> None:
+    def __init__(self, *, is_on: bool = True, trained_on: object = None) -> None:
         self.effects: list[_Effect] = []
         self.is_on = is_on
+        self._trained_on: IdentityMap[bool] = IdentityMap()  # a score on the step's own batch is no evaluation
+        for _, field in arrays_in(trained_on):
+            self._trained_on.set(field, True)
         self.is_scored = self.is_sampled = self.trains = False
         self._touched: IdentityMap[bool] = IdentityMap()
         self._state: list[bytes] = []
@@ -64,7 +68,7 @@ class _Effects(Observer):
         is_watched = "dropout" in call.name or call.name in (*_MAY_DROP, "batch_norm")
         if not (self.is_on and is_watched) or (first := next(tensors_in(call.args), None)) is None:
             return
-        if values_of(first) is not first or devices.is_capturing():
+        if values_of(first) is not first or self._trained_on.get(first) or devices.is_capturing():
             return
         if call.name != "batch_norm":
             self._state, self._before = _random_state(first), first.detach().flatten()[:_MOST_COMPARED].clone()
@@ -72,7 +76,11 @@ class _Effects(Observer):
             self._before = mean.clone()
 
     def after_function(self, call: FunctionCall) -> None:
-        name, inputs = call.name.strip("_"), list(tensors_in((call.args, call.kwargs)) if self.is_on else ())
+        name, inputs = call.name.strip("_"), list(tensors_in((call.args, call.kwargs)))
+        for result in tensors_in(call.result) if any(map(self._trained_on.get, inputs)) else ():
+            self._trained_on.set(result, True)
+        if not self.is_on:
+            return
         touched = [bool(self._touched.get(tensor)) for tensor in inputs]
         self.trains |= bool(inputs) and name in ("backward", "grad") and _is_pass(call)
         if any(touched):
@@ -119,7 +127,7 @@ class TrainModeCheck(Check):
     def begin_step(self, step: Step) -> None:
         self._effects, tracer = None, self._context.follower.tracer
         if tracer is not None and not (self._context.host.automatic or self._is_reported):
-            self._effects, self._is_declared = _Effects(is_on=False), False
+            self._effects, self._is_declared = _Effects(is_on=False, trained_on=self._context.follower.batch), False
             tracer.observers.append(self._effects)
 
     def after_update(self, update: Update) -> None:

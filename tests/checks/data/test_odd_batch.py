@@ -129,6 +129,22 @@ def test_plain_loop(action):
     assert steps == (6 if action == "skip" else 3) and [indices(each) for each in guard.findings] == [[29]]
 
 
+def test_mask_with_nothing_in_it():
+    data = [[x, torch.ones(8, 4, dtype=torch.bool)] for x, _ in batches()]
+    data[4][1][5] = False
+
+    def step(model, batch):
+        return model.net(batch[0]).mean() * sum(x[mask].max() for x, mask in zip(*batch, strict=True))
+
+    assert fit(Model(step), data).only(KIND).samples == (5,)
+
+
+def test_label_that_is_none():
+    data = [{"x": torch.ones(4), "y": None if index == 13 else 1.0} for index in range(16)]
+    outcome = fit(Model(lambda model, batch: model.net(batch["x"]).mean()), DataLoader(data, 8))
+    assert indices(outcome.only(KIND)) == [13]
+
+
 def test_field_that_is_missing():
     data = [{"x": x, "y": y} for x, y in batches()]
     del data[4]["y"]

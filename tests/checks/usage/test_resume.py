@@ -46,7 +46,18 @@ class OwnWarmUp(Classifier):
         self.trainer.optimizers[0].param_groups[0]["lr"] = 0.01 * min(self.seen / 10, 1)  # origin
 
 
-@pytest.mark.parametrize("build", [InitializedAtTheStart, InitializedByTheFirstBatch, StateCleared, OwnWarmUp])
+class RateSetFromTheConfig(Classifier):
+    def on_train_start(self):
+        self.trainer.optimizers[0].param_groups[0]["lr"] = self.rate  # origin
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return each_step(optimizer, ExponentialLR(optimizer, 0.9))
+
+
+@pytest.mark.parametrize(
+    "build", [RateSetFromTheConfig, InitializedAtTheStart, InitializedByTheFirstBatch, StateCleared, OwnWarmUp]
+)
 def test_hook_undoes_the_checkpoint(build):
     resumed(build).located(KIND, "warning")
 

@@ -148,16 +148,16 @@ def test_plain_loop_that_forgets_eval():
     assert looped(evaluate=True) == []
 
 
-def test_plain_loop_that_scores_inside_its_step():
+@pytest.mark.parametrize("on_its_batch", [False, True])
+def test_plain_loop_that_scores_inside_its_step(on_its_batch):
     model, (x, label, _) = mlp(4, nn.Dropout(0.3)).to(DEVICE), (part.to(DEVICE) for part in records(64))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with LoopGuard() as guard:
-        for _ in range(3):
-            guard.begin_step(x, label)
+        for rows, targets in [(x[:32], label[:32])] * 3:
+            guard.begin_step(rows, targets)
             optimizer.zero_grad()
-            F.cross_entropy(model(x[:32]), label[:32]).backward()
+            F.cross_entropy(model(rows), targets).backward()
             optimizer.step()
             with torch.no_grad():
-                F.cross_entropy(model(x[32:]), label[32:])  # origin
-    (finding,) = guard.findings
-    assert finding.kind == KIND and "# origin" in line_of(finding.origin)
+                F.cross_entropy(model(rows if on_its_batch else x[32:]), label[32:])  # origin
+    assert [(f.kind, "# origin" in line_of(f.origin)) for f in guard.findings] == [(KIND, True)] * (not on_its_batch)
