@@ -111,7 +111,7 @@ class Shapes:
         for name, rows in self._blank_rows(batch).items():
             if name not in self._ever_blank:
                 yield Oddity(
-                    3,
+                    5,
                     f"`{name}` is all zero in {words.rows(rows)}, and in no batch that was compared",
                     name,
                     rows,

@@ -49,7 +49,9 @@ class DuplicateDataCheck(Check):
         if len(self._batches) < _COMPARED:
             if not self._batches:
                 self._first, self._state = step, self._random_state()
-            self._batches.append([each.whole for each in fingerprints_of(self._context.follower.batch, step.draws)])
+            # With no loader, the batch may be made up on the spot, as in a benchmark or a smoke test.
+            batch = self._context.follower.batch if step.draws else None
+            self._batches.append([each.whole for each in fingerprints_of(batch, step.draws)])
         self.watching = len(self._batches) < _COMPARED or self._first is not None
 
     def end_batch(self) -> Findings:
