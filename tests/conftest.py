@@ -45,6 +45,9 @@ PINNED = (
 )
 
 HOST_ONLY = (
+    "tests/checks/progress/test_divergence.py::test_objective_that_changes",
+    "tests/checks/progress/test_schedule",
+    "tests/checks/rewind/test_rewind.py::test_loss_that_jumps",
     "tests/cli/test_damaged_files",
     "tests/cli/test_viewing",
     "tests/distributed/test_traffic",
@@ -55,7 +58,9 @@ HOST_ONLY = (
     "tests/frontends/loop/test_marking",
     "tests/frontends/loop/test_several",
     "tests/frontends/loop/test_shapes",
+    "tests/gate/test_stop_on",
     "tests/released",
+    "tests/report/test_verdict",
     "tests/test_options",
 )
 
