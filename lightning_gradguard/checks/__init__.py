@@ -86,7 +86,7 @@ def make_parts(context: Context, scalers: ScalerEvents) -> list[Part]:
         and (host.handles_gradients or clears_gradients(context))
         and StaleGradientCheck(context),
         is_whole and wants("zero_gradient") and ZeroGradientCheck(context, dropped),
-        is_whole and wants("stalled_update") and StalledUpdateCheck(context),
+        wants("stalled_update") and StalledUpdateCheck(context),
         wants("stalled_update") and ScheduleCheck(context),
         wants("loss_input_mismatch") and LossInputCheck(context),
         wants("train_mode_evaluation") and TrainModeCheck(context),

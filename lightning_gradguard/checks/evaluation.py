@@ -51,5 +51,5 @@ class Evaluation(Protocol):
     def batches(self, name: str, only: int | None, also: Callable[[], list[Tensor]]) -> Iterator[Step]:
         """Reload and yield all batches as steps, or ``only`` one. The tensors from ``also`` count as losses too."""
 
-    def closing(self, name: str) -> Step:
-        """Return a step that replays the epoch-end hooks and the metric that compute ``name``."""
+    def closing(self, name: str) -> Step | None:
+        """Return a step that replays the epoch-end hooks and the metric that compute ``name``, if there are any."""

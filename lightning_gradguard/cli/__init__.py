@@ -25,12 +25,14 @@ _REPLAY = """\
 Run the steps that `GradGuard(save_repro=True)` stored, in one process, on your code as it is now.
 Replay before you change anything, to see the failure recur (exit 1); then after your fix (exit 0).
 
-The factory takes no arguments, and returns your LightningModule, or `module, callbacks`. Weights,
+Name your LightningModule's class, which gets the hyperparameters that it saved; or the run's config;
+or a factory, which takes no arguments and returns the module, or `module, callbacks`. Weights,
 buffers, random states and whatever training had changed are put back. What only your constructor
 sets stays as you set it, so that a fix there counts.
 
-example:
-  gradguard replay gradguard/step17-rank1-nonfinite_forward --model train:build_model --pdb"""
+examples:
+  gradguard replay gradguard/step17-rank1-nonfinite_forward --model train:Net --pdb
+  gradguard replay lightning_logs/version_0/gradguard --config lightning_logs/version_0/config.yaml"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -103,8 +105,11 @@ def _parser() -> argparse.ArgumentParser:
     replay = command("replay", _replay, "run the failing steps again, or verify a fix", _REPLAY)
     replay.add_argument("path", metavar="PATH", type=Path, help="a finding's folder, or one above with a single repro")
     replay.add_argument(
-        "--model", required=True, metavar="MODULE:FACTORY", help="`package.module:factory` or `file.py:factory`"
+        "--model",
+        metavar="MODULE:NAME",
+        help="your LightningModule's class or a factory, as `train:Net` or `train.py:build`",
     )
+    replay.add_argument("--config", metavar="FILE", type=Path, help="a LightningCLI config.yaml, or an hparams.yaml")
     replay.add_argument("--pdb", action="store_true", help="open the debugger in your code, at the failing op")
     replay.add_argument(
         "--keep",

@@ -1,4 +1,4 @@
-"""`gradguard replay`: the only command that needs torch and the user's code."""
+"""`gradguard replay`: run a repro's steps on the user's own model."""
 
 from __future__ import annotations
 
@@ -12,17 +12,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from lightning_gradguard.checks.context import Context
 from lightning_gradguard.cli import debugger
 from lightning_gradguard.cli.lookup import BadCall, find_repro, reading, unreadable
 from lightning_gradguard.finding import Finding, GradGuardError, text
+from lightning_gradguard.frontends.lightning import repro_model
 from lightning_gradguard.frontends.lightning.repro_replay import Request, replay
 from lightning_gradguard.report import files
 from lightning_gradguard.repro import files as repro_files
-from lightning_gradguard.repro.errors import CannotReplay
+from lightning_gradguard.repro.decode import Decoder
+from lightning_gradguard.repro.errors import CannotReplay, blaming_the_file
 from lightning_gradguard.serialization.reading import UnreadableFile
 from lightning_gradguard.support import words
-from lightning_gradguard.support.ownership import is_a
+from lightning_gradguard.support.ownership import Ownership, is_a
 
 _EXIT_CODES = {"passes": 0, "fails": 1, "unknown": 2}
 
@@ -39,7 +44,12 @@ def run(arguments: argparse.Namespace) -> int:
         tensors = repro_files.read_tensors(folder, manifest)
     if not manifest["steps"]:
         raise BadCall(f"this repro cannot be replayed, since it lacks {'; '.join(repro_files.omissions(manifest))}")
-    module, callbacks = _build(arguments.model)
+    try:
+        module, callbacks = _build(arguments.model, arguments.config, manifest, tensors)
+    except CannotReplay as error:
+        raise BadCall(str(error)) from None
+    except UnreadableFile as error:
+        raise unreadable(folder / repro_files.MANIFEST, error) from None
     request = Request(module, callbacks, arguments.keep, arguments.precision, arguments.device)
     stopped = False
 
@@ -69,8 +79,15 @@ def run(arguments: argparse.Namespace) -> int:
     return _EXIT_CODES[outcome.verdict]
 
 
-def _build(target: str) -> tuple[Any, Sequence[Any] | None]:
-    """Call the factory that ``target`` names, and return its LightningModule and its callbacks, if it gives any."""
+def _build(
+    target: str | None, config_file: Path | None, manifest: repro_files.Manifest, tensors: dict[str, Tensor]
+) -> tuple[Any, Sequence[Any] | None]:
+    """Build what ``target`` or the config names, and return its LightningModule and its callbacks, if it has any."""
+    config = None if config_file is None else repro_model.read_config(config_file)
+    target = target or ":".join((repro_model.class_path_in(config or {}) or "").rsplit(".", 1))
+    if not target or target.startswith("__main__:"):
+        lacks = "the config names no class that can be imported, so " * (config is not None)
+        raise BadCall(f"{lacks}name your LightningModule's class, as in `--model train:Net`")
     source, _, name = target.rpartition(":")
     if not source or not name:
         raise BadCall(f"--model takes `package.module:factory` or `file.py:factory`, not {target!r}")
@@ -80,7 +97,16 @@ def _build(target: str) -> tuple[Any, Sequence[Any] | None]:
     except AttributeError:
         raise BadCall(f"`{source}` has no `{name}`") from None
     try:
-        built = factory if is_a(factory, "LightningModule") else factory()
+        if isinstance(factory, type) and any(cls.__name__ == "LightningModule" for cls in factory.__mro__):
+            built = _instance_of(factory, config, manifest, tensors)
+        elif config is not None:
+            raise CannotReplay(
+                f"with --config, --model must name the class of a LightningModule, which `{name}` is not"
+            )
+        else:
+            built = factory if is_a(factory, "LightningModule") else factory()
+    except (CannotReplay, UnreadableFile):
+        raise
     except (Exception, SystemExit) as error:
         traceback.print_exception(error)
         raise BadCall(f"`{name}()` raised {type(error).__name__}: {words.first_line(error)}") from None
@@ -93,6 +119,17 @@ def _build(target: str) -> tuple[Any, Sequence[Any] | None]:
             f"`{name}()` must return a LightningModule, or one and a list of callbacks; it gave {type(built).__name__}"
         )
     return module, callbacks
+
+
+def _instance_of(
+    cls: type, config: dict[str, Any] | None, manifest: repro_files.Manifest, tensors: dict[str, Tensor]
+) -> Any:
+    decoder = Decoder(tensors, Ownership(cls), torch.device("cpu"))
+    with blaming_the_file("its hyperparameters are damaged"):
+        saved = {name: decoder.decode(node) for name, node in manifest.get("hyperparameters", {}).items()}
+    if config is None:
+        return repro_model.from_hyperparameters(cls, saved)
+    return repro_model.from_config(cls, config, saved, [each["class"] for each in manifest["trainer"]["callbacks"]])
 
 
 def _import(source: str) -> Any:

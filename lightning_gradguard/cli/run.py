@@ -19,7 +19,7 @@ from lightning_gradguard.frontends.loop.marking import compile_marked
 from lightning_gradguard.frontends.loop.program import Program
 from lightning_gradguard.kinds import KINDS
 from lightning_gradguard.options import ACTIONS, PARSERS, Options, parse_options
-from lightning_gradguard.support.ownership import claim, in_package
+from lightning_gradguard.support.ownership import claim, claim_package, in_package
 
 SUMMARY = "run a training script under guard, with no change to it"
 _DESCRIPTION = """\
@@ -43,24 +43,23 @@ _FLAGS = {
     "max_consecutive_skips": "stop when more steps than this would be skipped in a row",
     "max_skip_share": "stop when more than this share of the recent steps would be skipped",
     "repro_megabytes": "the most that one repro may hold",
-    "log_statistics": "under Lightning, also log gradient norms",
+    "log_statistics": "under Lightning and transformers, also log gradient norms",
     "log_depth": "with --log-statistics, log each module's norm down to this depth",
     "replay": "run a failed step again, to find its line",
-    "sync": "under Lightning, when a step's statistics are read: eager, deferred or auto",
+    "sync": "when a step's statistics are read: eager, deferred or auto",
     "record_fields": "fields of a record whose values a finding may show",
     "stop_on": "a kind whose warnings end the run",
     "rewind": "keep a good state in host memory, and go back to it after a blow-up",
 }
 _MAIN_NAMES: tuple[str, ...] = "__main__", "__mp_main__"
-_NOTHING_GUARDED = (
-    "nothing was guarded: no optimizer stepped in this process (spawned children and updates by hand are not covered)"
-)
+_NOTHING_GUARDED = "nothing was guarded: nothing trained in this process (spawned children are not covered)"
 
 
 def main(argv: list[str]) -> int:
     parser = _parser()
     try:
         given, name, arguments, is_module = _split(parser, argv)
+        _claim_sources(given.pop("source", ""))
         options = parse_options("gradguard run", tuple(KINDS), given)
     except SystemExit as exit:
         return int(exit.code or 0)
@@ -98,6 +97,9 @@ def _parser() -> argparse.ArgumentParser:
             parser.add_argument(
                 flag, metavar=metavar, help=f"{about} (default: {'./gradguard' if default is None else default})"
             )
+    parser.add_argument(
+        "--source", action="append", metavar="PKG", help="also follow an installed package's loops; may be repeated"
+    )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
     parser.add_argument("script", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
@@ -116,6 +118,16 @@ def _split(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[dict[str, 
         given.setdefault("action", switch)
     given |= {name: ",".join(v) if isinstance(v, list) else str(v) for name, v in parsed.items() if v is not None}
     return given, command[0], command[1:], module is not None
+
+
+def _claim_sources(packages: str) -> None:
+    for name in filter(None, map(str.strip, packages.split(","))):
+        name = name.replace("-", "_")  # as pip spells it
+        if name.partition(".")[0] in ("torch", "lightning_gradguard", *sys.stdlib_module_names):
+            raise BadCall(f"--source takes a package that has a training loop, not {name}")
+        if not name.replace(".", "_").isidentifier() or importlib.util.find_spec(name.partition(".")[0]) is None:
+            raise BadCall(f"--source takes the name by which a package is imported, and none is called {name}")
+        claim_package(name)
 
 
 def _run(program: Program, name: str, arguments: list[str], is_module: bool, options: Options) -> int:

@@ -18,6 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from lightning_gradguard.gate.cancelling import HookedUpdate, ScaledUpdate, Veto, WrappedUpdate
 from lightning_gradguard.gate.update import Update
 from lightning_gradguard.monitor.module_index import is_from_torch, parameters_of
+from lightning_gradguard.monitor.partitioned import PartitionedOptimizer
 from lightning_gradguard.session import Session
 from lightning_gradguard.source.stack import Stack
 from lightning_gradguard.support import torch_private
@@ -147,6 +148,8 @@ class OptimizerHooks:
             if optimizer not in self._patches:
                 patches = self._patches[optimizer] = Patches()
                 patches.wrap(optimizer, "step", partial(self._optimizer_step, optimizer))
+                if isinstance(optimizer, PartitionedOptimizer):
+                    optimizer.install(patches)
         self._patches = {optimizer: self._patches[optimizer] for optimizer in optimizers}
         self._wrappers = [vars(optimizer)["step"] for optimizer in optimizers]
 
@@ -168,8 +171,8 @@ class OptimizerHooks:
         session, completed, result, stop, was_caught = self._session, False, None, None, True
         try:
             if is_ready:
-                session.updates.measure(update)
-                if (outcome := session.updates.review(update)).action != "apply":
+                session.updates.measure(update, may_defer=self._listener is not None and not update.moved_first)
+                if not update.is_deferred and (outcome := session.updates.review(update)).action != "apply":
                     update.interrupt(outcome.error)
             result = step(*args, **kwargs)
             completed = True

@@ -41,7 +41,7 @@ class _Unread(NamedTuple):
 
 def suits(host: Host, policy: Policy) -> bool:
     """Return whether this fit asks for deferred reads, and a flag on the device can decide as Python would."""
-    if not (policy.defers and host.automatic) or host.handles_gradients or host.sharded:
+    if not (policy.defers and host.may_defer) or host.sharded:
         return False
     if host.clipping == "value" or any(
         g.save_repro or g.audit or g.skip_spikes or g.hold_scheduler for g in policy.guards
@@ -83,6 +83,8 @@ class Deferral:
         optimizer, needs_veto = update.optimizer, self._action != "warn"
         if update.evaluations != 1 or not update.steps or update.rollback is not None or update.model_parameters:
             return False
+        if len(self._host.optimizers) > 1:
+            return False  # a late verdict could not cancel the others' updates in the same step
         if update.scaler is not None and not torch_private.unscales_itself(optimizer):
             return False  # the scaler waits anyway
         self._gradients = 0

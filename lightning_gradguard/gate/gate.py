@@ -21,6 +21,7 @@ from lightning_gradguard.gate.roles import Alarm, Rule
 from lightning_gradguard.gate.skips import Skips
 from lightning_gradguard.gate.update import Update
 from lightning_gradguard.monitor.history import Entry, Event, History
+from lightning_gradguard.monitor.partitioned import PartitionedOptimizer
 from lightning_gradguard.monitor.weights import Weights, WeightsState
 from lightning_gradguard.options import Policy
 from lightning_gradguard.replay.replayer import Replayer
@@ -154,6 +155,8 @@ class Gate:
 
     def _decide(self, update: Update, total: Numbers, alarms: list[Alarm]) -> Outcome:
         update.overflowed, in_values = bool(total.overflow), total.gradients or total.masked or total.loss
+        if update.overflowed and isinstance(update.optimizer, PartitionedOptimizer):
+            update.optimizer.must_skip = True
         mark: Event | None = alarms[0].mark if alarms else None
         mark = "fault" if in_values else "overflow" if total.overflow or total.too_large else mark
         try:

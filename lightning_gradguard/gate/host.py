@@ -22,6 +22,7 @@ class Host(Replayable, Protocol):
     edits_scaled_gradients: bool  # it can get between backward and the scaler
     edits_before_step: bool  # it runs between the first read of the gradients and the update
 
+    may_defer: bool  # no code of the user's runs between the read of an update's gradients and its step
     handles_gradients: bool  # it clears them, or can
     training_at_setup: Collection[int]  # the ids of the modules that were in training mode before any hook ran
     validates: bool | None  # on records that are meant to be held out; None if that is not known beforehand
@@ -47,6 +48,9 @@ class Host(Replayable, Protocol):
 
     def before_batch_is_logged(self, action: Callable[[], object]) -> None:
         """Run ``action`` once, after the last hook of the running batch."""
+
+    def help_for_line(self) -> str | None:
+        """Return advice on how to run the program so that its steps can be replayed, if there is such a way."""
 
     def end_fit(self) -> None:
         """End the fit after the running batch, as early stopping does."""

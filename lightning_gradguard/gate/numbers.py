@@ -13,6 +13,8 @@ from lightning_gradguard.finding import Finding
 from lightning_gradguard.gate.update import Update
 from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.monitor.optimizers import LEAST_LIMIT, gradient_limit
+from lightning_gradguard.monitor.partitioned import PartitionedOptimizer
+from lightning_gradguard.replay.step import Step
 from lightning_gradguard.support.tensors import floats_of, is_nonfinite
 
 FAULTS = 6  # the first fields of `Numbers`
@@ -23,7 +25,7 @@ class Numbers(NamedTuple):
     """An update's measurements on one rank, or summed over all. The first six count the ranks with each fault."""
 
     gradients: float = 0  # non-finite gradients that are about to be applied
-    overflow: float = 0  # non-finite gradients for which the scaler will skip the step
+    overflow: float = 0  # non-finite gradients for which a scaler or an engine will skip the step
     masked: float = 0  # non-finite gradients that clipping or a hook has made finite
     loss: float = 0
     learning_rate: float = 0
@@ -94,7 +96,8 @@ def assess(update: Update, optimizers: Sequence[Optimizer], replicas: int) -> Nu
         return healthy._replace(too_large=1) if update.too_large else healthy
     spoiled = not math.isfinite(final.norm)
     # A scaler looks once, when it unscales. It misses what comes later, and everything at a scale of zero.
-    protected = update.scaler is not None and bool(final.found_inf if update.unscaled else final.scale)
+    sees_it = update.scaler is None or bool(final.found_inf if update.unscaled else final.scale)
+    protected = update.skipper is not None and sees_it
     overflow = protected and (spoiled or bool(final.found_inf))
     bad_loss = not all(map(math.isfinite, first.losses))
     if spoiled or overflow:
@@ -115,9 +118,15 @@ def assess(update: Update, optimizers: Sequence[Optimizer], replicas: int) -> Nu
 
 def assess_plainly(update: Update, replicas: int) -> Numbers:
     """Test each gradient with torch's public API alone. This is the fallback for `assess`."""
-    spoiled = has_bad_gradient(update.parameters)
+    spoiled = has_bad_gradient(update.parameters) or (
+        isinstance(update.optimizer, PartitionedOptimizer) and any(map(_has_bad_loss, update.steps))
+    )
     overflow = spoiled and update.scaler is not None and update.scaler.get_scale() > 0
     return Numbers(gradients=spoiled and not overflow, overflow=overflow, replicas=replicas)
+
+
+def _has_bad_loss(step: Step) -> bool:
+    return any(map(is_nonfinite, step.unread_losses))
 
 
 def has_bad_gradient(parameters: Sequence[Tensor]) -> bool:

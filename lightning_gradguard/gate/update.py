@@ -11,9 +11,11 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_gradguard.gate.rollback import Rollback
+from lightning_gradguard.monitor.clipping import Clip
 from lightning_gradguard.monitor.grad_stats import GradStats, Launch, Stamp, launch_stats, stamp_of
 from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.monitor.norms import launch_norms
+from lightning_gradguard.monitor.partitioned import PartitionedOptimizer
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.source.stack import Stack
 from lightning_gradguard.support.patches import Patches
@@ -33,6 +35,7 @@ class Update:
     evaluations = 0
     steps: Sequence[Step] = ()  # those that fed it
     buffers: Sequence[tuple[str, Tensor]] = ()  # read in the same pass
+    clips: Sequence[Clip] = ()  # the program's own, since its last backward pass
     stats: GradStats | None = None  # before hooks and clipping; None if they could not be read
     final: GradStats | None = None  # after them
     too_large: Sequence[Tensor] = ()  # parameters whose finite gradient is sure to overflow in the optimizer
@@ -55,6 +58,13 @@ class Update:
     @property
     def parameters(self) -> list[Tensor]:
         return [*parameters_of(self.optimizer), *self.model_parameters]
+
+    @property
+    def skipper(self) -> str | None:
+        """The name of what drops this update by itself if its gradients are not finite, or None if nothing does."""
+        if isinstance(engine := self.optimizer, PartitionedOptimizer):
+            return engine.name if engine.skips_nonfinite else None
+        return None if self.scaler is None else "the scaler"
 
     @property
     def is_partly_applied(self) -> bool:
@@ -83,8 +93,9 @@ class Update:
         losses: list[Tensor] = []
         for step in waiting:
             losses += step.unread_losses
+        scaled = not self.unscaled
         read = launch_stats(
-            self.optimizer, self.model_parameters, losses, others, scale_of, not self.unscaled, copies_of, launch
+            self.optimizer, self.model_parameters, losses, others, scale_of, scaled, copies_of, launch, self.clips
         )
 
         def complete() -> GradStats:

@@ -54,7 +54,9 @@ def fingerprints_of(batch: object, draws: Sequence[Draw]) -> list[Fingerprint]:
 
 
 def _rows_of(field: Tensor, axis: Axis) -> list[tuple[int, Any]]:
-    if field.is_complex() or (axis.unit is not None and not field.is_floating_point()):
+    if field.is_complex() or (field.is_floating_point() and field.element_size() < 2):
+        return []
+    if axis.unit is not None and not field.is_floating_point():
         return []  # a graph's node numbers depend on the graphs before it
     lines = field[None] if axis.dim is None else field.movedim(axis.dim, 0)
     lines = lines if axis.unit is not None else lines[:_MOST_ROWS]

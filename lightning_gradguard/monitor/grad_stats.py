@@ -5,14 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from lightning_gradguard.monitor.clipping import Clip, unclipped
 from lightning_gradguard.monitor.norms import as_scalar, launch_norms
+from lightning_gradguard.monitor.partitioned import PartitionedOptimizer
 from lightning_gradguard.monitor.shards import reduced
 from lightning_gradguard.support import torch_private
+
+_GRADIENT = attrgetter("grad")
 
 
 @dataclass(slots=True)
@@ -48,12 +53,15 @@ def launch_stats(
     still_scaled: bool,
     copies_of: Callable[[Tensor], int] | None,
     launch: Launch = launch_norms,
+    clips: Sequence[Clip] = (),
 ) -> Callable[[], GradStats]:
     """Queue the measurement on the device, and return the function that reads it.
 
     With ``copies_of``, each norm is cut to this rank's share, so that the ranks' squares add up to the whole.
     """
     parameters, gradients, missing = [], [], []
+    engine = optimizer if isinstance(optimizer, PartitionedOptimizer) else None
+    gradient_of = _GRADIENT if engine is None else engine.gradient_of
     rates: list[float] = []
     tensor_rates: list[Tensor] = []
     for group in optimizer.param_groups:
@@ -64,7 +72,7 @@ def launch_stats(
         elif isinstance(rate, Tensor):
             tensor_rates.append(as_scalar(rate))
         for parameter in group["params"]:
-            if (gradient := parameter.grad) is not None:
+            if (gradient := gradient_of(parameter)) is not None:
                 parameters.append(parameter)
                 gradients.append(gradient)
             elif parameter.requires_grad:
@@ -75,22 +83,28 @@ def launch_stats(
             parameters.append(parameter)
             gradients.append(parameter.grad)
     copies: list[int] = []
-    if copies_of is not None:
+    if engine is not None:
+        copies = [engine.copies] * len(gradients)
+    elif copies_of is not None:
         gradients, copies = list(map(reduced, gradients)), list(map(copies_of, gradients))
     scale = None if scaler is None else torch_private.scale_tensor(scaler)
     record = [] if scaler is None or scale is None else torch_private.inf_record(scaler, optimizer)
     flags = [] if scale is None else [scale, *(record or ())]
-    read_norms = launch([*gradients, *others], [*losses, *tensor_rates, *flags])
+    totals = [clip.scalar for clip in clips] if clips else ()
+    read_norms = launch([*gradients, *others], [*losses, *tensor_rates, *flags, *totals])
 
     def read() -> GradStats:
         norms, scalars = read_norms()
         after_losses, after_rates = len(losses), len(losses) + len(tensor_rates)
-        factor = scalars[after_rates] if flags else None
+        after_flags = after_rates + len(flags)
+        factor = scalars[after_rates] if flags else None if engine is None else engine.loss_scale
         gradient_norms = norms[: len(parameters)]
         if still_scaled and factor is not None:
             gradient_norms = [norm / factor if factor else math.nan for norm in gradient_norms]
         if copies:
             gradient_norms = [norm / math.sqrt(count) for norm, count in zip(gradient_norms, copies, strict=True)]
+        if clips:
+            gradient_norms = unclipped(parameters, gradient_norms, clips, scalars[after_flags:])
         norm = math.hypot(*gradient_norms)
         return GradStats(
             parameters,
@@ -101,7 +115,7 @@ def launch_stats(
             norms[len(parameters) :],
             rates + scalars[after_losses:after_rates],
             factor,
-            None if record is None else any(scalars[after_rates + 1 :]),
+            None if record is None else any(scalars[after_rates + 1 : after_flags]),
             norm if math.isfinite(norm) else total_norm(gradient_norms),
         )
 

@@ -11,20 +11,26 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_gradguard.monitor.module_index import ModuleIndex, parameters_of
+from lightning_gradguard.monitor.partitioned import partitioned_among
 from lightning_gradguard.monitor.shards import shard_count
 from lightning_gradguard.support import distributed_private
 from lightning_gradguard.support.ownership import is_a
 
 
 class Parallelism:
-    """A model's use of DDP, FSDP and DTensors. ``wrappers`` are the modules around it, as far as they are known."""
+    """A model's use of DDP, FSDP, DTensors and engines. ``wrappers`` are the known modules around it."""
 
-    def __init__(self, module_index: ModuleIndex, wrappers: Sequence[nn.Module | None]) -> None:
+    def __init__(
+        self, module_index: ModuleIndex, wrappers: Sequence[nn.Module | None], optimizers: Sequence[Optimizer]
+    ) -> None:
         self._index, self._wrappers = module_index, wrappers
         modules = [*wrappers, *(module for _, module in module_index.modules)]
         self.ddp = next((each for each in wrappers if isinstance(each, DistributedDataParallel)), None)
         self.fsdp1: Any = next((each for each in modules if is_a(each, "FullyShardedDataParallel")), None)
-        self.is_sharded = self.fsdp1 is not None or any(map(_is_dtensor, module_index.parameters.values()))
+        self.engines = list(partitioned_among(optimizers))
+        # The model's own forward pass then takes collectives.
+        self.replays_together = self.fsdp1 is not None or any(map(_is_dtensor, module_index.parameters.values()))
+        self.is_sharded = self.replays_together or bool(self.engines)
         self.unreplayable = None if self.fsdp1 is None else "a step under FSDP1 cannot be replayed"
         if any(isinstance(each, nn.DataParallel) and len(each.device_ids) > 1 for each in modules):
             self.unreplayable = "a step under `nn.DataParallel` runs on other threads, and cannot be replayed"
@@ -40,6 +46,8 @@ class Parallelism:
 
         ``by_default`` is the answer for an optimizer that holds no parameter which the ranks synchronize.
         """
+        if self.engines:
+            return any(engine is optimizer or engine.drives(optimizer) for engine in self.engines)
         if self.is_sharded:
             return by_default or self.fsdp1 is not None or any(map(_is_dtensor, parameters_of(optimizer)))
         ddps = [each for each in self._wrappers if isinstance(each, DistributedDataParallel)]

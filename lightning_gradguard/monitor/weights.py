@@ -15,6 +15,7 @@ from lightning_gradguard.monitor.digests import Digest, digests_of
 from lightning_gradguard.monitor.history import Entry, History
 from lightning_gradguard.monitor.module_index import BufferSlot, ModuleIndex, parameters_of
 from lightning_gradguard.monitor.norms import join_vectors, read_norms
+from lightning_gradguard.support.deepspeed_private import own_part
 from lightning_gradguard.support.tensors import Summary, floats_of
 
 Role = Literal["parameter", "buffer", "optimizer state"]
@@ -149,7 +150,7 @@ class Weights:
     def digests(self, batches: int) -> dict[str, Digest]:
         """Return the trainable weights' digests after this many batches. They are read once for each count."""
         if self._digests[0] != batches:
-            trainable = {name: p for name, p in self._index.parameters.items() if p.requires_grad}
+            trainable = {name: own_part(p) for name, p in self._index.parameters.items() if p.requires_grad}
             self._digests = batches, digests_of(trainable)
         return self._digests[1]
 
@@ -181,7 +182,7 @@ class Weights:
         since = [entry for entry in entries if entry.global_step >= good.global_step]
         # An adaptive optimizer moves each value by up to its learning rate in every update.
         rate = min(statistics.median(max(entry.rates, default=0) for entry in entries), 1) if entries else 0
-        values = sum(self._index.parameters[name].numel() for name in names)
+        values = sum(own_part(self._index.parameters[name]).numel() for name in names)
         updates = since[-1].global_step + 1 - good.global_step if since else 0  # the history may not reach back so far
         if now <= before + updates * rate * math.sqrt(values):
             return None, False, now / before
@@ -212,7 +213,7 @@ class Weights:
 
     def _entries(self) -> Iterator[tuple[Role, str, Tensor, int | None, str | None]]:
         for name, parameter in self._index.parameters.items():
-            yield "parameter", name, parameter, None, None
+            yield "parameter", name, own_part(parameter), None, None
         for name, buffer in self._index.buffers().items():
             yield "buffer", name, buffer, None, None
         for index, optimizer in enumerate(self._optimizers()):

@@ -32,7 +32,7 @@ class Address:
 
 
 def address_of(way: str, dataset: Any, key: Any) -> Address | None:
-    """Resolve a key through `Subset` and `ConcatDataset` to the innermost dataset. Return None for a non-integer."""
+    """Resolve a key through subsets and concatenations to the innermost dataset. Return None for a non-integer."""
     try:
         index = operator.index(key)
     except TypeError:
@@ -44,6 +44,9 @@ def address_of(way: str, dataset: Any, key: Any) -> Address | None:
         ends = dataset.cumulative_sizes
         part = int(np.searchsorted(ends, index := index % ends[-1], side="right"))
         return address_of(f"{way}.datasets[{part}]", dataset.datasets[part], index - (ends[part - 1] if part else 0))
+    if is_a(dataset, "DatasetInfoMixin") and (order := namespace_of(dataset).get("_indices")) is not None:
+        # Hugging Face's shuffles, splits and filters only lay a list of indices over the table that was loaded.
+        return Address(f"Dataset({way}.data)", dataset.data, order.column(0)[index].as_py())
     return Address(way, dataset, index)
 
 
@@ -64,6 +67,9 @@ def fields_at(holder: Any, index: int, names: tuple[str, ...] = (), depth: int =
                 yield Field((names[-1].strip("_").removesuffix("s"),), item)
             yield from fields_in(item, names)
             return
+    if hasattr(type(holder), "fast_slice") and 0 <= index < len(holder):  # a table of Hugging Face's `datasets`
+        yield from fields_in(holder.fast_slice(index, 1).to_pylist()[0], names)
+        return
     for attribute, by_position in dict.fromkeys(_looked_up(type(holder))) if depth else ():
         inner = namespace_of(holder).get(attribute)
         if by_position and is_a(inner, "DataFrame") and inner is not None:

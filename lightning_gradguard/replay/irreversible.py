@@ -15,8 +15,6 @@ def why_irreversible(host: Replayable, present: Reachable) -> str | None:
         return f"a replay could use up items of {words.names(streams)}"
     if present.too_large:
         return f"there is no room for a copy of {words.names(present.too_large)}"
-    if any(hasattr(parameter, "ds_tensor") for parameter in host.module_index.parameters.values()):
-        return "DeepSpeed's stage 3 keeps track of gathered weights where the sandbox cannot put that back"
     if any(_keeps_fp8_scales(module) for _, module in host.module_index.modules):
         return "a replay would move transformer-engine's fp8 scales"
     return None

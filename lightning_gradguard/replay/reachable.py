@@ -43,7 +43,18 @@ _ATOMS = (*nested.ATOMS, type, ModuleType, np.generic, torch.dtype)
 # The trainer, loggers and clients of services are not the step's state, and other threads may be using them.
 _FOREIGN = frozenset(
     {"lightning", "pytorch_lightning", "lightning_fabric", "lightning_gradguard", "torch", "numpy", "omegaconf"}
-    | {"wandb", "mlflow", "comet_ml", "neptune", "tensorboard", "tensorboardX", "tqdm", "rich", "matplotlib"}
+    | {
+        "wandb",
+        "mlflow",
+        "comet_ml",
+        "neptune",
+        "tensorboard",
+        "tensorboardX",
+        "tqdm",
+        "rich",
+        "matplotlib",
+        "deepspeed",
+    }
 )
 _THREADING = (threading.Thread, threading.Condition, LOCK, type(threading.RLock()))
 _OPTIMIZER_WRAPPERS = (
@@ -165,7 +176,11 @@ class _Survey:
 
     def _add(self, members: Iterable[tuple[str, Any]], depth: int) -> None:
         if len(self._queue) < self._limits.objects:
-            self._queue += ((name.lstrip("."), item, depth) for name, item in members if type(item) not in nested.ATOMS)
+            self._queue += (
+                (nested.as_written(name).lstrip("."), item, depth)
+                for name, item in members
+                if type(item) not in nested.ATOMS
+            )
 
     def _items(self, path: str, value: object, container: Any, depth: int) -> None:
         if container.__len__(value) <= self._limits.width and not nested.holds_only_atoms(value, container):

@@ -49,7 +49,8 @@ class Replayable(Protocol):
     module_index: ModuleIndex
     device: torch.device
     automatic: bool
-    sharded: bool
+    sharded: bool  # no rank holds all of the gradients
+    replays_together: bool  # no rank can run the model by itself
     has_gradient_hooks: bool  # the user's code runs between backward and the update
     ddp: DistributedDataParallel | None
     replacements: Replacements

@@ -10,6 +10,7 @@ from typing import Literal, ParamSpec, TypeVar
 
 from lightning_gradguard.monitor.draws import Draw
 from lightning_gradguard.monitor.layout import BatchLayout
+from lightning_gradguard.monitor.partitioned import partitioned_among
 from lightning_gradguard.options import Policy
 from lightning_gradguard.replay.budget import Budget
 from lightning_gradguard.replay.collectives import Gather
@@ -76,13 +77,15 @@ class Replayer:
         """Return why a step cannot be replayed, or None if it can. ``together`` says that all ranks will replay."""
         if self.never is not None:
             return self.never
-        if self._host.sharded and not together:
+        if self._host.replays_together and not together:
             return "sharded ranks can only replay all together"
+        if why := next(filter(None, (each.unreplayable for each in partitioned_among(self._host.optimizers))), None):
+            return why
         if step is not None and step.evicted:
             return f"its batch was given up, to hold less than {self._budget.healthy / 2**20:.0f} MiB"
         if step is None or step.arguments is None or step.state is None:
             return "no snapshot of the step was kept"
-        altered = step.arguments.were_altered and not self._host.sharded
+        altered = step.arguments.were_altered and not self._host.replays_together
         return "the step overwrote a large batch tensor before it could be copied" if altered else None
 
     def may_audit(self, kind: str, step: Step | None) -> bool:
@@ -102,6 +105,14 @@ class Replayer:
             yield
         finally:
             self.sandbox.run_ends = before
+
+    @contextlib.contextmanager
+    def with_whole_weights(self) -> Iterator[None]:
+        """Let each rank replay by itself in this block, even if an engine splits the weights. All must call this."""
+        with contextlib.ExitStack() as stack:
+            for optimizer in () if self.never else partitioned_among(self._host.optimizers):
+                stack.enter_context(optimizer.whole_weights(self._budget.diagnosis))
+            yield
 
     def layout_of(self, step: Step, *, reloading: bool = True) -> BatchLayout:
         """Return a step's batch layout. With ``reloading``, try the collate function to find batch dimensions."""

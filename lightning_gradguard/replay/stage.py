@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_gradguard.monitor.layout import BatchLayout
+from lightning_gradguard.monitor.partitioned import partitioned_among
 from lightning_gradguard.replay.budget import Budget
 from lightning_gradguard.replay.collectives import Collectives, Gather
 from lightning_gradguard.replay.containment import Containment
@@ -169,6 +170,8 @@ class Stage:
             quiet.ignore_warnings(patches)
             quiet.discard_output(patches)
             host.isolate(patches, self.stand_ins, self._moment, hooks=hooks)
+            for optimizer in partitioned_among(host.optimizers):
+                optimizer.isolate(patches, lambda each: self.stand_ins.step(each))  # which a front end may have wrapped
             scalers = [*self._present.scalers, *filter(None, [host.scaler])]
             self.stand_ins.install(patches, [*host.optimizers, *self._present.optimizers], scalers)
             with (

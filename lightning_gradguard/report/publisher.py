@@ -43,6 +43,7 @@ class Publisher:
         self._counts: Counter[str] = Counter()  # of errors, and of other findings by their kind
         self.alarms: list[Finding] = []  # the warnings and errors that this rank has shown
         self._summed_up = 0
+        self.has_raised = False  # a finding has become an error, or a note on one; a front end may reset this
         self.skip_list: str | None = None  # its folder, once this rank has added to it
         self.after_show: Callable[[Finding, str | Path | None], None] = lambda finding, path: None
         self.after_save: Callable[[Finding, Path], None] = lambda finding, folder: None
@@ -128,6 +129,7 @@ class Publisher:
         return folder if "://" in folder else Path(folder).absolute()
 
     def error_for(self, finding: Finding) -> GradGuardError:
+        self.has_raised = True
         origin, path = finding.origin, self.path_of(finding)
         lines = [text.headline(finding).partition(": ")[2] + f" [{finding.kind}]"]
         if origin is not None and origin.line is not None:
@@ -142,4 +144,5 @@ class Publisher:
         return error
 
     def annotate(self, error: BaseException, finding: Finding) -> None:
+        self.has_raised = True
         error.add_note("\n" + text.render(finding, self.path_of(finding), ends_with_help=True).rstrip())

@@ -38,6 +38,7 @@ class Setting(NamedTuple):
     now: Callable[[], Moment]  # dates the findings that have no date
     with_history: Callable[[Finding], Finding]  # adds what led up to one
     end_fit: Callable[[], None]  # cleanly, and with no further update
+    help_for_line: Callable[[], str | None]  # how to run the program so that a finding with no line would have one
 
 
 class Reporter:
@@ -155,6 +156,8 @@ class Reporter:
         if finding.kind == INTERNAL:
             return finding
         finding = self._worded(self._setting.with_history(finding))
+        if finding.certainty == "unlocated" and (help := self._setting.help_for_line()) is not None:
+            finding = dataclasses.replace(finding, help=help)
         finding = self._with_checkpoint(finding)
         history = self.supervisor.attempt("recalling the last steps", self._history.as_evidence)
         return with_evidence(finding, **(history or {}))

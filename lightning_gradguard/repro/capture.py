@@ -39,6 +39,7 @@ class Settings(NamedTuple):
     trainer: dict[str, Any]
     guard: dict[str, Any]
     has_schedulers: bool
+    hyperparameters: dict[str, Any]
 
 
 def save(
@@ -86,10 +87,19 @@ class _Capture:
             "versions": _versions(),
             "trainer": self._settings.trainer,
             "guard": self._settings.guard,
+            "hyperparameters": self._hyperparameters(),
             "left_out": self._left_out,
             "steps": stored,
             "state": state,
         }
+
+    def _hyperparameters(self) -> dict[str, Any]:
+        stored = {}
+        for name, value in self._settings.hyperparameters.items():
+            node = (parcel := Parcel(f"hyperparameters.{name}")).add(value, name)
+            if not parcel.unstorable and self._pack(parcel, "a hyperparameter", [name], needed=False):
+                stored[name] = node
+        return stored
 
     def _leave_out(self, what: str, why: str, names: Sequence[str] = (), *, needed: bool = True) -> None:
         """Record that the repro lacks a part. If the part is ``needed``, a replay that passes proves nothing."""

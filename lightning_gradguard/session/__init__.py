@@ -19,7 +19,7 @@ from lightning_gradguard.checks.evaluation import Evaluation
 from lightning_gradguard.checks.inspection import SNAPSHOT, Inspector
 from lightning_gradguard.checks.roles import Check
 from lightning_gradguard.checks.scaler.events import ScalerEvents
-from lightning_gradguard.distributed.communicator import Communicator
+from lightning_gradguard.distributed.communicator import ChannelLost, Communicator, PeerFailed
 from lightning_gradguard.finding import Finding
 from lightning_gradguard.gate.gate import READING
 from lightning_gradguard.gate.host import Host
@@ -50,6 +50,7 @@ _INSPECT_AGAIN = 100, 1000  # at this step, and at every multiple of that
 _SETTLED = 10  # steps, before which a fit that fails has nothing to suspect
 _REVIEWED_TOGETHER = 16  # updates
 _CHECKUP_GAPS = 20, 1000  # steps: the least and the most
+_CHECKPOINT_EXCHANGE = 2**16  # no optimizer step has this number
 # The methods that a front end may call from inside the user's step.
 _INSIDE_STEP = ("note_loss", "after_backward", "attempt", "before_checkpoint", "end_step", "end_batch")
 
@@ -67,7 +68,9 @@ class Session:
         index, self.step_buffer, self.follower = host.module_index, StepBuffer(host), Follower(host)
         self._history = history = History(index)
         self._weights = weights = Weights(index, history, lambda: host.optimizers)
-        setting = Setting(host.device, host.is_lightning, self._now, self._with_history, self._end_cleanly)
+        setting = Setting(
+            host.device, host.is_lightning, self._now, self._with_history, self._end_cleanly, host.help_for_line
+        )
         self.reporter = reporter = Reporter(policy, peers, publisher, history, weights, setting)
         self.supervisor = supervisor = reporter.supervisor
         on_failure = functools.partial(supervisor.note, "a diagnosis")
@@ -110,7 +113,7 @@ class Session:
         gaps = {
             f"no step is replayed, so most findings have no line ({never})": never,
             "beside compiled code, losses' inputs and the evaluation's mode are not checked": is_compiled,
-            "a sharded model is not checked for zero, stale or stalled updates, or on resuming": self.host.sharded,
+            "a sharded model is not checked for zero, stale or rounded updates, or on resuming": self.host.sharded,
         }
         action = self._policy.guards[0].action
         return "; ".join([f'gradguard is on, with action="{action}"', *(gap for gap, holds in gaps.items() if holds)])
@@ -122,7 +125,7 @@ class Session:
         ``draws`` are the batch's dataset indices, if the front end has them at hand.
         """
         number, step, deferral, checks = self._steps, None, self.updates.deferral, self._checks
-        self._steps = self.updates.step_number = number + 1
+        self._steps, self.updates.step_number, self.updates.clips = number + 1, number + 1, []
         due = number < _FIRST_INSPECTED or number == _INSPECT_AGAIN[0] or number % _INSPECT_AGAIN[1] == 0
         if deferral is not None and (
             due or not deferral.may_outlast_batch or (self.updates.logs and self.host.logs_this_batch())
@@ -185,6 +188,7 @@ class Session:
     @uncompiled
     def after_backward(self, loss: Tensor) -> None:
         """Tell the checks that a backward pass has ended."""
+        self.updates.clips = []
         if self._checks.to_all or self._checks.watchers:
             self._checks.notify(Check.after_backward, loss)
 
@@ -238,6 +242,13 @@ class Session:
         if self._steps:
             self._checks.notify(Check.before_checkpoint)
         return self._state_if_wanted() if self._steps else WeightsState()
+
+    def on_any_shard(self, fact: bool) -> bool:
+        """Return whether a fact holds on any shard. Shards are saved side by side, so ranks must pick one path."""
+        try:
+            return bool(self.peers.total([fact], _CHECKPOINT_EXCHANGE)[0]) if self.host.sharded else fact
+        except (ChannelLost, PeerFailed):
+            return fact
 
     def note_checkpoint(self, path: str, global_step: int = 0, state: WeightsState | None = None) -> None:
         """Record that a checkpoint with this ``state`` has been written or, if that is None, removed."""

@@ -26,6 +26,7 @@ from lightning_gradguard.gate.roles import Part, Restorer, Rule
 from lightning_gradguard.gate.rollback import Rollback
 from lightning_gradguard.gate.update import Update
 from lightning_gradguard.kinds import NONFINITE_KINDS
+from lightning_gradguard.monitor.clipping import Clip
 from lightning_gradguard.monitor.module_index import raw_optimizer
 from lightning_gradguard.session.capture import announce_capture
 from lightning_gradguard.source.stack import Stack
@@ -69,6 +70,7 @@ class Updates:
             self.deferral = deferred.Deferral(host, policy, weights, self._step_buffer, peers)
         self.current: Update | None = None  # the innermost that is under way
         self.step_number = 0  # how many steps have begun, which is the same on all ranks
+        self.clips: list[Clip] = []  # a front end adds those that the program makes between backward and update
         self.logs = any(guard.log_statistics for guard in policy.guards)
         self._outer: list[Update | None] = []
         self._copies_of = host.parallelism.copies_of if host.sharded else None
@@ -100,10 +102,10 @@ class Updates:
         return update
 
     @uncompiled
-    def measure(self, update: Update, *, before_hooks: bool = False) -> None:
-        """Read an update's gradients, after backward and unscaling, and before clipping changes them."""
+    def measure(self, update: Update, *, before_hooks: bool = False, may_defer: bool = False) -> None:
+        """Read an update's gradients, after backward and unscaling. If it ``may_defer``, that may come a step late."""
         buffer, deferral = self._step_buffer, self.deferral
-        update.evaluations += 1
+        update.evaluations, update.clips = update.evaluations + 1, self.clips
         update.stats, update.edited_late, update.unscaled = None, False, id(update.optimizer) in self._scalers.unscaled
         if deferral is not None and deferral.unread is not None:
             self.read_pending()
@@ -112,7 +114,7 @@ class Updates:
             update.steps, others = buffer.take_for(update.index), _NO_TENSORS
             if self._reads_buffers and buffer.recorder.copied_buffers:
                 update.buffers, others = self._weights.to_read(buffer.recorder.copied_buffers)
-            if deferral is not None and before_hooks and self._may_defer() and deferral.admits(update):
+            if deferral is not None and may_defer and self._may_defer() and deferral.admits(update):
                 deferral.launch(update, others)
             else:
                 update.measure(buffer.steps, others, scale_of, self._copies_of)()

@@ -108,7 +108,8 @@ def _children(value: Any, layout: Layout, path: str, room: int) -> list[tuple[st
     return children + [(f"{path}.{name}", item) for name, item in attributes_of(value).items()]
 
 
-def _as_written(path: str) -> str:
+def as_written(path: str) -> str:
+    """Return a path as a user would write it, without the private stores that it leads through."""
     return _GRAPH_STORES.sub(lambda match: f".{match[1]}" if match[1] else "", path)
 
 
@@ -124,7 +125,7 @@ def walk(root: object, path: str) -> Iterator[tuple[str, Any]]:
         if depth and room > 0 and not issubclass(type(value), ARRAYS) and (layout := layout_of(type(value))):
             children = _children(value, layout, path, room)
             room -= len(children)
-            pending += [(_as_written(name), child, depth - 1) for name, child in reversed(children)]
+            pending += [(as_written(name), child, depth - 1) for name, child in reversed(children)]
 
 
 def arrays_in(value: object, path: str = "batch") -> Iterator[tuple[str, Any]]:

@@ -31,9 +31,15 @@ def foreach_largest(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> Seq
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
-    """Return whether the optimizer has step hooks, its own or global ones. Return True if that cannot be told."""
+    """Return whether the optimizer has step hooks other than the guard's. Return True if that cannot be told."""
     registries = [*map(vars(optimizer).get, _HOOKS), *map(find, _GLOBAL_HOOKS)]
-    return None in registries or any(registries)
+    if None in registries:
+        return True
+    for hooks in registries:
+        for hook in hooks.values():  # type: ignore[union-attr]
+            if not (getattr(hook, "__module__", None) or "").startswith("lightning_gradguard."):
+                return True
+    return False
 
 
 @functools.cache

@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import sysconfig
+from types import FrameType
 
 # Libraries by name, for when one is installed from a checkout and so lies outside site-packages.
 _LIBRARIES = frozenset(
@@ -17,6 +18,7 @@ _TEMPORARY = re.compile(r"(.+)_\w{8}\.py")  # a module's name, and what `tempfil
 _GENERATED = ("<frozen", "<eval_with_key", "<einops")
 _STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")  # now, since it imports, and the import hook asks
 _claimed: set[str] = set()
+_claimed_packages: set[str] = set()
 
 
 def _package_folder(name: str) -> str | None:
@@ -42,12 +44,39 @@ def _is_installed(filename: str) -> bool:
 
 def is_users_module(name: str, filename: str) -> bool:
     """Return whether a module that is about to be imported is the user's: neither a known library nor installed."""
+    if any(f"{name}.".startswith(f"{package}.") for package in _claimed_packages):
+        return True
     return name.partition(".")[0] not in _LIBRARIES and not _is_installed(filename)
+
+
+@functools.cache
+def is_own_file(filename: str) -> bool:
+    """Return whether a file that has been loaded is the user's."""
+    if filename in _claimed or in_package(filename, *_claimed_packages):
+        return True
+    return not (_is_installed(filename) or in_package(filename, *_LIBRARIES) or _is_from_template(filename))
+
+
+def library_in(frame: FrameType | None) -> str | None:
+    """Return the outermost installed package, other than torch, among a frame and its callers below the user's code."""
+    package = None
+    while frame is not None and not is_own_file(frame.f_code.co_filename):
+        name = str(frame.f_globals.get("__name__")).partition(".")[0]
+        package = package if name in ("torch", "lightning_gradguard", *sys.stdlib_module_names) else name
+        frame = frame.f_back
+    return package
 
 
 def claim(filename: str) -> None:
     """Count the file that holds the training program as the user's, wherever it lies."""
     _claimed.add(filename)
+    is_own_file.cache_clear()
+
+
+def claim_package(name: str) -> None:
+    """Count an installed package as the user's. Call this before it is imported."""
+    _claimed_packages.add(name)
+    is_own_file.cache_clear()
 
 
 class Ownership:
@@ -59,9 +88,7 @@ class Ownership:
         self.owns_file = functools.cache(self._owns_file)
 
     def _owns_file(self, filename: str) -> bool:
-        if filename in _claimed or in_package(filename, *self._own_package):
-            return True
-        return not (_is_installed(filename) or in_package(filename, *_LIBRARIES) or _is_from_template(filename))
+        return in_package(filename, *self._own_package) or is_own_file.__wrapped__(filename)
 
     def owns_type(self, cls: type) -> bool:
         if cls.__module__.partition(".")[0] in sys.stdlib_module_names:

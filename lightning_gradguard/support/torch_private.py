@@ -357,3 +357,9 @@ def batch_numbers(iterator: object) -> tuple[int, int] | None:
         return None if (given := held.get("_num_yielded")) is None or "_num_workers" not in held else (given, given)
     asked, given = held.get("_send_idx"), held.get("_rcvd_idx")
     return None if asked is None or given is None or not held.get("_in_order", True) else (asked, given)
+
+
+def clippers() -> list[tuple[object, str]]:
+    """Return where to find the function that scales gradients for `clip_grad_norm_`, however that was imported."""
+    places = (torch.nn.utils.clip_grad, "_clip_grads_with_norm_"), (torch.nn.utils, "clip_grads_with_norm_")
+    return [(owner, name) for owner, name in places if hasattr(owner, name)]

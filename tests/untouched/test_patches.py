@@ -18,6 +18,11 @@ PLAIN_LOOPS = {
     "GradScaler.scale",
     "DataLoader.__iter__",
     "_BaseDataLoaderIter.__next__",
+    *(f"{context}.__{end}__" for context in ("no_grad", "inference_mode") for end in ("enter", "exit")),
+    "torch.save",
+    "torch.serialization.save",
+    "torch.nn.utils.clip_grads_with_norm_",
+    "torch.nn.utils.clip_grad._clip_grads_with_norm_",
     "torch.autograd._engine_run_backward",
     "torch.distributed.distributed_c10d._update_default_pg",
 }

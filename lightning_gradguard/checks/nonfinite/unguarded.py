@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
+from functools import partial
 
 from torch import Tensor
 
 from lightning_gradguard.checks.context import Context
-from lightning_gradguard.checks.nonfinite import state_findings
-from lightning_gradguard.checks.nonfinite.state import StateRule
+from lightning_gradguard.checks.nonfinite import state_findings, value_search
+from lightning_gradguard.checks.nonfinite.state import KIND, StateRule
 from lightning_gradguard.checks.roles import Check, Findings
+from lightning_gradguard.finding import Finding, with_notes
 from lightning_gradguard.gate.update import Update
 from lightning_gradguard.monitor.norms import read_norms
 from lightning_gradguard.replay.step import Step
 
 _FIRST_LOOKS, _LATER_LOOKS = 32, 4  # batches, from the start and from each later inspection
+_MOST_SEARCHES = 32  # for the causes of bad gradients, in a program that may meet many and drop them all
+_BY_HAND = "the weights are updated with no optimizer, so the guard could not stop that update"
 
 
 class UnguardedUpdateCheck(Check):
@@ -34,12 +39,29 @@ class UnguardedUpdateCheck(Check):
         self._looks: float = _FIRST_LOOKS
         self._has_updated = False
         self._gap = self._longest_gap = 0  # batches with no update, in a row
-        self._step_buffer = context.step_buffer
+        self._step_buffer, self._context = context.step_buffer, context
+        self._cause: Finding | None = None  # of this batch's non-finite gradients, which the program may yet leave out
+        self._searches = 0
 
     def begin_step(self, step: Step) -> None:
+        self._cause = None
         if self.inspecting:
             self.watching = True
             self._looks, self._parameters = max(self._looks, _LATER_LOOKS), None
+
+    def after_backward(self, loss: Tensor) -> None:
+        """Locate a bad gradient in a program with no optimizer, while the weights are still those that made it."""
+        step = self._step_buffer.latest
+        if self._host.optimizers or step is None or not self._looks or self._cause is not None:
+            return
+        weights = self._unguarded()
+        norms, losses = read_norms([p.grad for p in weights if p.grad is not None], step.unread_losses)
+        step.losses, step.unread_losses = step.losses + losses, []
+        if not math.isfinite(sum(norms)) and self._searches < _MOST_SEARCHES:
+            context, self._searches = self._context, self._searches + 1
+            if context.replayer.why_not(step) is None and not self._state.new_poison():
+                search = partial(value_search.cause_in, context, step, None, weights, 1.0, hooks=False)
+                self._cause = context.replayer.search(KIND, search) or None
 
     def after_update(self, update: Update) -> None:
         self._has_updated, self._longest_gap, self._gap = True, max(self._longest_gap, self._gap), 0
@@ -80,4 +102,7 @@ class UnguardedUpdateCheck(Check):
         unheld = set(index.names_of(index.unheld(self._host.optimizers)))
         # What no optimizer holds, on a sound batch, is more likely written by a line that can be found.
         by_a_line = not state_findings.troubles_of(step) and all(p.name in unheld for p in self._state.new_poison())
-        return self._state.scan(outside=None if by_a_line else step)
+        found = self._state.scan(outside=None if by_a_line and self._cause is None else step)
+        if self._cause is None or not found:
+            return found
+        return [dataclasses.replace(with_notes(self._cause, _BY_HAND), parameters=found[0].parameters)]

@@ -66,7 +66,9 @@ class ValidationCheck(Check):
         self._reported.update(names)
         name, context = names[0], self._context
         batch = evaluation.first_bad_batch(name)
-        why = context.replayer.never or ("sharded ranks can only replay all together" if context.host.sharded else None)
+        why = context.replayer.never or (
+            "sharded ranks can only replay all together" if context.host.replays_together else None
+        )
         result = NotRun(why) if why else context.replayer.search(KIND, self._locate, evaluation, name, batch)
         cause = result or None
         if (
@@ -92,8 +94,10 @@ class ValidationCheck(Check):
     def _locate(self, evaluation: Evaluation, name: str, batch: int | None) -> Finding | None:
         kept: list[str] = []
         at_close = None
-        if batch is None:
-            if evaluation.is_running(name) or (harm := self._harm_in(step := evaluation.closing(name))) is None:
+        if batch is None and evaluation.is_running(name):
+            return None
+        if batch is None and (step := evaluation.closing(name)) is not None:
+            if (harm := self._harm_in(step)) is None:
                 return None
             at_close = dataclasses.replace(self._explain(harm, step), batch_idx=None)
             source = harm.cause.mask or harm.cause  # an infinity that a batch has stored looks like a mask

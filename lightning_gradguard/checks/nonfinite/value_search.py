@@ -46,8 +46,8 @@ def suspects(steps: Sequence[Step]) -> Sequence[Step]:
 def locate(context: Context, update: Update, *, scale: float, together: bool) -> Finding | NotRun | None:
     """Find the cause of a non-finite loss or gradient in an update's steps. Return None if no replay of them fails."""
     results: list[Finding | NotRun | None] = []
-    if context.host.sharded:  # all ranks must run the same replays, whatever each of them finds
-        results = [cause_in(context, step, update, scale, hooks=False) for step in update.steps]
+    if context.host.replays_together:  # all ranks must run the same replays, whatever each of them finds
+        results = [cause_in(context, step, *_targets(update), scale, hooks=False) for step in update.steps]
         if findings := [result for result in results if isinstance(result, Finding)]:
             return min(findings, key=lambda finding: finding.certainty == "unlocated")
     else:
@@ -55,27 +55,36 @@ def locate(context: Context, update: Update, *, scale: float, together: bool) ->
         # The user's hooks may repair a gradient or spoil one, so they run only if the step alone is sound.
         for hooks in (False, True) if context.host.has_gradient_hooks else (False,):
             for step in steps:
-                results.append(cause_in(context, step, update, scale, hooks=hooks))
+                results.append(cause_in(context, step, *_targets(update), scale, hooks=hooks))
                 if results[-1]:
                     return results[-1]
     return next((result for result in results if result is not None), None)
 
 
 def cause_in(
-    context: Context, step: Step, update: Update, scale: float, *, hooks: bool, triages: bool = True
+    context: Context,
+    step: Step,
+    optimizer: Optimizer | None,
+    parameters: Sequence[Tensor],
+    scale: float,
+    *,
+    hooks: bool,
+    triages: bool = True,
 ) -> Finding | NotRun | None:
-    """Replay one step, and trace the first non-finite value that reaches the loss or a gradient, if any does."""
-    optimizer = update.optimizer
+    """Replay one step, and trace the first non-finite value that reaches the loss or a gradient, if any does.
+
+    The gradients are the optimizer's, and those of any further ``parameters``.
+    """
     with context.replayer.open(step) as stage:
         provenance = Provenance(stage.places, stage.rows(context.replayer.layout_of(step)))
-        found = (lambda: None) if context.host.sharded else stop
+        found = (lambda: None) if context.host.replays_together else stop
         detector = NonFiniteDetector(
             stage.tracer,
             provenance,
-            [optimizer],
+            [] if optimizer is None else [optimizer],
             found,
             at_loss=step.has_bad_loss,
-            model_parameters=update.model_parameters,
+            model_parameters=parameters,
         )
         stage.observe(provenance, detector, types := NarrowTypes())
         stage.stand_ins.loss_scale = scale
@@ -84,15 +93,19 @@ def cause_in(
         # A loss that fails only in the replay shows that the replay is not the step that failed.
         unfaithful = bool(step.losses) and not step.has_bad_loss and not detector.reported_loss_was_finite
         guessed, ops = stage.collectives.guessed, len(stage.tracer.ops)
-    if guessed and context.host.sharded and not (detector.harm and _is_in_batch(detector.harm)):
+    if guessed and context.host.replays_together and not (detector.harm and _is_in_batch(detector.harm)):
         return NotRun(_TOO_LARGE)  # so the weights were not the model's
     if detector.harm is None or unfaithful:
         return None if error is None else NotRun.after(error)
-    trace = Trace(ops, types.has_seen_any) if triages and not (hooks or update.model_parameters or guessed) else None
+    trace = Trace(ops, types.has_seen_any) if triages and not (hooks or parameters or guessed) else None
     finding = explain(context, detector.harm, step, optimizer, replayed=True, trace=trace)
     if guessed and finding.kind != "nonfinite_input":
         return with_evidence(with_notes(finding, _GUESSED), guessed=True)
     return finding
+
+
+def _targets(update: Update) -> tuple[Optimizer, Sequence[Tensor]]:
+    return update.optimizer, update.model_parameters
 
 
 def _is_in_batch(harm: Harm) -> bool:
@@ -162,4 +175,8 @@ def _bad_batch(context: Context, step: Step, update: Update, cause: Finding) -> 
         if len(rows) <= 1 or context.replayer.why_not(step) is not None:
             finding = dataclasses.replace(cause, samples=rows, records=())
             return step.moment.stamp(with_records(context.replayer, step, finding, is_spoiled))
-    return None if context.replayer.why_not(step) else cause_in(context, step, update, 1.0, hooks=False, triages=False)
+    return (
+        None
+        if context.replayer.why_not(step)
+        else cause_in(context, step, *_targets(update), 1.0, hooks=False, triages=False)
+    )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -71,10 +73,13 @@ class ValueRule(Rule, Check):
                 self._steps_to_trace = 0
 
     def test(self, update: Update, total: Numbers, sums: Sequence[float]) -> Alarm | None:
-        if not (total.gradients or total.masked or total.loss):
+        # With no loss scale to blame, gradients that an engine drops are a fault like any other.
+        is_dropped = bool(total.overflow) and update.scaler is None and not (update.stats and update.stats.scale)
+        if not (total.gradients or total.masked or total.loss or is_dropped):
             return None
+        is_stuck = is_dropped and self._is_stuck(update)
         fallback = total.finding()
-        explain: Callable[[], Finding | None] = partial(self._explain, update, total)
+        explain: Callable[[], Finding | None] = partial(self._explain, update, total, is_stuck)
         if update.edited_late and not (total.gradients or total.loss or total.overflow or self._state.has_bad_buffers):
             # The program expects this, so the run has not failed and is not replayed.
             fallback = dataclasses.replace(
@@ -86,7 +91,7 @@ class ValueRule(Rule, Check):
             fallback,
             explain,
             total.harmful,
-            total.signature,
+            (*total.signature, is_stuck),
             lambda: any(nonfinite_fields(step.batch) for step in update.steps),
             itemize=partial(self._itemize, update, total),
         )
@@ -95,11 +100,17 @@ class ValueRule(Rule, Check):
         if finding and finding.certainty == "unlocated" and finding.kind in VALUE_KINDS and finding.severity != "info":
             self._unlocated += 1
             is_due = self._unlocated >= (1 if self._context.replayer.never or self._is_refused else 2)
-            if is_due and not (self._has_traced or self._host.sharded):
+            if is_due and not (self._has_traced or self._host.replays_together):
                 self._has_traced = True
                 self._steps_to_trace, self.watching = _TRACED_STEPS, True
 
-    def _explain(self, update: Update, total: Numbers) -> Finding | None:
+    def _is_stuck(self, update: Update) -> bool:
+        """Return whether an engine has dropped so many updates in a row that the run makes no progress."""
+        most = self._context.policy.options(KIND).max_consecutive_skips
+        earlier = (entry for entry in reversed(self._context.history.entries) if entry.optimizer == update.index)
+        return sum(1 for _ in itertools.takewhile(lambda entry: not entry.was_applied, earlier)) >= most
+
+    def _explain(self, update: Update, total: Numbers, is_stuck: bool) -> Finding | None:
         """Return the finding on a non-finite update. It is an error only if going on would harm the run."""
         finding = self.cause_of(update, scale=1.0, certain=True)
         harms = total.gradients or (self._state.has_bad_buffers and not total.overflow)
@@ -107,8 +118,11 @@ class ValueRule(Rule, Check):
             return finding
         if any(step.failure for step in update.steps):
             return finding
+        if is_stuck:
+            return with_notes(finding, f"{update.skipper} has skipped every one of the last steps, so nothing trains")
         if total.overflow:
-            note = "the scaler skips this step, but no scale can cure it, so the run learns nothing from such batches"
+            no_cure = ", but no scale can cure it" * bool(update.stats is None or update.stats.scale)
+            note = f"{update.skipper} skips this step{no_cure}, so the run learns nothing from such batches"
         elif not total.masked:
             note = "the gradients are finite all the same"
         else:
@@ -127,6 +141,11 @@ class ValueRule(Rule, Check):
 
     def cause_of(self, update: Update, *, scale: float, certain: bool) -> Finding | None:
         """Return why an update is not finite at a loss ``scale``. With ``certain``, there is always a finding."""
+        is_in_step = self._peers.in_agreement or self._peers.world_size == 1
+        with self._context.replayer.with_whole_weights() if is_in_step else contextlib.nullcontext():
+            return self._cause_of(update, scale, certain)
+
+    def _cause_of(self, update: Update, scale: float, certain: bool) -> Finding | None:
         if update.was_applied and update.stats is not None and update.stats.spoiled:
             return self._naming_gradients(value_search.unlocated(self._context, update.steps, _APPLIED), update)
         context, poisons, together = self._context, self._state.new_poison(), self._peers.in_agreement
@@ -134,7 +153,7 @@ class ValueRule(Rule, Check):
         reasons = [context.replayer.why_not(step, together=together) for step in suspects]
         result: Finding | NotRun | None = None
         # Sharded ranks replay together, even if one of them has its answer already.
-        if self._host.sharded or not poisons:
+        if self._host.replays_together or not poisons:
             result = self._seen_live(update) or (None if all(reasons) else self._locate(update, scale, together))
         finding, self._is_refused = result or None, isinstance(result, NotRun) and result.is_refusal
         if poisons:
@@ -172,7 +191,7 @@ class ValueRule(Rule, Check):
     def _locate(self, update: Update, scale: float, together: bool) -> Finding | NotRun | None:
         context = self._context
         finding = context.replayer.search(KIND, value_search.locate, context, update, scale=scale, together=together)
-        if self._host.sharded and self._peers.world_size > 1 and context.replayer.sandbox.was_interrupted:
+        if self._host.replays_together and self._peers.world_size > 1 and context.replayer.sandbox.was_interrupted:
             # FSDP is left in the middle of a step, from which it cannot train on.
             why = finding.reason if isinstance(finding, NotRun) else None
             context.reporter.stop(finding or value_search.unlocated(context, update.steps, why))

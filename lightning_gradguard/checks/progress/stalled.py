@@ -120,6 +120,8 @@ class StalledUpdateCheck(Check):
             if index in self._reported or not held:
                 continue
             course = self._courses.get(index)
+            if self._host.sharded and (course is None or course.zero_since is None):
+                continue  # a shard may be idle, or be a rounded copy of weights that do move
             if course is None:
                 finding = self._never_stepped(index, held, has_ended)
             elif course.zero_since is not None:

@@ -43,6 +43,7 @@ class DuplicateDataCheck(Check):
         """Return whether all ranks are replicas. Those that split a model between them do share their data."""
         wrapper = context.host.ddp or context.host.parallelism.fsdp1
         is_whole = wrapper is not None and wrapper.process_group.size() == context.peers.world_size
+        is_whole |= any(engine.replicas == context.peers.world_size for engine in context.host.parallelism.engines)
         return context.peers.board is not None and is_whole
 
     def begin_step(self, step: Step) -> None:

@@ -29,6 +29,8 @@ def why_never(context: Context, lacking_bytes: int | None) -> str | None:
         return "the ranks have no channel on which to agree"
     if context.host.parallelism.fsdp1 is not None:
         return "FSDP1 keeps the weights where they cannot be put back"
+    for engine in context.host.parallelism.engines:
+        return f"{engine.name} keeps the weights where they cannot be put back"
     if lacking_bytes is not None:
         needed = f"{lacking_bytes / 2**30:.2g} GiB"
         return f"two copies of the state would take {needed}, over half of a rank's share of the free host memory"

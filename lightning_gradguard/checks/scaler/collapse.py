@@ -32,17 +32,14 @@ class CollapseRule(Rule, Check):
         self._overflows: defaultdict[int, Overflows] = defaultdict(Overflows)
 
     def before_update(self, update: Update) -> None:
-        self.tests_sound_updates |= update.scaler is not None
+        self.tests_sound_updates |= update.stats is not None and update.stats.scale is not None
 
     def test(self, update: Update, total: Numbers, sums: Sequence[float]) -> Alarm | None:
         self.tests_sound_updates = update.scaler is not None or bool(self._overflows)
-        if (
-            update.scaler is None
-            or update.stats is None
-            or (scale := update.stats.scale) is None
-            or not total.params_with_grad
-        ):
+        scale = None if update.stats is None else update.stats.scale
+        if scale is None or update.skipper is None or not total.params_with_grad:
             return None
+        self.tests_sound_updates = True
         sinking = self._overflows[update.index].note_step(scale, overflowed=bool(total.overflow))
         if not self._wanted or not (sinking or (scale < LOWEST_USEFUL_SCALE and total.in_values)):
             return None

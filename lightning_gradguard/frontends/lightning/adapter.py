@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,6 +17,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
+from lightning_gradguard.frontends.deepspeed import EngineOptimizer, is_training_engine
 from lightning_gradguard.frontends.lightning import lightning_private
 from lightning_gradguard.frontends.lightning.loaders import Loaders, uses_argument
 from lightning_gradguard.frontends.lightning.packages import callbacks_of, package_of
@@ -46,7 +48,7 @@ class LightningAdapter:
     """The `Host` of a Trainer's fit."""
 
     is_lightning, may_hold_another_threads = True, False
-    optimizers = property(attrgetter("_strategy.optimizers"))  # read many times a step, so with no Python frame
+    optimizers = property(attrgetter("_holder.optimizers"))  # read many times a step, so with no Python frame
 
     def __init__(
         self, trainer: Trainer, module: LightningModule, unreplayable: str | None, listeners: Listeners
@@ -57,19 +59,23 @@ class LightningAdapter:
         self.automatic = bool(module.automatic_optimization)
         self._first_step = trainer.global_step
         self.batch_idx = 0  # as the last `on_train_batch_start` was told
-        self.parallelism = Parallelism(self.module_index, [trainer.strategy.model])
+        engines = [EngineOptimizer(model)] if is_training_engine(model := trainer.strategy.model) else []
+        self._holder = SimpleNamespace(optimizers=engines) if engines else trainer.strategy
+        self.parallelism = Parallelism(self.module_index, [model], engines)
+        self.replays_together = self.parallelism.replays_together
         self.unreplayable = unreplayable or self.parallelism.unreplayable
         self.sharded, self.ddp = self.parallelism.is_sharded, self.parallelism.ddp
         by_value = trainer.gradient_clip_algorithm == "value"
         self.clipping = ("value" if by_value else "norm") if trainer.gradient_clip_val else None
         self.compiled = lightning_private.is_compiled(module) or torch_private.is_compiled(module.training_step)
         self.precision = str(trainer.precision_plugin.precision)
-        self._strategy, self._plugin = trainer.strategy, trainer.precision_plugin
+        self._plugin = trainer.precision_plugin
         self.user_steps = not self.automatic or self.has_hooks("optimizer_step")
         self.edits_scaled_gradients = self.user_steps or self.has_hooks("on_after_backward", "backward")
         self.edits_before_step = self.has_hooks("on_before_optimizer_step", "configure_gradient_clipping")
         self.has_gradient_hooks = self.edits_before_step or self.has_hooks("on_before_backward", "on_after_backward")
         self.handles_gradients = self.user_steps or self.has_gradient_hooks or self.has_hooks("optimizer_zero_grad")
+        self.may_defer = not self.handles_gradients
         self.replacements, self._draw_log = listeners.replacements, listeners.draws
         self.training_at_setup = listeners.training_at_setup
         self.validates: bool | None = trainer.enable_validation and not vars(trainer).get("overfit_batches")
@@ -131,6 +137,9 @@ class LightningAdapter:
         patches.wrap(*lightning_private.end_of_batch(self._trainer), once)
         self._pending.undo()
         self._pending = patches
+
+    def help_for_line(self) -> None:
+        return None
 
     def end_fit(self) -> None:
         self._trainer.should_stop = True
@@ -217,7 +226,8 @@ class LightningAdapter:
         patches.set(trainer.strategy, "backward", partial(self._backward, actions, hooks))
         wrappers = self._module.optimizers()
         for wrapper in wrappers if isinstance(wrappers, list) else [wrappers]:
-            patches.set(wrapper, "step", partial(self._step, actions, hooks, wrapper.optimizer))
+            optimizer = next(iter(self.parallelism.engines), wrapper.optimizer)
+            patches.set(wrapper, "step", partial(self._step, actions, hooks, optimizer))
 
     @boundary
     def replay_step(self, arguments: tuple[Any, ...], actions: Actions, *, hooks: bool, plain: bool) -> None:

@@ -10,11 +10,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from lightning_gradguard.distributed.communicator import ChannelLost, PeerFailed
 from lightning_gradguard.finding.text import printable
 from lightning_gradguard.frontends.lightning import lightning_private
 from lightning_gradguard.frontends.lightning.checkpoint_ranking import SoundRanking
-from lightning_gradguard.frontends.lightning.last_good import LastGood
+from lightning_gradguard.report.last_good import POISONED_SUFFIX, LastGood
 from lightning_gradguard.report.publisher import say
 from lightning_gradguard.session import Session
 from lightning_gradguard.support.ownership import is_a
@@ -23,10 +22,7 @@ from lightning_gradguard.support.patches import Patches
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
-_CHECKPOINT_EXCHANGE = 2**16  # no optimizer step has this number
 _R = TypeVar("_R")
-
-_SUFFIX = ".poisoned"
 
 
 class CheckpointShield:
@@ -76,7 +72,7 @@ class CheckpointShield:
 
     def _save(self, original: Callable[..., None], checkpoint: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
         state, path = self._session.before_checkpoint(), os.fspath(filepath)
-        self._last_was_poisoned = self._on_any_shard(state.values == "poisoned")
+        self._last_was_poisoned = self._session.on_any_shard(state.values == "poisoned")
         if self._last_was_poisoned:
             if not self._any_was_poisoned and self._trainer.is_global_zero:
                 say(
@@ -89,7 +85,7 @@ class CheckpointShield:
             return
         weights_only = "optimizer_states" not in checkpoint  # a sharding strategy takes the key out
         self._attempt(self._last_good.before_save, path)
-        self._on_any_shard(False)  # no rank may write its shard before the folder has been moved
+        self._session.on_any_shard(False)  # no rank may write its shard before the folder has been moved
         original(checkpoint, filepath, *args, **kwargs)
         self._note_written(path)
         self._session.note_checkpoint(path, self._trainer.global_step, state)
@@ -107,14 +103,6 @@ class CheckpointShield:
         self._set_aside.discard(path)
         for ranking in self._rankings:
             ranking.note_written(path)
-
-    def _on_any_shard(self, fact: bool) -> bool:
-        """Return whether a fact holds on any shard. Shards are saved side by side, so ranks must pick one path."""
-        session = self._session
-        try:
-            return bool(session.peers.total([fact], _CHECKPOINT_EXCHANGE)[0]) if session.host.sharded else fact
-        except (ChannelLost, PeerFailed):
-            return fact
 
     def _remove(self, original: Callable[[Any], None], filepath: Any) -> None:
         path = os.fspath(filepath)
@@ -142,4 +130,6 @@ def _aside(path: str) -> str:
     path = path.rstrip("/" + os.sep)
     name = os.path.basename(path)
     # Under SLURM, Lightning takes any name with `hpc_ckpt_7` in it to mean that it must resume from `hpc_ckpt_7.ckpt`.
-    return path.removesuffix(name) + name.replace("hpc_ckpt_", "hpc_ckpt-").removesuffix(_SUFFIX) + _SUFFIX
+    return (
+        path.removesuffix(name) + name.replace("hpc_ckpt_", "hpc_ckpt-").removesuffix(POISONED_SUFFIX) + POISONED_SUFFIX
+    )

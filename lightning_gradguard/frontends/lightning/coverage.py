@@ -23,8 +23,6 @@ class Coverage:
 
 def coverage_of(trainer: Trainer, module: LightningModule) -> Coverage:
     strategy = trainer.strategy
-    if is_a(strategy, "DeepSpeedStrategy"):
-        return Coverage("DeepSpeed keeps gradients and steps inside its own engine, so no check runs", active=False)
     if strategy.root_device.type == "xla" or is_a(strategy, "XLAStrategy", "SingleDeviceXLAStrategy"):
         return Coverage("under XLA every read would force the graph to run, so no check runs", active=False)
     if "dataloader_iter" in inspect.signature(module.training_step).parameters:

@@ -48,7 +48,7 @@ class LightningHooks:
         self._update: WrappedUpdate | None = None  # the one that the precision plugin is taking
         # Where Lightning alone takes the steps, the plugin's wrappers see them all.
         self._sees_closure = hasattr(trainer.precision_plugin, lightning_private.BEFORE_STEP)
-        self._wraps_optimizers = self._adapter.user_steps or not self._sees_closure
+        self._wraps_optimizers = adapter.user_steps or bool(adapter.parallelism.engines) or not self._sees_closure
 
     def install(self) -> None:
         strategy, plugin = self._trainer.strategy, self._trainer.precision_plugin
@@ -179,7 +179,7 @@ class LightningHooks:
     def _before_step(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         if (update := self._update) is None:
             return original(*args, **kwargs)
-        self._session.updates.measure(update, before_hooks=True)
+        self._session.updates.measure(update, before_hooks=True, may_defer=True)
         if self._session.follower.through_backward and update.scaler is not None:
             result = self._followed(original, *args, **kwargs)
         else:

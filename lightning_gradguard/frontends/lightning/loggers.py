@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightning_gradguard.finding import Finding, Record, text
+from lightning_gradguard.finding import Finding
 from lightning_gradguard.report import files
+from lightning_gradguard.report.shared_text import text_for_loggers
 from lightning_gradguard.support.ownership import is_a
 from lightning_gradguard.support.patches import Patches
 
@@ -26,11 +26,8 @@ def own_log_dir(trainer: Trainer) -> str:
 
 
 def log_finding(logger: Any, finding: Finding, path: str | Path | None) -> None:
-    """Log a finding's message, without the values of its records, since loggers often write to a third party."""
-    records = tuple(Record(**record | {"fields": {}}) for record in finding.records)
-    is_quoting = finding.kind == "invalid_input" and "field" in finding.evidence
-    summary = f"`{finding.evidence['field']}` has a value that is out of range" if is_quoting else finding.summary
-    message = text.render(dataclasses.replace(finding, records=records, summary=summary), path)
+    """Log a finding's message, if this logger takes text."""
+    message = text_for_loggers(finding, path)
     tag, step = f"gradguard/{finding.kind}", finding.global_step
     if is_a(logger, "WandbLogger"):
         logger.log_text(tag, columns=["global_step", "finding"], data=[[step, message]])

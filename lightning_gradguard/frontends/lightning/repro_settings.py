@@ -7,6 +7,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from lightning_gradguard.finding import Finding
+from lightning_gradguard.frontends.lightning.repro_model import hyperparameters_of
 from lightning_gradguard.kinds import INTERNAL, KINDS
 from lightning_gradguard.options import Policy
 from lightning_gradguard.repro.capture import Settings
@@ -20,7 +21,8 @@ if TYPE_CHECKING:
 
 def settings_of(trainer: Trainer, session: Session, policy: Policy, finding: Finding) -> Settings:
     scheduled = bool(trainer.lr_scheduler_configs)
-    return Settings(_of_trainer(trainer, session, finding), _of_guard(session, policy, finding), scheduled)
+    saved = session.attempt("saving the hyperparameters", hyperparameters_of, trainer.lightning_module) or {}
+    return Settings(_of_trainer(trainer, session, finding), _of_guard(session, policy, finding), scheduled, saved)
 
 
 def _of_trainer(trainer: Trainer, session: Session, finding: Finding) -> dict[str, Any]:

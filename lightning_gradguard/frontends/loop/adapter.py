@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import shlex
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -65,7 +67,7 @@ class LoopAdapter:
     """The `Host` of a plain loop, which the session treats as manual optimization with the program's own scalers."""
 
     is_lightning = automatic = edits_before_step = has_gradient_hooks = False
-    user_steps = edits_scaled_gradients = handles_gradients = True
+    user_steps = edits_scaled_gradients = handles_gradients = may_defer = True
     clipping: str | None = None
     scaler: GradScaler | None = None  # no framework has one of its own
     training_at_setup: Collection[int] = ()
@@ -86,9 +88,12 @@ class LoopAdapter:
         self.module_index: ModuleIndex = _FindingIndex(self.parts, self._find_parts)
         self.device = self.parts.device
         self.replacements = interception.listeners.replacements
-        self.parallelism = Parallelism(self.module_index, self.parts.wrappers)
+        self.parallelism = Parallelism(self.module_index, self.parts.wrappers, self.optimizers)
+        self.replays_together = self.parallelism.replays_together
         self.sharded, self.ddp = self.parallelism.is_sharded, self.parallelism.ddp
         self._lead_in: tuple[Actions, dict[str, Any]] | None = None  # what the step before left, in this stage
+        self.beside_step: dict[str, object] = {}  # the variables of other code that is being replayed
+        self.library: str | None = None  # the installed package whose own loop takes the updates
         self.at_batch_end: list[Callable[[], object]] = []
 
     @property
@@ -143,6 +148,12 @@ class LoopAdapter:
     def before_batch_is_logged(self, action: Callable[[], object]) -> None:
         self.at_batch_end = [action]
 
+    def help_for_line(self) -> str | None:
+        if self.library is None or not self.call.is_stand_in:
+            return None
+        command = shlex.join(["gradguard", "run", "--source", self.library, *_program()])
+        return f"the training loop is inside `{self.library}`; for the line, run `{command}`"
+
     def end_fit(self) -> None:
         self.is_stopped = True
 
@@ -152,7 +163,7 @@ class LoopAdapter:
 
     def stateful(self) -> dict[str, object]:
         own = {"the scalers": self.parts.scalers, "the source": _Source(self.call)}
-        return {"": self.parts.root, **self._variables(), **own}
+        return {"": self.parts.root, **self._variables(), **own, **self.beside_step}
 
     def stands_in_for(self, stream: object) -> bool:
         return id(stream) in self.call.taped_iterators
@@ -222,6 +233,14 @@ class LoopAdapter:
             roots = {**self._variables(), **given.modules, "optimizers": given.optimizers, "scalers": given.scalers}
             alive = [each for each in self._interception.optimizers if each not in self._taken]
             self.parts.find(dict(given.modules) | roots, alive, thorough=self._thorough, is_alone=self.is_alone)
+
+
+def _program() -> list[str]:
+    """Return the script or module that is running. Its own arguments are left out, since they may hold secrets."""
+    spec = getattr(sys.modules["__main__"], "__spec__", None)
+    return (
+        ["-m", spec.name.removesuffix(".__main__")] if spec else [sys.argv[0] if sys.argv[0][:1] != "-" else "SCRIPT"]
+    )
 
 
 class _Events:

@@ -48,6 +48,8 @@ class Block:
             if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.attr != "__next__"
         }
         self.writes = self._all_mangled(syntax.stored(*statements))
+        # What it leaves behind: variables that it assigns, and containers that it adds to.
+        self.results = list(dict.fromkeys([*self.writes, *self._all_mangled(syntax.changed_in_place(nodes))]))
         sources = [loop.iter for loop in loops[-1:] if isinstance(loop, ast.For)]
         self.sources = self._all_mangled(syntax.loaded(*sources))  # what the loop iterates over
         targets = [syntax.stored(loop.target) if isinstance(loop, ast.For) else [] for loop in loops] or [[]]
@@ -126,6 +128,23 @@ def rest_after(code: CodeType, line: int, method: str) -> Block:
     block = Block(code, path[:-1], rest, syntax.loaded(*call.args, *call.keywords) if call else (), text)
     if rest and was_edited(code, block.lines.start, block.lines.stop - 1):
         raise NoSource("the step's file has been edited since it was imported")
+    return block
+
+
+def statement_at(code: CodeType, line: int) -> Block:
+    """Return the statement that runs on a line. Take the loop around it too, if it is fed by that loop's targets."""
+    text = text_of(code.co_filename)
+    path = syntax.path_to(_tree_of(text), line)
+    if not isinstance(path[-1], ast.stmt) or isinstance(path[-1], syntax.SCOPES) or was_edited(code, line, line):
+        raise NoSource("the statement's source is not what is running")
+    if len(path) > 2 and isinstance(loop := path[-2], ast.For) and isinstance(path[-1], ast.With):
+        calls = [node for node in ast.walk(path[-1]) if isinstance(node, ast.Call)]
+        is_fed = set(syntax.stored(loop.target)) & set(syntax.loaded(*(each for c in calls for each in c.args)))
+        path = path[:-1] if is_fed and getattr(getattr(loop.iter, "func", None), "id", None) != "range" else path
+    block = Block(code, path[:-1], [path[-1]], (), text)  # type: ignore[list-item]
+    if isinstance(loop := path[-1], ast.For):  # of what a loop assigns, only its sums tell of all its batches
+        carried = set(syntax.read_first(loop.body, set(syntax.stored(loop.target))))
+        block.results = [name for name in block.results if name in carried]
     return block
 
 

@@ -118,6 +118,14 @@ class Call:
             self.containers = ObjectSnapshot(holders_of(small)) if small else None
         return self.pack(parts)
 
+    def read_variables(self, block: Block, frame: FrameType, names: Sequence[str]) -> dict[str, Any]:
+        """Become a call of a block that has ended in this frame, and return the values that these names now have."""
+        self.block, self.globals, own = block, frame.f_globals, frame.f_locals
+        found = {name: scope[name] for scope in (self.globals, own) for name in names if name in scope}
+        if sys.version_info < (3, 13) and block.in_function and sys.getrefcount(own) <= _ONLY_OURS:
+            own.clear()
+        return found
+
     def place(self) -> tuple[int, ...] | None:
         """Return the calling thread's bytecode offsets in the block, None if it is outside, or () with no block."""
         if self.block is None:

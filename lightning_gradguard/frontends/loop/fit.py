@@ -18,6 +18,8 @@ from lightning_gradguard.frontends.loop.adapter import LoopAdapter
 from lightning_gradguard.frontends.loop.call import Call, LoopArguments
 from lightning_gradguard.frontends.loop.clock import Clock
 from lightning_gradguard.frontends.loop.held_out import HeldOutBatches
+from lightning_gradguard.frontends.loop.passes import Passes
+from lightning_gradguard.frontends.loop.saves import Saves
 from lightning_gradguard.frontends.optimizer_hooks import OptimizerHooks, UpdateListener
 from lightning_gradguard.options import Policy
 from lightning_gradguard.replay.budget import budget_for
@@ -29,6 +31,7 @@ from lightning_gradguard.session import Session
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.patches import do_nothing
 
+_SCORES = "reading an evaluation's scores"
 _FIRST_STEPS = 3  # with a backward pass
 
 
@@ -77,7 +80,9 @@ class LoopFit:
         self.has_peers, self.clock = has_peers, Clock()
         self.awaits_peers = False  # some had not come when it began, so it has no channel to them
         self.updates = 0  # with peers, only those that all ranks take
-        self.step_buffer, self.held_out = self.session.step_buffer, HeldOutBatches(adapter, self.session.evaluations)
+        self.step_buffer, self.saves = self.session.step_buffer, Saves(self.session)
+        self.passes = Passes(adapter, self.session)
+        self.held_out = HeldOutBatches(adapter, self.session.evaluations, self.passes)
         listener = UpdateListener(partial(watcher.before_update, self), partial(watcher.after_update, self))
         self.hooks = OptimizerHooks(self.session, watcher.on_update_error, listener)
         self.is_in_step, self._steps, self._updates_before = False, 0, 0
@@ -88,6 +93,11 @@ class LoopFit:
         self._blocks: set[object] = set()  # whose variables have been searched for the model
         self.session.inspector.on_scaler = self.adopt_scaler if adapter.is_alone else do_nothing
 
+    @property
+    def global_step(self) -> int:
+        """The number of steps that have updated the weights so far."""
+        return self.adapter.position.global_step + self.clock.step_has_updated
+
     def has_run(self, block: object) -> bool:
         return block is not None and block in self._blocks
 
@@ -95,6 +105,8 @@ class LoopFit:
         """Begin a step; `end_batch` must have been called. Pass a ``snapshot`` if the step is already under way."""
         assert not self.is_in_batch
         adapter, session = self.adapter, self.session
+        if self.passes.unread:
+            session.attempt(_SCORES, self.passes.finish)
         is_elsewhere = call.block is not None and call.block is not adapter.call.block
         adapter.call, adapter.position = call, moment
         call.refusal = adapter.parallelism.unreplayable or call.refusal
@@ -202,6 +214,9 @@ class LoopFit:
         if self.held_out.is_open:
             self.held_out.finish()
         self.call.events += self.session.updates.current is None
+        for engine in self.adapter.parts.engines:
+            if engine.loss is not None or engine.loss_scale is not None:
+                roots = () if engine.loss is None else (engine.loss,)
         for root in () if self._is_scaled else roots:
             if root.numel() == 1:
                 self.session.note_loss(root)
@@ -243,10 +258,13 @@ class LoopFit:
             self.end_batch()
             if is_complete:
                 self.held_out.finish()
+                self.session.attempt(_SCORES, self.passes.finish)
                 self.session.end_fit()
         finally:
+            self.passes.unread = {}
             self.hooks.remove()
             self.session.close()
+            self.saves.close()
             self.session.leave_job()
             self.session.dismantle()
 

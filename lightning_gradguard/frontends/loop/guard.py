@@ -22,7 +22,7 @@ from lightning_gradguard.frontends.loop.escaped_errors import say_note
 from lightning_gradguard.frontends.loop.parts import Given
 from lightning_gradguard.frontends.loop.supervision import supervised
 from lightning_gradguard.frontends.loop.tracker import Tracker
-from lightning_gradguard.frontends.transformers import TrainerHooks, is_event, running_trainer
+from lightning_gradguard.frontends.transformers.hooks import TrainerHooks, is_event, running_trainer
 from lightning_gradguard.kinds import KINDS
 from lightning_gradguard.options import parse_options
 from lightning_gradguard.report.publisher import say
@@ -35,7 +35,7 @@ _T = TypeVar("_T")
 
 
 class LoopGuard:
-    """Every check of `GradGuard`, for a plain PyTorch loop, Fabric, Accelerate or transformers' `Trainer`.
+    """The checks of `GradGuard`, for a plain PyTorch loop, Fabric, Accelerate or transformers' `Trainer`.
 
     >>> guard = LoopGuard()  # doctest: +SKIP
     >>> for x, y in loader:  # doctest: +SKIP
@@ -102,16 +102,14 @@ class LoopGuard:
         """
         if not is_dynamo_compiling():
             steps = self._steps if self._open.get(threading.get_ident()) is self else None
-            (steps or self._start()).begin(sys._getframe(1), (*batch, *fields.values()))
+            steps = steps or self._start()
+            if steps.tracker.has_failed:
+                steps.tracker.has_failed = steps.tracker.is_paused = False
+            steps.begin(sys._getframe(1), (*batch, *fields.values()))
 
     def metrics(self) -> dict[str, float]:
         """The number of skipped steps and, with ``log_statistics=True``, gradient norms since the last call."""
-        if self._steps is None or (fit := self._steps.tracker.fit) is None:
-            return {}
-        skipped = float(sum(each.session.skipped_steps for each in self._steps.tracker.fits))
-        values = fit.session.metrics()
-        values["skipped_steps"] += skipped - fit.session.skipped_steps
-        return {f"gradguard/{name}": value for name, value in values.items()}
+        return {} if self._steps is None else self._steps.tracker.metrics()
 
     def close(self) -> None:
         """Make the last checks, and take every hook off. A later `begin_step` puts them on again."""
@@ -134,6 +132,7 @@ class LoopGuard:
     def on_train_begin(self, *args: object, **kwargs: object) -> None:
         """Called by transformers' `Trainer`."""
         steps = self._steps if self._open.get(threading.get_ident()) is self else None
+        steps = None if steps is None or steps.tracker.has_failed else steps
         self._trainer_hooks.undo()
         self.findings = self.findings if steps else []
         TrainerHooks(running_trainer(), (steps or self._start()).tracker).install(self._trainer_hooks)
@@ -174,7 +173,7 @@ class LoopGuard:
         for fit in steps.tracker.fits if quietly else ():
             fit.session.reporter.may_raise = False
         steps.tracker.close(is_complete=error is None and not quietly)
-        if not (steps.tracker.updates or error or quietly or self.findings):
+        if not (steps.tracker.updates or steps.tracker.has_stepped_by_hand or error or quietly or self.findings):
             say("gradguard: no update was checked, since no optimizer stepped on this guard's thread\n")
 
     def _at_exit(self) -> None:
@@ -191,6 +190,7 @@ class LoopGuard:
             fit.session.reporter.last_error = None
             if (error := getattr(result, "error_in_exec", None)) is not None:
                 say_note(self._steps.tracker, error, is_printed=True)
+                self._close(error, quietly=True)  # the cell has not reached its `close`, and the next may be any loop
 
 
 class _AnnouncedSteps:

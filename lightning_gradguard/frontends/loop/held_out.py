@@ -11,6 +11,8 @@ from torch import nn
 
 from lightning_gradguard.finding import Finding
 from lightning_gradguard.frontends.loop.adapter import LoopAdapter
+from lightning_gradguard.frontends.loop.passes import Passes
+from lightning_gradguard.frontends.reloaded_evaluation import Scored
 from lightning_gradguard.monitor.draws import Draw
 from lightning_gradguard.session.evaluations import Evaluations, HeldOut
 from lightning_gradguard.support import devices, torch_private
@@ -26,8 +28,8 @@ class HeldOutBatches:
     Nothing is hooked until a batch has used up random numbers or changed a buffer.
     """
 
-    def __init__(self, adapter: LoopAdapter, evaluations: Evaluations) -> None:
-        self._adapter, self._evaluations = adapter, evaluations
+    def __init__(self, adapter: LoopAdapter, evaluations: Evaluations, passes: Passes) -> None:
+        self._adapter, self._evaluations, self._passes = adapter, evaluations, passes
         self.is_open = False  # such a batch has come, and no backward pass since
         self._iterator: weakref.ref[Any] | None = None
         self._number = self._watched = self._followed = 0
@@ -43,6 +45,7 @@ class HeldOutBatches:
         if is_first and id(draw.loader) == self._found_in:
             self._found = []  # another pass with no training between: it samples the dropout on purpose
         self.is_open = True
+        self._passes.note_batch(Scored(self._number, draw))
         self._evaluations.note_batch(HeldOut(batch, [draw], self._number, id(getattr(draw.loader, "dataset", None))))
         if self._is_suspected and self._followed < _MOST_FOLLOWED:
             self._is_suspected, self._followed, self._found_in = False, self._followed + 1, id(draw.loader)

@@ -5,10 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import inspect
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -22,13 +25,16 @@ from torch.utils.data import DataLoader
 from lightning_gradguard.frontends.listeners import Listeners
 from lightning_gradguard.frontends.loop.batches import BatchOrigins
 from lightning_gradguard.frontends.loop.copies import Origin
+from lightning_gradguard.monitor.clipping import Clip
 from lightning_gradguard.support import distributed_private, torch_private
 from lightning_gradguard.support.nested import namespace_of
+from lightning_gradguard.support.ownership import is_own_file
 from lightning_gradguard.support.patches import Patches, is_wrapped
 from lightning_gradguard.support.torch_private import transparent
 from lightning_gradguard.support.uncompiled import uncompiled
 
 Original = Callable[..., Any]
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class Listener(Protocol):
@@ -62,6 +68,22 @@ class Listener(Protocol):
 
     def on_backward_error(self, error: Exception) -> None: ...
 
+    def on_clip(self, clip: Clip) -> None: ...
+
+    def on_no_grad(self) -> contextlib.ExitStack | None: ...
+
+    def on_save(self, saved: object, file: object) -> tuple[str, Callable[[], object]] | None: ...
+
+
+@transparent
+def is_programs_pass(frame: FrameType) -> bool:
+    """Return whether the program itself turns gradients off in this frame, by a `with` block or a decorator."""
+    code = frame.f_code
+    if code.co_name == "decorate_context":
+        code = getattr(frame.f_locals.get("func"), "__code__", code)
+    # A generator's block may stay open while other code runs.
+    return not code.co_flags & _SUSPENDS and is_own_file(code.co_filename)
+
 
 class Interception:
     """The process-wide hooks on torch. All guards share one instance, which lasts until the last one releases it."""
@@ -81,6 +103,7 @@ class Interception:
         self._threads_with_backward: set[int] = set()
         self.replaying: set[int] = set()  # the threads on which a step is being run again
         self._has_searched = False
+        self._watched_passes: dict[int, contextlib.ExitStack] = {}  # by the id of their `no_grad`
 
     @classmethod
     def acquire(cls) -> Interception:
@@ -174,6 +197,13 @@ class Interception:
             self._wrap(torch_private.index_drawer()[0], "__next__", self._next_batch)
         except AttributeError as error:  # updates are checked all the same
             self.listeners.failure = error
+        self._wrap(torch.serialization, "save", self._save)
+        self._patches.set(torch, "save", torch.serialization.save)  # one object, or it could not be pickled
+        for context in (torch.no_grad, torch.inference_mode):
+            self._wrap(context, "__enter__", self._enter_no_grad)
+            self._wrap(context, "__exit__", self._exit_no_grad)
+        for owner, name in torch_private.clippers():
+            self._wrap(owner, name, self._clip)
         if (setter := distributed_private.default_group_setter()) is not None:
             self._wrap(*setter, self._set_default_group)
 
@@ -225,7 +255,7 @@ class Interception:
         if threading.get_ident() not in self._threads_with_backward:
             self._threads_with_backward.add(threading.get_ident())
             self._count_threads()
-        if (listener := self.listener()) is None:
+        if (listener := self.listener(create=True)) is None:
             return original(roots, *args, **flags)
         tensors = tuple(filter(torch.is_tensor, roots))
         if counts := bool(flags.get("accumulate_grad") and tensors):
@@ -238,6 +268,40 @@ class Interception:
         if counts:
             listener.after_backward(tensors)
         return result
+
+    @transparent
+    def _save(self, original: Original, /, obj: object, f: object, *args: Any, **kwargs: Any) -> None:
+        if (listener := self.listener()) is None or (checkpoint := listener.on_save(obj, f)) is None:
+            original(obj, f, *args, **kwargs)
+        else:
+            original(obj, checkpoint[0], *args, **kwargs)
+            checkpoint[1]()
+
+    @transparent
+    def _enter_no_grad(self, original: Original, context: object) -> None:
+        is_outermost = torch.is_grad_enabled()
+        original(context)
+        if is_outermost and not torch.is_grad_enabled() and is_programs_pass(sys._getframe(2)):
+            listener = self.listener()
+            if listener is not None and (watching := listener.on_no_grad()) is not None:
+                self._watched_passes[id(context)] = watching
+
+    @transparent
+    def _exit_no_grad(self, original: Original, context: object, *error: Any) -> None:
+        try:
+            if (watching := self._watched_passes.pop(id(context), None)) is not None:
+                watching.__exit__(*error)
+        finally:
+            original(context, *error)
+
+    @transparent
+    def _clip(
+        self, original: Original, /, parameters: Any, max_norm: float, total_norm: Tensor, *args: Any, **kwargs: Any
+    ) -> None:
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        original(parameters, max_norm, total_norm, *args, **kwargs)
+        if isinstance(total_norm, Tensor) and not total_norm.ndim and (listener := self.listener()) is not None:
+            listener.on_clip(Clip(parameters, float(max_norm), total_norm))
 
     @transparent
     def _iterate(self, original: Original, loader: DataLoader[Any]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -14,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from lightning_gradguard.frontends.deepspeed import EngineOptimizer, is_training_engine
 from lightning_gradguard.frontends.loop.members import optimizers_in
 from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.replay.reachable import reachable
@@ -25,7 +27,7 @@ _T = TypeVar("_T")
 _M = TypeVar("_M", bound=nn.Module)
 
 _MOST_OPTIMIZERS = 64
-_WRAPPERS = ("DistributedDataParallel", "DataParallel", "_FabricModule")  # each has the user's own as `module`
+_WRAPPERS = ("DistributedDataParallel", "DataParallel", "_FabricModule", "DeepSpeedEngine")  # around a `module`
 
 
 class Given(NamedTuple):
@@ -45,6 +47,7 @@ class Parts:
         self.scalers: list[GradScaler] = []
         self.schedulers: list[LRScheduler] = []
         self.ddps: list[DistributedDataParallel] = []
+        self.engines: list[EngineOptimizer] = []
         self.wrappers: list[nn.Module] = []  # those and any `nn.DataParallel`
         self.has_compiled = False
         registries = torch_private.module_registries()
@@ -77,14 +80,22 @@ class Parts:
         self.schedulers = found.schedulers
         _extend(self.scalers, found.scalers)
         self._add_modules(found.modules)
+        for _, module in found.modules:
+            if is_training_engine(module) and all(module.module is not each.module for each in self.engines):
+                self.engines.append(EngineOptimizer(module))
+                self.optimizers = [*itertools.filterfalse(self.drives, self.optimizers), self.engines[-1]]
+        alive = [*self.engines, *itertools.filterfalse(self.drives, alive)]
         known = {id(tensor) for tensor in (*self.root.parameters(), *(each for _, each in found.tensors.values()))}
-        self._in_use = [each for each in alive if each in found.optimizers]
+        self._in_use = [each for each in alive if each in found.optimizers or each in self.engines]
         for optimizer in alive:
             if optimizer in self._in_use or (not self._in_use and not known.isdisjoint(_ids(optimizer))):
                 self.join(optimizer)
         for parameter in self._uncovered():
             if id(parameter) in found.tensors:
                 self._bare[_short(found.tensors[id(parameter)][0])] = parameter
+        for path, tensor in () if self.optimizers or alive else found.tensors.values():  # weights updated by hand
+            if tensor.is_leaf and tensor.requires_grad and all(tensor is not p for p in self.root.parameters()):
+                self._bare[_short(path)] = tensor
         if thorough and self._searches < len(self.optimizers) and (missing := set(map(id, self._uncovered()))):
             self._searches += 1
             self._add_modules((type(module).__name__, module) for module in _modules_holding(missing, nn.Module))
@@ -96,7 +107,7 @@ class Parts:
 
     def join(self, optimizer: Optimizer) -> None:
         """Add an optimizer. It replaces one that is out of use and whose parameters it has taken over."""
-        if optimizer in self.optimizers:
+        if optimizer in self.optimizers or self.drives(optimizer):
             return
         own = _ids(optimizer)
         idle = [other for other in self.optimizers if other not in self._in_use]
@@ -107,6 +118,10 @@ class Parts:
             self.optimizers = [*self.optimizers, optimizer]
         else:
             self.optimizers = [optimizer if other is replaced else other for other in self.optimizers]
+
+    def drives(self, optimizer: Optimizer) -> bool:
+        """Return whether an optimizer's steps are only parts of an engine's update."""
+        return any(engine.drives(optimizer) for engine in self.engines)
 
     def overlaps(self, optimizer: Optimizer) -> bool:
         return not _ids(optimizer).isdisjoint(map(id, self.root.parameters()))
@@ -123,8 +138,12 @@ class Parts:
         inner = {id(child) for _, module in named for child in module.children()}
         present = {id(module) for module in self.root.modules()}
         optimized = set().union(*map(_ids, self.optimizers))
-        for path, module in named:
-            is_outermost = id(module) not in inner
+        # An average that holds the trained model beside its copy must not lend its name to that model.
+        averages = [(path, module) for path, module in named if id(module) not in inner]
+        averaged = {id(source): path for path, module in averages for source in _sources_in(module, optimized)}
+        sources = [(path, module) for path, module in named if not path.startswith(averaged.get(id(module), ""))]
+        for path, module in (*sources, *named):
+            is_outermost = id(module) not in inner or any(module is source for _, source in sources)
             _extend(self.ddps, [module] if isinstance(module, DistributedDataParallel) else [])
             _extend(self.wrappers, [module] if isinstance(module, nn.DataParallel) else [])
             module = _unwrapped(module)
@@ -134,6 +153,16 @@ class Parts:
                 while name in self._children and not optimized.isdisjoint(map(id, self._children[name].parameters())):
                     name += "'"  # another function has the same name for another model
                 self._children[name] = module
+
+
+def _sources_in(module: nn.Module, optimized: set[int]) -> list[nn.Module]:
+    """Return the trained children of a module that have an untrained child of the same class beside them."""
+
+    def is_trained(child: nn.Module) -> bool:
+        return any(id(p) in optimized if optimized else p.requires_grad for p in child.parameters())
+
+    copies = {type(child) for child in module.children() if not is_trained(child)}
+    return [child for child in module.children() if type(child) in copies and is_trained(child)]
 
 
 def _extend(known: list[_T], new: Iterable[_T]) -> None:

@@ -55,7 +55,11 @@ class Program:
     @property
     def has_guarded(self) -> bool:
         has_own_guard = self._interception is not None and self._interception.trackers > len(self._trackers)
-        return self._has_handed_over or has_own_guard or any(each.updates for each in self._trackers)
+        return (
+            self._has_handed_over
+            or has_own_guard
+            or any(each.updates or each.has_stepped_by_hand for each in self._trackers)
+        )
 
     def explain(self, error: BaseException) -> None:
         """Add a diagnosis to an error that ends the program outside any step. Another rank may know the cause."""
@@ -89,8 +93,8 @@ class Program:
     def _own(self) -> MarkedLoops | None:
         """Return the calling thread's `MarkedLoops`, or None if it has none or they are to get no events now."""
         loops = self._loops.get(threading.get_ident())
-        if loops is None and self._interception is not None and self._interception.built:
-            self._interception.listener(create=True)  # the optimizer was built on another thread
+        if loops is None and self._interception is not None:
+            self._interception.listener(create=True)  # there is no optimizer, or another thread has built it
             loops = self._loops.get(threading.get_ident())
         return None if loops is None or loops.tracker.is_idle or self._is_tracing() else loops
 
@@ -123,7 +127,7 @@ class Program:
 
     def _on_transformers(self, module: ModuleType) -> None:
         def train(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-            from lightning_gradguard.frontends.transformers import TrainerHooks
+            from lightning_gradguard.frontends.transformers.hooks import TrainerHooks
             from lightning_gradguard.support.patches import Patches
 
             with Patches() as patches:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 LOOPS = (ast.For, ast.While)
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
@@ -51,6 +51,14 @@ def stored(*nodes: ast.AST) -> list[str]:
         elif not isinstance(node, SCOPES):
             names += stored(*ast.iter_child_nodes(node))
     return list(dict.fromkeys(names))
+
+
+def changed_in_place(nodes: Sequence[ast.AST]) -> list[str]:
+    """Return the names whose items or attributes these nodes assign, or whose method they call for its effect."""
+    parts = [node.value.func for node in nodes if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)]
+    parts += [node for node in nodes if isinstance(node, ast.Attribute | ast.Subscript) and type(node.ctx) is ast.Store]
+    owners = (getattr(part, "value", None) for part in parts)
+    return [owner.id for owner in owners if isinstance(owner, ast.Name)]
 
 
 def read_first(statements: Iterable[ast.stmt], written: set[str]) -> Iterator[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import functools
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -29,6 +29,7 @@ from lightning_gradguard.frontends.loop.lifecycle import Lifecycle
 from lightning_gradguard.frontends.loop.parts import Given
 from lightning_gradguard.frontends.loop.supervision import supervised
 from lightning_gradguard.frontends.optimizer_hooks import Arguments
+from lightning_gradguard.monitor.clipping import Clip
 from lightning_gradguard.monitor.draws import Draw
 from lightning_gradguard.monitor.module_index import parameters_of, raw_optimizer
 from lightning_gradguard.options import Options, Policy
@@ -39,12 +40,14 @@ from lightning_gradguard.report.publisher import Publisher
 from lightning_gradguard.report.supervisor import Supervisor
 from lightning_gradguard.session.capture import announce_capture
 from lightning_gradguard.support.devices import is_capturing
+from lightning_gradguard.support.ownership import library_in
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.support.tensors import tensors_in
 from lightning_gradguard.support.torch_private import transparent
 from lightning_gradguard.support.uncompiled import uncompiled
 
 MOST_UPDATES = 16  # in one step, such as a critic's before the generator's
+_MOST_CLIPS = 1024  # before one update
 NO_LOOP = "no loop was recognised around this update, so there is no step to run again"
 _TOO_LONG = "what was taken for the step holds the updates of several, as a loop over epochs does"
 # What torch raises, and what programs raise on a bad value. Other exceptions are how a program leaves its loop.
@@ -72,17 +75,18 @@ class Tracker:
     fit: LoopFit | None = property(attrgetter("fits.current"))  # type: ignore[assignment]  # with no Python frame
 
     def __init__(self, options: Options, given: Given, record: Callable[[Finding], None]) -> None:
-        options = dataclasses.replace(options, sync="eager")  # a loop may expose its weights anywhere
-        self.interception, self._given, self._policy = Interception.acquire(), given, Policy([options])
-        self._publisher = Publisher(self._policy, str(Path.cwd() / "gradguard"), record)
+        self.interception, self._given, self.policy = Interception.acquire(), given, Policy([options])
+        self.publisher = Publisher(self.policy, str(Path.cwd() / "gradguard"), record)
         self.supervisor = Supervisor(torch.device("cpu"), self._report)
-        self._last_resort = LastResort(self._policy, record)
+        self._last_resort = LastResort(self.policy, record)
         self.tracker = self  # for `supervised`
         self.fits = Fits()
-        self.lifecycle = Lifecycle(self, self._policy, self._publisher, has_one_fit=bool(given.optimizers))
+        self.lifecycle = Lifecycle(self, self.policy, self.publisher, has_one_fit=bool(given.optimizers))
         self.finder: StepFinder | None = None
         self.patches = Patches()
         self.is_paused = self.is_stopped = self.is_evaluating = False
+        self.has_stepped_by_hand = False  # there was a backward pass in a fit with no optimizer
+        self.has_failed = False  # the guard has raised, and minds no other loop until its own goes on
         self.running = 0
         self.updates = self.cancelled = 0  # all that were checked; and those that came after the fit was stopped
         self._last_error: GradGuardError | None = None  # of last checks that were made where nothing may raise
@@ -120,7 +124,7 @@ class Tracker:
         """Begin a step, and return its fit. A caller that ``sees_errors`` passes the step's error to `end_step`."""
         if self.fit is not None and self.fit.is_in_batch:
             self.fit.end_batch()
-        self.running = 0
+        self.running, self.publisher.has_raised = 0, self.publisher.has_raised and call.is_stand_in
         fit = self.lifecycle.fit_for(call)
         fit.adapter.is_stopped |= self.is_stopped
         fit.begin_step(call, batch, fit.clock.tick(call), snapshot=snapshot)
@@ -190,6 +194,8 @@ class Tracker:
     @supervised
     def on_new_optimizer(self, optimizer: Optimizer) -> None:
         """End the current fit if the new optimizer trains a different model."""
+        if self._leaves_alone(optimizer):
+            return
         if (step := self.step) is not None and step.place() is not None:
             return
         if (fit := self.fit) is not None and fit.adapter.parts.overlaps(optimizer):
@@ -205,12 +211,23 @@ class Tracker:
         if is_capturing():
             announce_capture(optimizer)
         elif not self._is_covered(optimizer):
+            if self._leaves_alone(optimizer):
+                return None
             self._adopt(optimizer)
         is_left_out = self.supervisor.failures and not self._is_covered(optimizer)
         return self._last_resort.before_step(optimizer, args, kwargs) if is_left_out else None
 
+    def _leaves_alone(self, optimizer: Optimizer) -> bool:
+        """Pause a `LoopGuard` whose error has ended its loop, when the program turns to another optimizer."""
+        is_announced = self.finder is None and self.fit is not None and not self.fit.call.is_stand_in
+        if is_announced and self.fits.of(optimizer) is None and self.publisher.has_raised:
+            self.is_paused = self.has_failed = True
+        return self.is_paused
+
     def _is_covered(self, optimizer: Optimizer) -> bool:
-        return (known := self.fits.of(optimizer)) is not None and known.hooks.covers(optimizer)
+        if (known := self.fits.of(optimizer)) is None:
+            return any(fit.adapter.parts.drives(optimizer) for fit in self.fits)
+        return known.hooks.covers(optimizer)
 
     @supervised
     def _adopt(self, optimizer: Optimizer) -> None:
@@ -225,7 +242,7 @@ class Tracker:
         """Record that a scaler is scaling a loss. Return whether the scaler has only now been wrapped."""
         if not (roots := [tensor for tensor in tensors_in(outputs) if tensor.requires_grad]):
             return False
-        if (fit := self._require_step(roots)) is None:
+        if (fit := self._require_step(roots)) is None or fit.adapter.parts.engines:  # an engine reads its own scaler
             return False
         fit.note_scale()
         is_new = not fit.hooks.covers(scaler)
@@ -277,9 +294,41 @@ class Tracker:
     @supervised
     def after_backward(self, roots: tuple[Tensor, ...]) -> None:
         if (fit := self.fit) is not None and fit.is_in_step:
+            self.has_stepped_by_hand |= not fit.adapter.optimizers
             fit.session.after_backward(roots[0])
             if fit.session.updates.current is None and not fit.hooks.are_wrapped():
                 fit.wrap_optimizers()
+
+    @supervised
+    def on_no_grad(self) -> contextlib.ExitStack | None:
+        if (fit := self.fit) is None or fit.session.updates.current is not None or torch.jit.is_tracing():
+            return None
+        is_in_step = self._place_in_step() is not None
+        may_follow = not (is_in_step or fit.held_out.is_open)
+        return fit.passes.begin_without_gradients(
+            may_follow=may_follow, may_serve_step=is_in_step and not fit.call.updates
+        )
+
+    @supervised
+    def on_save(self, saved: object, file: object) -> tuple[str, Callable[[], object]] | None:
+        for fit in self.fits:
+            if (save := fit.saves.before_save(saved, file)) is not None:
+                noted = functools.partial(fit.session.attempt, "noting a checkpoint", fit.saves.after_save)
+                return save.path, functools.partial(noted, save, fit.global_step)
+        return None
+
+    def metrics(self) -> dict[str, float]:
+        """Return the current fit's values for a logger, with the skipped steps of all fits."""
+        if (fit := self.fit) is None:
+            return {}
+        values = fit.session.metrics()
+        values["skipped_steps"] += sum(each.session.skipped_steps for each in self.fits) - fit.session.skipped_steps
+        return {f"gradguard/{name}": value for name, value in values.items()}
+
+    @transparent
+    def on_clip(self, clip: Clip) -> None:
+        if (fit := self.fit) is not None and len(clips := fit.session.updates.clips) < _MOST_CLIPS:
+            clips.append(clip)
 
     @supervised
     def on_backward_error(self, error: Exception) -> None:
@@ -343,10 +392,10 @@ class Tracker:
         return None if (step := self.step) is None else step.place()
 
     def _require_step(self, roots: Sequence[Tensor]) -> LoopFit | None:
-        """Make sure that a step is open, and return its fit. Return None in a program that has no optimizer."""
+        """Make sure that a step is open, and return its fit. Return None before the program trains."""
         if self._place_in_step() is not None or (self.fit and self.fit.session.updates.current is not None):
             return self.fit
-        if self.fit is None and not self.interception.optimizers:
+        if self.fit is None and not (self.interception.optimizers or self.finder):
             return None
         is_claimed = self.finder is not None and self.finder.claim(roots)
         if not is_claimed and not (self.fit and self.fit.is_in_step and self.fit.call.is_stand_in):
@@ -354,7 +403,9 @@ class Tracker:
             call.variables = (
                 self.fit is None and self.supervisor.attempt("finding the model", self.likely_variables)
             ) or {}
-            self.begin_step(call, (), sees_errors=False)
+            if self.fit is None and not self.interception.optimizers:
+                return None  # a backward pass outside any loop
+            self.begin_step(call, (), sees_errors=False).adapter.library = library_in(sys._getframe())
         return self.fit
 
     def likely_variables(self) -> dict[str, object]:
@@ -393,5 +444,5 @@ class Tracker:
             tape.add_result(step, iterator, Taped(error=error) if error else value, origin, room)
 
     def _report(self, finding: Finding) -> None:
-        if not self._policy.ignores(finding):
-            self._publisher.publish(finding, show=True, save=True, final=False)
+        if not self.policy.ignores(finding):
+            self.publisher.publish(finding, show=True, save=True, final=False)

@@ -1,19 +1,25 @@
-"""The front end for transformers' `Trainer`, whose `training_step` includes backward. It imports no transformers."""
+"""Wrappers on one Trainer. Its `training_step`, which includes backward, is the step of a plain loop."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import torch
 
+from lightning_gradguard.finding import Finding
 from lightning_gradguard.frontends.loop.call import Call
 from lightning_gradguard.frontends.loop.supervision import supervised
 from lightning_gradguard.frontends.loop.tracker import Tracker
+from lightning_gradguard.frontends.transformers import checkpoints
+from lightning_gradguard.frontends.transformers.evaluation import TrainerEvaluation
+from lightning_gradguard.frontends.transformers.loggers import log_finding
+from lightning_gradguard.kinds import INTERNAL
 from lightning_gradguard.replay.replayable import Moment
-from lightning_gradguard.report.publisher import say
 from lightning_gradguard.source.stack import boundary
 from lightning_gradguard.support.ownership import is_a
 from lightning_gradguard.support.patches import Patches
@@ -41,14 +47,18 @@ class TrainerHooks:
     def __init__(self, trainer: Any, tracker: Tracker) -> None:
         self._trainer, self.tracker = trainer, tracker
         self._epoch = self._batch = -1
+        self._evaluation = TrainerEvaluation(trainer, tracker.interception)
 
     def install(self, patches: Patches) -> None:
-        if getattr(self._trainer, "is_deepspeed_enabled", False):
-            say("gradguard: DeepSpeed keeps gradients and steps inside its own engine, so no check runs\n")
-            patches.set(self.tracker, "is_paused", True)
-            return
         patches.wrap(self._trainer, "training_step", self._training_step)
         patches.wrap(self._trainer.callback_handler, "on_step_end", self._after_update)
+        patches.wrap(self._trainer, "prediction_step", self._prediction_step)
+        patches.wrap(self._trainer.callback_handler, "on_evaluate", self._after_evaluation)
+        if hasattr(self._trainer, checkpoints.SAVE) and hasattr(self._trainer, checkpoints.OUTPUT_DIR):
+            patches.wrap(self._trainer, checkpoints.SAVE, self._save_checkpoint)
+        if self.tracker.policy.guards[0].log_statistics:
+            patches.wrap(self._trainer, "log", self._log)
+        patches.set(self.tracker.publisher, "after_show", self._log_finding)
 
     @boundary
     def _training_step(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -71,6 +81,42 @@ class TrainerHooks:
             fit.end_batch()
             control.should_training_stop |= fit.adapter.is_stopped
         return control
+
+    @boundary
+    def _prediction_step(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        outputs = original(model, inputs, *args, **kwargs)
+        if not self.tracker.is_idle:
+            self._note_prediction(lambda batch: original(model, batch, *args, **kwargs), inputs, outputs)
+        return outputs
+
+    @supervised
+    def _note_prediction(self, predict: Callable[[Any], Any], inputs: object, outputs: object) -> None:
+        self._evaluation.note_batch(predict, inputs, outputs)
+
+    def _after_evaluation(self, original: Callable[..., Any], args: Any, state: Any, control: Any, metrics: Any) -> Any:
+        if (fit := self.tracker.fit) is not None:
+            fit.session.attempt("noting the validation", self._evaluation.end, fit, metrics)
+            fit.session.attempt("noting the validation", fit.held_out.finish)
+            control.should_training_stop |= fit.adapter.is_stopped
+        return original(args, state, control, metrics)
+
+    def _save_checkpoint(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if (fit := self.tracker.fit) is None:
+            original(*args, **kwargs)
+        else:
+            checkpoints.save_checkpoint(fit, self._trainer, partial(original, *args, **kwargs))
+
+    def _log(self, original: Callable[..., Any], logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
+        if "loss" in logs:
+            logs |= self.tracker.supervisor.attempt("logging its statistics", self.tracker.metrics) or {}
+        return original(logs, *args, **kwargs)
+
+    def _log_finding(self, finding: Finding, path: str | Path | None) -> None:
+        count = len(self.tracker.publisher.alarms)
+        if finding.kind != INTERNAL:  # which may be about a logger
+            self.tracker.supervisor.attempt(
+                "handing a finding to a logger", log_finding, self._trainer, finding, path, count
+            )
 
     @supervised
     def _begin(self, function: Callable[[Any], object], model: object, inputs: object) -> bool:

@@ -8,8 +8,10 @@ from collections.abc import Callable
 from fsspec.core import url_to_fs
 
 from lightning_gradguard.finding.text import printable
-from lightning_gradguard.report.checkpoints import Checkpoints
+from lightning_gradguard.report.checkpoints import Checkpoints, exists
 from lightning_gradguard.report.publisher import say
+
+POISONED_SUFFIX = ".poisoned"
 
 
 class LastGood:
@@ -25,7 +27,7 @@ class LastGood:
 
     def before_save(self, path: str) -> None:
         """Move the last good checkpoint aside if this save would overwrite it."""
-        if path in self._checkpoints.steps and self._is_needed(path):
+        if path in self._checkpoints.steps and self._is_needed(path) and exists(path):
             self._set_aside(path, is_copy=False)
 
     def may_remove(self, path: str) -> bool:
@@ -67,7 +69,7 @@ class LastGood:
 
     def _set_aside(self, path: str, *, is_copy: bool) -> str:
         steps = self._checkpoints.steps
-        aside = f"{path.removesuffix(os.path.basename(path))}good-step={steps[path]}.ckpt"
+        aside = f"{path.removesuffix(os.path.basename(path))}good-step={steps[path]}{os.path.splitext(path)[1]}"
         files, source = url_to_fs(path)
         (files.copy if is_copy else files.mv)(source, url_to_fs(aside)[1], recursive=files.isdir(source))
         steps[aside] = steps[path] if is_copy else steps.pop(path)

@@ -1,0 +1,122 @@
+"""The scores of a plain loop's evaluation, read from the variables that its statements assign, and their replay."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from types import FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from lightning_gradguard.frontends.loop import rerun
+from lightning_gradguard.frontends.loop.adapter import LoopAdapter
+from lightning_gradguard.frontends.loop.block import Block
+from lightning_gradguard.frontends.loop.call import Call
+from lightning_gradguard.frontends.reloaded_evaluation import ReloadedEvaluation, Scored
+from lightning_gradguard.monitor.draws import Draw
+from lightning_gradguard.replay import containment
+from lightning_gradguard.replay.replayable import Actions
+from lightning_gradguard.session import Session
+from lightning_gradguard.source.stack import boundary
+from lightning_gradguard.support import nested, torch_private
+from lightning_gradguard.support.patches import Patches
+from lightning_gradguard.support.tensors import is_nonfinite
+
+_MOST_MEMBERS = 16  # of a dict of scores, or of a meter
+_MOST_LISTED = 20_000
+
+
+class Statement(NamedTuple):
+    """A statement that has evaluated the model, and the frame in which it ran."""
+
+    block: Block
+    frame: FrameType
+
+
+def report_scores(
+    session: Session, adapter: LoopAdapter, statements: Sequence[Statement], batches: Sequence[Scored]
+) -> None:
+    """Hand the checks the scores of the first of these statements that has a non-finite one."""
+    for block, frame in statements:
+        call = Call()
+        variables = call.read_variables(block, frame, [*block.inputs, *block.results])
+        scores = dict(_scores_in(variables, block.results))
+        if any(map(is_nonfinite, scores.values())):
+            # The sums that it has left must not be taken for the cause.
+            call.variables = {name: _cleared(value) for name, value in variables.items() if name in block.inputs}
+            names = {id(value): name for name, value in variables.items()}
+            named = [b._replace(draw=b.draw._replace(name=names.get(id(b.draw.loader), "loader"))) for b in batches]
+            data = {name: v for name, v in call.variables.items() if type(v) is Tensor and v.ndim and is_nonfinite(v)}
+            score = partial(_score, call)
+            with Patches() as patches:
+                patches.set(adapter, "beside_step", rerun.with_streams_withheld(call.variables, block))
+                session.on_evaluation(ReloadedEvaluation(session.context, scores, named, score, data=data))
+            return
+
+
+def _scores_in(variables: dict[str, Any], names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
+    """Yield each number among these variables and their members. A list of numbers counts as their sum."""
+    for name in filter(variables.__contains__, names):
+        value = variables[name]
+        if type(value) is dict:
+            members = {f"{name}[{nested.label(key)}]": item for key, item in value.items()}
+        else:
+            is_plain = issubclass(type(value), nn.Module | list | float)
+            members = {} if is_plain else {f"{name}.{k}": v for k, v in nested.attributes_of(value).items()}
+        for path, item in {name: value, **(members if len(members) <= _MOST_MEMBERS else {})}.items():
+            numbers = item[-_MOST_LISTED:] if type(item) is list else [item]
+            if numbers and all(map(_is_number, numbers)):
+                tensors = [number.detach() for number in numbers if isinstance(number, Tensor)]
+                floats = sum(float(number) for number in numbers if not isinstance(number, Tensor))
+                yield path, torch.tensor(floats, device="cpu") + sum(tensors)
+
+
+def _is_number(value: object) -> bool:
+    if type(value) is Tensor:
+        return not value.ndim and value.is_floating_point()
+    return issubclass(type(value), float | np.floating)
+
+
+def _cleared(value: Any) -> Any:
+    if type(value) is list and value and _is_number(value[-1]):
+        return list(map(_cleared, value))
+    if not _is_number(value) or math.isfinite(value):
+        return value
+    return torch.zeros_like(value) if isinstance(value, Tensor) else 0.0
+
+
+@boundary
+def _score(call: Call, name: str, batch: Any, draw: Draw | None, actions: Actions) -> None:
+    """Run a statement again with one batch in its loader. If ``name`` is spoiled again, report what it was made of."""
+    assert call.block is not None
+    read: list[Tensor] = []
+    written: dict[str, Any] = {}
+
+    def noting(original: Any, tensor: Tensor) -> Any:
+        read.extend([tensor] * (tensor.numel() == 1))
+        return original(tensor)
+
+    with Patches() as patches:
+        patches.set_for_thread(DataLoader, "__iter__", lambda it: iter([batch] * bool(draw and it is draw.loader)))
+        patches.set_for_thread(torch.autograd, torch_private.ENGINE_ENTRY, _refuse_training)
+        for method in ("item", "__float__", "tolist", "numpy"):
+            patches.set_for_thread(Tensor, method, partial(noting, getattr(Tensor, method)))
+        variables = rerun.with_streams_withheld(call.variables, call.block) | (batch if draw is None else {})
+        with contextlib.suppress(ZeroDivisionError), torch.no_grad():  # by the length of another loader
+            rerun.run_block(call, variables, (), written)
+    after = variables | written
+    with torch_private.without_modes():
+        is_spoiled = any(is_nonfinite(v) for path, v in _scores_in(after, call.block.results) if path == name)
+        own = [each for _, each in nested.arrays_in([after.get(key) for key in call.block.results])]
+    for tensor in (*read, *(each for each in own if _is_number(each))) if is_spoiled else ():
+        actions.note_loss(tensor)
+
+
+def _refuse_training(*args: object, **kwargs: object) -> None:
+    containment.end_replay("runs a backward pass")
