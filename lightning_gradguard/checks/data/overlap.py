@@ -75,7 +75,7 @@ class OverlapCheck(Check):
         self._context, self._peers = context, context.peers
         self._training, self._held_out = _Sample(), defaultdict[object, _Sample](_Sample)
         self._complete: set[object] = set()  # the loaders that have begun a second pass
-        self._left = _FIRST_BATCHES if context.host.validates else 0
+        self._left = 0 if context.host.validates is False else _FIRST_BATCHES
         self.always_watches = bool(self._left)
         self._epoch: int | None = None
         self._judged = self._posted = self._has_read = self._is_done = False
@@ -100,8 +100,6 @@ class OverlapCheck(Check):
             return None
         if batch is None:  # a loop may have more loaders to come, of which this was the one for training scores
             return self._judge() if self._context.host.is_lightning else None
-        if not self._held_out and not self._training.batches:
-            self._left, self.watching = _FIRST_BATCHES, True
         if batch.loader in self._held_out or len(self._held_out) < _MOST_LOADERS:
             sample = self._held_out[batch.loader]
             self._complete.update([batch.loader] * (batch.number < sample.batches))

@@ -35,11 +35,14 @@ class _Frames(Observer):
 
     def __init__(self, codes: list[CodeType]) -> None:
         self._codes = set(map(id, codes))
+        self._live = {frame for frame, _ in traceback.walk_stack(sys._getframe())}  # a loop's own, around the replay
         self.frames: dict[FrameType, None] = {}  # innermost first
 
     def before_function(self, call: FunctionCall) -> None:
         self.frames |= {
-            frame: None for frame, _ in traceback.walk_stack(sys._getframe()) if id(frame.f_code) in self._codes
+            frame: None
+            for frame, _ in traceback.walk_stack(sys._getframe())
+            if id(frame.f_code) in self._codes and frame not in self._live
         }
 
     def on_loss(self, loss: Tensor) -> None:

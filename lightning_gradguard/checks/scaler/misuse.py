@@ -70,6 +70,8 @@ class GradScalerCheck(Check, Explainer):
             return None
         if update.scaler is not None:
             ledger.scales[id(update.scaler)] = stats.scale
+        elif update.skipper is not None:  # an engine, which scales by itself
+            return None
         finding = self._misuse(account, update, stats, stats.scale) if self._wanted and not stats.is_empty else None
         if self._events.follows_gradients and update.scaler is not None:
             account.unfinished = Call(update.site, update.scaler, update.handle)

@@ -79,7 +79,7 @@ class Parts:
         self.has_compiled |= found.has_compiled
         self.schedulers = found.schedulers
         _extend(self.scalers, found.scalers)
-        self._add_modules(found.modules)
+        self._add_modules(found.modules, alive)
         for _, module in found.modules:
             if is_training_engine(module) and all(module.module is not each.module for each in self.engines):
                 self.engines.append(EngineOptimizer(module))
@@ -133,14 +133,15 @@ class Parts:
         covered = set(map(id, self.root.parameters()))
         return [p for optimizer in self.optimizers for p in parameters_of(optimizer) if id(p) not in covered]
 
-    def _add_modules(self, modules: Iterable[tuple[str, nn.Module]]) -> None:
+    def _add_modules(self, modules: Iterable[tuple[str, nn.Module]], alive: Sequence[Optimizer] = ()) -> None:
         named = list(modules)
         inner = {id(child) for _, module in named for child in module.children()}
         present = {id(module) for module in self.root.modules()}
         optimized = set().union(*map(_ids, self.optimizers))
         # An average that holds the trained model beside its copy must not lend its name to that model.
         averages = [(path, module) for path, module in named if id(module) not in inner]
-        averaged = {id(source): path for path, module in averages for source in _sources_in(module, optimized)}
+        trained = optimized.union(*map(_ids, alive))
+        averaged = {id(source): path for path, module in averages for source in _sources_in(module, trained)}
         sources = [(path, module) for path, module in named if not path.startswith(averaged.get(id(module), ""))]
         for path, module in (*sources, *named):
             is_outermost = id(module) not in inner or any(module is source for _, source in sources)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
 from types import FrameType
@@ -25,6 +26,7 @@ from lightning_gradguard.replay.replayable import Actions
 from lightning_gradguard.session import Session
 from lightning_gradguard.source.stack import boundary
 from lightning_gradguard.support import nested, torch_private
+from lightning_gradguard.support.ownership import in_package
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.support.tensors import is_nonfinite
 
@@ -98,9 +100,10 @@ def _score(call: Call, name: str, batch: Any, draw: Draw | None, actions: Action
     read: list[Tensor] = []
     written: dict[str, Any] = {}
 
-    def noting(original: Any, tensor: Tensor) -> Any:
-        read.extend([tensor] * (tensor.numel() == 1))
-        return original(tensor)
+    def noting(original: Any, tensor: Tensor, **kwargs: Any) -> Any:
+        is_tracers = in_package(sys._getframe(2).f_code.co_filename, "lightning_gradguard")
+        read.extend([tensor] * (not is_tracers and tensor.numel() == 1))
+        return original(tensor, **kwargs)
 
     with Patches() as patches:
         patches.set_for_thread(DataLoader, "__iter__", lambda it: iter([batch] * bool(draw and it is draw.loader)))

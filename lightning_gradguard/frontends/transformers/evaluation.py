@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -43,6 +44,10 @@ class TrainerEvaluation:
         watched = self._trainer.args.metric_for_best_model or ""
         watched = watched if watched.startswith("eval_") else f"eval_{watched}"
         watchers = {watched: f"`metric_for_best_model` is `{watched}`, so the best checkpoint cannot be told"}
+        losses = [batch.loss.float().mean() for batch in batches if batch.loss is not None]
+        if losses and all(math.isfinite(value) for name, value in values.items() if name.endswith("_loss")):
+            values["loss"] = torch.stack(losses).mean()
+            watchers["loss"] = "the Trainer leaves such batches out of the loss that it reports"
         if batches:
             evaluation = ReloadedEvaluation(fit.session.context, values, batches, self._score, watchers=watchers)
             fit.session.on_evaluation(evaluation)
@@ -52,5 +57,5 @@ class TrainerEvaluation:
     def _score(self, name: str, batch: Any, draw: Draw | None, actions: Actions) -> None:
         assert self._predict is not None
         self._trainer.model.eval()
-        if name.endswith("_loss"):
+        if name.endswith("loss"):
             actions.note_loss(self._predict(batch)[0])

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -27,7 +28,7 @@ class LightningModule(nn.Module):
         self.logged = value
 
     def optimizers(self):
-        return self.trainer
+        return SimpleNamespace(zero_grad=self.trainer.optimizer.zero_grad, step=self.trainer.step)
 
     def manual_backward(self, loss):
         if self.trainer.wrapper is not self:
@@ -45,9 +46,6 @@ class Trainer:
         self.max_epochs, self.guard = max_epochs, next(iter(callbacks), None)
         self.scaler = plugins[0].scaler if plugins else torch.amp.GradScaler("cpu", enabled=False)
         self.is_ddp, self.shares_data = strategy == "ddp", use_distributed_sampler
-
-    def zero_grad(self):
-        self.optimizer.zero_grad()
 
     def step(self):
         self.scaler.step(self.optimizer)
@@ -87,8 +85,8 @@ class Trainer:
                 if held_out is not None:
                     validate(model, held_out)
                 model.on_train_epoch_end()
-        if self.is_ddp:
-            dist.barrier()
+            if self.is_ddp:
+                dist.barrier()
 
 
 @torch.no_grad()

@@ -196,13 +196,13 @@ def test_deferred_reads(action, announced):
     """
     step = f"{FORWARD}optimizer.zero_grad()\nloss.backward()\nclip_grad_norm_(model.parameters(), 1)\noptimizer.step()"
     ending = "import atexit; atexit.register(report, model)\n"
+    options = {"before": ending + textwrap.dedent(late), "step": step, "after": SPOIL, "epochs": 4}
     eager, deferred = (
-        train(announced, before=ending + textwrap.dedent(late), step=step, action=action, sync=sync)
-        for sync in ("eager", "deferred")
+        train(announced, "--fixed", action=action, sync=sync, **options) for sync in ("eager", "deferred")
     )
     assert "late None" in deferred.output and "late None" not in eager.output
     assert deferred.blamed == {("nonfinite_forward", True)}, deferred.output
-    assert [(f["global_step"], f["records"]) for f in deferred.alarms] == [(5, eager.alarms[0]["records"])]
+    assert [(f["global_step"], f["records"]) for f in deferred.alarms] == [(16, eager.alarms[0]["records"])]
     assert deferred.value("finite") == "True" and deferred.code == eager.code
     assert action != "skip" or deferred.weights == eager.weights
 

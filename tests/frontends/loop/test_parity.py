@@ -15,9 +15,12 @@ DIFFERENT = re.findall(r"(?m)^\| `(\w+)` \| Not ", SECTION.partition("\n## ")[0]
 
 
 def told(result):
+    """Each alarm's kind, severity, line and records. A line of the loop's own is one of Lightning's there."""
+    origins = [each["origin"] or {"file": ""} for each in result.alarms]
+    lines = [origin["line"] if origin["file"].endswith("program.py") else None for origin in origins]
     return {
-        (each["kind"], each["severity"], (each["origin"] or {}).get("line"), *[r["index"] for r in each["records"]])
-        for each in result.alarms
+        (each["kind"], each["severity"], line, *[record["index"] for record in each["records"]])
+        for each, line in zip(result.alarms, lines, strict=True)
     }
 
 
