@@ -107,6 +107,7 @@ class Shapes:
             if odd:
                 rank, text, marks = min(odd.values())
                 rows = tuple(row for row, why in odd.items() if row is not None and why[0] == rank)
+                text = text if "[row]" in name or name in self._dims else text.replace(" for each record", "")
                 yield Oddity(rank, f"`{name}` {text}", name, rows, marks)
         for name, rows in self._blank_rows(batch).items():
             if name not in self._ever_blank:

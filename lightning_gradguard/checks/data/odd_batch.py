@@ -16,6 +16,7 @@ from lightning_gradguard.records.lookup import all_records, with_candidates, wit
 from lightning_gradguard.replay.replayer import NotRun
 from lightning_gradguard.replay.stage import Stage, is_out_of_memory
 from lightning_gradguard.replay.step import Step
+from lightning_gradguard.trace.ranges import is_same_failure
 
 KIND = "odd_batch"
 
@@ -77,7 +78,7 @@ class OddBatchCheck(Check, Explainer):
             return stage.run() is None
 
         def recurs(stage: Stage) -> bool:
-            return type(stage.run()) is type(error)
+            return is_same_failure(stage.run(), error)
 
         results = [replayer.run(KIND, step, each) for each in (passes_with_earlier, recurs) if earlier is not None]
         is_tried = bool(results) and not any(isinstance(result, NotRun) for result in results)

@@ -138,10 +138,10 @@ class Parts:
         inner = {id(child) for _, module in named for child in module.children()}
         present = {id(module) for module in self.root.modules()}
         optimized = set().union(*map(_ids, self.optimizers))
-        # An average that holds the trained model beside its copy must not lend its name to that model.
+        # An average or a loss that only holds the trained model must not lend its name to that model.
         averages = [(path, module) for path, module in named if id(module) not in inner]
         trained = optimized.union(*map(_ids, alive))
-        averaged = {id(source): path for path, module in averages for source in _sources_in(module, trained)}
+        averaged = {id(source): path for path, module in averages for source in _sources_in(path, module, trained)}
         sources = [(path, module) for path, module in named if not path.startswith(averaged.get(id(module), ""))]
         for path, module in (*sources, *named):
             is_outermost = id(module) not in inner or any(module is source for _, source in sources)
@@ -156,14 +156,16 @@ class Parts:
                 self._children[name] = module
 
 
-def _sources_in(module: nn.Module, optimized: set[int]) -> list[nn.Module]:
-    """Return the trained children of a module that have an untrained child of the same class beside them."""
+def _sources_in(path: str, module: nn.Module, optimized: set[int]) -> list[nn.Module]:
+    """Return the trained children that a module only holds: beside an untrained copy, or as a helper's sole weights."""
 
     def is_trained(child: nn.Module) -> bool:
         return any(id(p) in optimized if optimized else p.requires_grad for p in child.parameters())
 
     copies = {type(child) for child in module.children() if not is_trained(child)}
-    return [child for child in module.children() if type(child) in copies and is_trained(child)]
+    count = len(list(module.parameters())) if "." in _short(path) else -1
+    trained = filter(is_trained, module.children())
+    return [child for child in trained if type(child) in copies or len(list(child.parameters())) == count]
 
 
 def _extend(known: list[_T], new: Iterable[_T]) -> None:

@@ -150,3 +150,14 @@ def test_field_that_is_missing():
     del data[4]["y"]
     outcome = fit(Model(lambda model, batch: mse(model, (batch["x"], batch["y"]))), loader(data))
     assert "`batch['y']` is missing" in outcome.only(KIND).summary
+
+
+@pytest.mark.cpu(reason="on a GPU its kernel fails, and nothing can be replayed")
+def test_sequence_that_is_longer_than_the_table_of_positions():
+    data = [torch.ones(8, 30 if index == 4 else 5 + index % 2) for index in range(6)]
+
+    def step(model, batch):
+        positions = torch.arange(batch.shape[1], device=DEVICE)
+        return model.net(nn.functional.embedding(positions, torch.ones(16, 4, device=DEVICE))).mean()
+
+    assert "[30]" in fit(Model(step), data).only(KIND).summary
