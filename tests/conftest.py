@@ -16,7 +16,9 @@ SLOW = tuple(
         "checks/ranks",
         "cli/test_end",
         "distributed",
+        "frontends/test_deepspeed",
         "gate/test_agreement",
+        "test_manual",
         "test_examples",
         "untouched",
     )
@@ -29,7 +31,10 @@ PINNED = (
             "benchmarks/test_method",
             "checks/test_same_verdict",
             "cli/test_end",
+            "frontends/loop/test_parity",
+            "frontends/test_deepspeed",
             "test_examples",
+            "test_manual",
             "test_structure",
         )
     ),

@@ -36,6 +36,11 @@ def python(*arguments, **environment):
 def test_program(name, fails, headline, line):
     code, output = python(ROOT / "examples" / f"{name}.py")
     assert bool(code) == fails and headline in output, output
+    if name == "focal_loss":  # the README shows a part of its output, whose numbers differ between machines
+        shown = (ROOT / "README.md").read_text().partition("```text")[2].partition("```")[0]
+        assert {row for row in re.sub(r"\d+", "N", shown).splitlines() if "-->" not in row} <= set(
+            re.sub(r"\d+", "N", output).splitlines()
+        )
     lines = output.splitlines()
     assert line in lines[next(at for at, text in enumerate(lines) if text.startswith("   |") and "^^" in text) - 1]
 
@@ -45,6 +50,19 @@ def test_yaml_config(config, ending):
     code, output = python(ROOT / "examples/corrupt_sample.py", "fit", "--config", ROOT / "examples" / f"{config}.yaml")
     assert bool(code) == (config == "stop") and ending in output, output
     assert output.count("error[nonfinite_input]") == len(reports("lightning_logs")) == 1
+
+
+def test_transformers_trainer():
+    code, output = python(ROOT / "examples/transformers_trainer.py")
+    assert code == 0 and ".data)[123]`" in output and "skipped 1 optimizer step" in output, output
+
+
+def test_deepspeed_engine():
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-port", free_port()]
+    code, output = python(
+        *launcher, ROOT / "examples/deepspeed_engine.py", DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES=""
+    )
+    assert code == 0 and "errors.sum() / mask.sum()" in output and "rank 1 of 2" in output, output
 
 
 def test_run_that_blows_up_recovers_by_itself():

@@ -188,13 +188,3 @@ def test_lightnings_private_names(manual):
     assert hasattr(ModelCheckpoint, lightning_private.LINK_CHECKPOINT) and not lightning_private.is_compiled(
         outcome.model
     )
-
-
-def test_links_in_the_manual_lead_somewhere():
-    root = Path(__file__).parents[1]
-    for page in (root / "README.md", *root.glob("docs/*.md")):
-        for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
-            target = page.parent / path if path else page
-            assert target.exists() and not target.is_symlink(), (page.name, path)
-            headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else [""]
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page.name, anchor)

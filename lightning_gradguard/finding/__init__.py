@@ -19,7 +19,7 @@ Span.__module__ = __name__  # pickled guards name it so, and restricted unpickle
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Finding(FindingFields):
-    """One fault: what happened, where and when it began, and what to change. docs/findings.md lists its fields."""
+    """One fault: what happened, where and when it began, and what to change. docs/formats.md lists its fields."""
 
     def __repr__(self) -> str:
         return f"<Finding {headline(self)}, in {printable(when(self))}>"

@@ -44,7 +44,7 @@ class Record(TypedDict):
 
 @dataclass(frozen=True)
 class FindingFields:
-    """The fields of a `Finding`, which are those of ``finding.json``. docs/findings.md describes them."""
+    """The fields of a `Finding`, which are those of ``finding.json``. docs/formats.md describes them."""
 
     kind: str
     severity: Severity

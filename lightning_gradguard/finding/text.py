@@ -18,6 +18,7 @@ _THEME = {"error": "1;31", "warning": "1;33", "info": "1;36", "frame": "1;34", "
 _WIDTH = 110
 _TAB = "    "
 _MOST_RECORDS = 4
+_LABELS = {"rate": "learning rate", "nodes": "graph", "drawn": "records", "extent": "share"}  # for keys of evidence
 
 
 def wants_colour(stream: TextIO) -> bool:
@@ -51,7 +52,7 @@ def facts(finding: FindingFields) -> Iterator[tuple[str, str]]:
     for name, value in finding.evidence.items():
         text = value.get("text") if isinstance(value, dict) else value
         if isinstance(text, str) and name not in ("check", "reason", "field", "rows_are", "subject"):
-            yield name, text
+            yield _LABELS.get(name, name), text
     origin = finding.origin
     if finding.samples and not finding.records and (origin is None or words.rows(finding.samples) not in origin.label):
         yield "batch", words.rows(finding.samples)

@@ -32,7 +32,7 @@ Original = Callable[..., Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _U = TypeVar("_U", bound=Update)
 
-_LEDGER = "the scaler's ledger"
+_LEDGER = "its record of the scaler's calls"
 _LEARNING_STEPS = 3  # of each optimizer, in which to see whether it moves the weights before it calls its closure
 
 

@@ -7,8 +7,8 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-_LEAST_HISTORY = 20
-_WINDOW = 200
+_LEAST_HISTORY = 20  # steps, since the first norms of a run say little of the later ones
+_WINDOW = 200  # steps, over which the median and the peak are taken
 # A norm joins the baseline this many steps late, so that a divergence cannot drag the baseline up behind it.
 _LAG = 5
 # Norms may come this close to the recent peak as a share of the factor. Runs with heavy tails set their own bar.

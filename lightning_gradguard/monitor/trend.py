@@ -16,7 +16,7 @@ _MOST_BLOCKS = 256
 _AROUND = 16  # blocks
 _RECENT = 4 * BLOCK
 _NEAR = 3  # times the first loss
-_FAINT = 0.1  # of the loss that has been gained
+_FAINT = 0.1  # of the loss that has been gained; low, since a sign only holds a checkpoint back for a while
 _MOST_SIGNS = 8
 _AFTER_A_SPIKE = 8 * BLOCK  # steps, in which a rise of the loss is dated back to it
 

@@ -22,7 +22,7 @@ from lightning_gradguard.support.devices import RandomStates
 from lightning_gradguard.support.frozen import Frozen
 from lightning_gradguard.support.tensors import overwrite, size_of, values_of
 
-SMALL_FIELD = 2**20  # bytes
+SMALL_FIELD = 2**20  # bytes that are always copied: it takes microseconds, and NumPy's writes bump no version
 
 _SHAPE_AND_DTYPE = attrgetter("shape", "dtype")
 _PLAIN = (Tensor, torch.nn.Parameter)

@@ -195,7 +195,7 @@ def test_job_runs_when_the_channel_cannot_be_opened():
     results, printed = launch(no_channel)
     assert all(result.error is None and result.steps == 6 for result in results)
     assert results[0].state == results[1].state
-    assert printed.count("opening its channel") == 1 and "[nonfinite_input]" in printed
+    assert printed.count("connecting to the other") == 1 and "[nonfinite_input]" in printed
 
 
 def killed_in_diagnosis(rank):

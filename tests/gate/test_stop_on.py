@@ -102,7 +102,7 @@ def test_manuals_recipe_prunes_a_trial_that_diverges_without_a_nan():
         def val_dataloader(self):
             return data(1, seed=2)
 
-    manual = (Path(__file__).parents[2] / "docs/options.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/sweeps.md").read_text()
     names = {"L": L, "optuna": optuna, "GradGuard": GradGuard, "Model": Model, "data": Data()}
     exec(re.search(r"def objective.*?(?=```)", manual, re.DOTALL)[0], names)
     study = optuna.create_study()

@@ -141,7 +141,7 @@ class OverlapCheck(Check):
             shared = [contents[whole] for whole in held_out.contents if whole in contents]
             if _is_enough(shared.count(1), len(shared) - shared.count(1), len(held_out.contents), training.coverage):
                 equal = sum(times for whole, times in held_out.contents.items() if whole in contents)
-                yield f"{equal} of {count} records of {held_out.name} equal one of {contents.total()} trained on{where}"
+                yield f"{equal} of {count} records of {held_out.name} are among {contents.total()} of the training{where}"
 
     def _exchange(self) -> Counter[int] | None:
         """Post this rank's training hashes, and return the next rank's when they are first there. Neither waits."""

@@ -24,7 +24,8 @@ KIND = "graph_leak"
 
 _LIMITS = Limits(objects=50_000, width=50_000, largest=0, total=0)
 _MOST_NODES = 4000  # that are counted for one holder
-_LASTING, _LASTING_IF_TRIMMED = 40, 300  # batches of growth
+# Batches of growth, and epochs: a queue or a window that the source trims or resets grows too, until it is full.
+_LASTING, _LASTING_IF_TRIMMED = 40, 300
 _EPOCHS_IF_RESET = 2
 
 
@@ -140,7 +141,7 @@ def _finding_for(names: list[str], growth: _Growth, batches: int, program: Progr
         "observed",
         parameters=tuple(names),
         evidence={
-            "nodes": f"{growth.first_size} after {growth.batches} batches, and {growth.size}{more} after {batches}"
+            "nodes": f"{growth.first_size} nodes at batch {growth.batches}, and {growth.size}{more} at batch {batches}"
         },
     )
     attributes = re.findall(r"\w+", names[0])

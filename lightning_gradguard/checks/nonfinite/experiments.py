@@ -128,7 +128,7 @@ def _try_rows(
             halves = alone[: len(alone) // 2], alone[len(alone) // 2 :]
             outcomes, tries = [fails(half) for half in halves], tries - 2
             if all(outcomes) and len(alone) == size:
-                return halves[0], "fails on any rows tried: each half of the batch fails alone", False
+                return halves[0], "each half of the batch fails by itself", False
             if outcomes not in ([True, False], [False, True]):
                 break
             alone, halvings = halves[outcomes.index(True)], halvings + 1

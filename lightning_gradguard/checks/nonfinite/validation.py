@@ -88,7 +88,7 @@ class ValidationCheck(Check):
             cause = dataclasses.replace(cause, summary=f"{summary}: {made}")
         finding = dataclasses.replace(cause, kind=KIND, severity="warning", parameters=tuple(names))
         notes = [note for each in names for note in evaluation.consequences(each)]
-        notes += ["the batch is one of validation"] * (finding.batch_idx is not None)
+        notes += ["`batch` counts the validation's batches here"] * (finding.batch_idx is not None)
         yield with_ignore_note(with_notes(with_evidence(finding, subject=name), *notes))
 
     def _locate(self, evaluation: Evaluation, name: str, batch: int | None) -> Finding | None:

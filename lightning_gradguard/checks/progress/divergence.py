@@ -19,19 +19,25 @@ from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.monitor.norms import read_norms
 from lightning_gradguard.monitor.trend import BLOCK, Level, Trend
 from lightning_gradguard.replay.step import Step
+from lightning_gradguard.support import words
 from lightning_gradguard.support.nested import tensor_fields
 from lightning_gradguard.support.tensors import floats_of
 
 KIND = "divergence"
 
 # How many times its untrained size a loss must reach: by itself, and if the weights have run away with it.
+# A new term or a new stage can raise a healthy loss a thousandfold, but leaves the weights' norm alone.
 _FAR, _FAR_WITH_WEIGHTS = 3000, 30
-_BEFORE_A_NAN = 100
-_ABOVE_NOISE = 6  # times
+_BEFORE_A_NAN = 100  # times that size, from which a NaN is the end of a runaway and not an op's fault
+_ABOVE_NOISE = 6  # times the loss's usual change, since the best of a noisy loss is only its luckiest
 _LEVEL = 3  # times, within which losses count as alike
 _AFTERMATH = ("zero_gradient", "nonfinite_validation")  # warnings that a divergence may be the cause of
 _RELAPSE = 12  # blocks for which a loss that had fallen must be back up
-_LOST = 0.3  # of what it had gained
+_LOST = 0.3  # of what it had gained; a warm restart costs less, or not for so long
+# Learning rates that are to blame by themselves: after a jump in one update, or over the highest at which the loss fell.
+_JUMPED, _UNTRIED = 10, 30
+_RAISED = 1.5  # times that highest one, which is to blame only if the weights grow too
+_ABRUPT = 0.8  # of the whole rise, within its first blocks; a value that is being learnt rises gradually
 _RUN_AWAY, _SOON = 2, 256  # times the weights' norm; within so many steps of the first sign
 _RAW = 20  # the root mean square of a field that has not been standardized
 _SUDDEN_GROWTH, _SUDDEN, _LEAST_WEIGHTS = 3, 20, 100  # times the weights' norm; in so many steps; of so many values
@@ -238,14 +244,18 @@ class DivergenceCheck(Check):
         trend = self._trends[index]
         onset, rise, best = trend.onset(), trend.rise(), trend.best or trend.untrained
         rate = max([now.rate, *(block.rate for block in trend.blocks if block.global_step >= onset.global_step)])
-        if trend.jump is not None and trend.jump[0].global_step >= onset.global_step and rate >= 10 * trend.jump[1]:
+        if (
+            trend.jump is not None
+            and trend.jump[0].global_step >= onset.global_step
+            and rate >= _JUMPED * trend.jump[1]
+        ):
             return True
-        if rate > 30 * trend.survived_rate > 0 and now.loss > trend.untrained.loss:
+        if rate > _UNTRIED * trend.survived_rate > 0 and now.loss > trend.untrained.loss:
             return True
         first = [block.loss for block in trend.blocks if block.global_step >= rise.global_step][:4]
-        is_abrupt = max(first, default=now.loss) - best.loss >= 0.8 * (now.loss - best.loss)
+        is_abrupt = max(first, default=now.loss) - best.loss >= _ABRUPT * (now.loss - best.loss)
         stood = [block.rate for block in trend.blocks if block.global_step <= onset.global_step - _SOON]
-        is_raised = rate > 1.5 * max([trend.survived_rate, *stood]) > 0
+        is_raised = rate > _RAISED * max([trend.survived_rate, *stood]) > 0
         grown = self._grown(index, best.global_step if is_raised else onset.global_step, rise.global_step + _SOON)
         return grown >= _RUN_AWAY and (is_abrupt or is_raised)
 
@@ -262,7 +272,7 @@ class DivergenceCheck(Check):
         self._weighed_at = trend.updates
         if not self._weights() > _SUDDEN_GROWTH * self._weights_at_start:
             return None
-        what = f"rose from {first.loss:.3g} to {now.loss:.3g}, and has stayed there"
+        what = f"rose at once, and has stayed at about {now.loss:.3g}"
         return self._finding(index, now, what, True, trend.first[1])
 
     def _weigh_if_high(self, index: int) -> None:
@@ -319,17 +329,19 @@ class DivergenceCheck(Check):
         return with_ignore_note(with_evidence(finding, **{FIRST_SIGN: sign}))
 
     def _story(self, index: int, onset: Level, now: Level) -> str:
-        start, then = self._trends[index].untrained, "on resuming" if self._trends[index].is_resumed else "untrained"
         trend, sign = self._trends[index], ""
+        start, then = trend.untrained, "on resuming" if trend.is_resumed else "at the start"
         if trend.jump is not None and trend.jump[0] == onset:
             sign = f"the learning rate jumped from {trend.jump[1]:.3g} to {onset.rate:.3g} there; "
         elif onset in trend.spikes:
             sign = "after a gradient spike there, "
-        return (
-            f"{sign}the loss went from {start.loss:.3g} {then} to "
-            f"{now.loss:.3g}, the gradient norm from {start.norm:.3g} to {now.norm:.3g}, and the learning rate from "
-            f"{start.rate:.3g} to {now.rate:.3g}"
-        )
+        before, after = f"{start.rate:.3g}", f"{now.rate:.3g}"
+        changes = [
+            f"the loss went from {start.loss:.3g} {then} to {now.loss:.3g}",
+            f"the gradient norm from {start.norm:.3g} to {now.norm:.3g}",
+            *[f"the learning rate from {before} to {after}"] * (before != after and "jumped" not in sign),
+        ]
+        return sign + words.listing(changes)
 
     def _weights(self) -> float:
         parameters = [p for p in self._context.module_index.parameters.values() if p.requires_grad]

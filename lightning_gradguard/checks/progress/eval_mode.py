@@ -23,7 +23,7 @@ from lightning_gradguard.support.patches import Patches
 
 KIND = "eval_mode_training"
 
-_LASTING = 10  # updates
+_LASTING = 10  # updates, since a step may switch layers off and on again
 _SHARED = "these layers belong to two networks: give the one that is kept in eval mode a `copy.deepcopy` of them"
 _LEFT = "call `train()` on it once the evaluation is done, best in a `finally` block"
 
@@ -152,7 +152,7 @@ class EvalModeCheck(Check):
             help,
             "observed",
             parameters=tuple(self._index.name_of(layer) or "" for layer in layers),
-            evidence={"layers": f"{kinds}, which drop nothing and update no statistics there"},
+            evidence={"layers": f"{kinds}; in eval mode, dropout is off and running statistics stand still"},
         )
         return with_ignore_note(finding)
 

@@ -27,7 +27,7 @@ KIND = "gradient_spike"
 _ALWAYS_EXPLAINED = 32  # spikes; after them, those of one size at growing intervals
 _MOST_REPORTED = 5  # but for those that are far worse than all before
 _WORSE = 10  # times
-_SETTLING, _LONGEST_WAIT = 20, 100  # steps
+_SETTLING, _LONGEST_WAIT = 20, 100  # steps for which a spike is held back, in case a divergence follows
 _NEW_STAGE = "the loss kept to its new level, as when a term is turned on or a new stage begins"
 
 
@@ -139,15 +139,16 @@ def _subject(finding: Finding) -> tuple[object, ...]:
 
 
 def _finding_for(spike: Spike, index: int) -> Finding:
+    ratio = spike.norm / spike.median
     evidence: dict[str, Any] = {
         "norm": f"{spike.norm:.4g}, before clipping",
         "usual": f"median {spike.median:.4g} and peak {spike.peak:.4g} over {spike.steps} steps",
-        "ratio": spike.norm / spike.median,
+        "ratio": ratio,
     }
     finding = Finding(
         KIND,
         "warning",
-        f"the gradient norm is {spike.norm / spike.median:.3g} times its recent median",
+        f"the gradient norm is {ratio:{',.0f' if 100 <= ratio < 1e7 else '.3g'}} times its recent median",
         "look at this batch for a fill value or a wrong unit; if the data is sound, lower the learning rate or clip "
         'gradients; `action="skip"` with `skip_spikes=True` drops such steps',
         "observed",

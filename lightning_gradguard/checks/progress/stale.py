@@ -33,7 +33,7 @@ from lightning_gradguard.trace.observer import FunctionCall, Observer
 
 KIND = "stale_gradient"
 
-_IN_A_ROW = 8  # updates that must show it
+_IN_A_ROW = 8  # updates that must show it, since a program may keep a gradient once on purpose
 _MOST_BATCHES = 512  # that are watched at a time
 _CLEARS = "this clears gradients that are still waiting"
 _CLEARING = ("zero_", "_foreach_zero_", "fill_", "detach_", "requires_grad_", "grad=")

@@ -29,7 +29,7 @@ from lightning_gradguard.support.tensors import dtype_name
 
 KIND = "stalled_update"
 
-_LASTING, _AT_THE_END = 80, 30  # updates
+_LASTING, _AT_THE_END = 80, 30  # updates, to outlast a short warm-up; fewer once no more will come
 _LONG = 1000  # batches, for what could otherwise wait for the end of an epoch
 _AT_ZERO, _STILL = 0.3, 0.8  # shares of the run so far, which the end of a schedule stays below
 _NEGLIGIBLE = 1e-4  # of the total norm, such as the gradient of a bias before a norm layer

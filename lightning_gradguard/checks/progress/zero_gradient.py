@@ -22,11 +22,12 @@ from lightning_gradguard.trace.zeros import Zeroing, Zeros
 
 KIND = "zero_gradient"
 
-_SUSPICIOUS, _LASTING = 12, 48  # updates: until a step is followed, and until a verdict
+# Updates until a step is followed, and until a verdict. Only an op that is flat everywhere needs no more than the first.
+_SUSPICIOUS, _LASTING = 12, 48
 _LOOK_AGAIN = 10  # times as long
 _EARLY = 10  # updates, within which a gradient that vanishes counts as never having been there
 _MOST_FOLLOWED = 8  # batches, in search of a backward pass that reaches the suspects
-_PART, _WHOLE = 0.1, 0.9  # shares of the trainable values
+_PART, _WHOLE = 0.1, 0.9  # shares of the trainable values; healthy networks have some dead units and idle parts
 _SOLVED = 1e-6  # of the first loss
 
 _STEPS = re.compile(r"Round|Sign$|Sgn|Floor|Ceil|Trunc|Heaviside")

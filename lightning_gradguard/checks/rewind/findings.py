@@ -26,7 +26,7 @@ class Batch(NamedTuple):
 def why_never(context: Context, lacking_bytes: int | None) -> str | None:
     """Return why this fit cannot be rewound at all, or None if it can."""
     if not context.peers.in_agreement:
-        return "the ranks have no channel on which to agree"
+        return "the ranks cannot reach each other"
     if context.host.parallelism.fsdp1 is not None:
         return "FSDP1 keeps the weights where they cannot be put back"
     for engine in context.host.parallelism.engines:
@@ -69,7 +69,11 @@ def finding_for(
         "observed",
         records=records,
         evidence={
-            "rewound": {"text": f"{words.counted(len(passed), 'batch')} passed over", "from": start, "to": to},
+            "rewound": {
+                "text": f"the updates of {words.counted(len(passed), 'batch')} are undone",
+                "from": start,
+                "to": to,
+            },
             "rate": "; ".join(changes),
         },
         weights=f"weights, buffers, optimizer state and averages of the weights are those from before step {to}",

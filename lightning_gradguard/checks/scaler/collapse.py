@@ -66,7 +66,8 @@ class CollapseRule(Rule, Check):
 def _finding_for(cause: Finding, scale: float, tried: float, overflows: Overflows) -> Finding:
     """Build the `scale_collapse` finding from ``cause``, which explains the non-finite values of a replay."""
     stalled = overflows.in_a_row >= _STALLED or scale < LOWEST_USEFUL_SCALE
-    skipped = f"{words.counted(overflows.in_a_row, 'step')} in a row, {overflows.skipped} in all"
+    skipped = f"{words.counted(overflows.in_a_row, 'step')} in a row"
+    skipped += f", {overflows.skipped} in all" * (overflows.skipped > overflows.in_a_row)
     replayed_at = f"1/{1 / tried:g}" if tried < 1 else f"{tried:g}"
     tested = () if cause.certainty == "unlocated" else (f"it fails at a scale of {replayed_at} too",)
     return dataclasses.replace(

@@ -23,7 +23,7 @@ _NOWHERE = Stack()
 class ScalerEvents(Part):
     """Records the calls that the wrappers on a scaler pass on. `GradScalerCheck` looks for misuse in them."""
 
-    name = "the scaler's ledger"
+    name = "its record of the scaler's calls"
 
     def __init__(self, context: Context) -> None:
         self._host, self._follower, self._supervisor = context.host, context.follower, context.reporter.supervisor

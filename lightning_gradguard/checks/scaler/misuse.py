@@ -42,7 +42,7 @@ _MESSAGES = (
 class GradScalerCheck(Check, Explainer):
     """Checks each optimizer's recorded scaler calls against `GradScaler`'s protocol, and explains its errors."""
 
-    name = "the scaler's ledger"
+    name = "its record of the scaler's calls"
 
     def __init__(self, context: Context, events: ScalerEvents) -> None:
         self._host, self._policy, self._context, self._events = context.host, context.policy, context, events

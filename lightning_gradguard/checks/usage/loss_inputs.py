@@ -194,7 +194,9 @@ class LossInputCheck(Check):
         for each in meanings.mismatches():
             finding = Finding(KIND, "warning", each.summary, each.help, "observed", evidence={"input": each.given})
             at_loss = self._locator.span(each.loss, "this is the loss")
-            at_maker = each.maker and self._locator.span(each.maker.stack, "this makes them", op=each.maker.op)
+            at_maker = each.maker and self._locator.span(
+                each.maker.stack, "this makes the loss's input", op=each.maker.op
+            )
             related = self._locator.related(each.loss, "and this is the loss", "loss") if at_maker else ()
             yield dataclasses.replace(finding, origin=at_maker or at_loss, related=related)
         for pairs in broadcasts.accidents()[:1]:

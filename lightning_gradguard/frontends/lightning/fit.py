@@ -56,7 +56,7 @@ class LightningFit:
         self.session = Session(self.adapter, self._policy, peers, self.publisher)
         self.session.resumed_from = None if trainer.ckpt_path is None else str(trainer.ckpt_path)
         if lost is not None:
-            self.session.supervisor.note("opening its channel to the other ranks", lost)
+            self.session.supervisor.note("connecting to the other ranks", lost)
         if listeners.failure is not None:
             self.session.supervisor.note("listening to the loaders", listeners.failure)
         self.hooks = LightningHooks(trainer, self.session, self.adapter)

@@ -103,5 +103,5 @@ class Lifecycle:
         if self._started == 1 and peers.rank == 0:
             say(f"{fit.session.greeting(adapter.parallelism.unreplayable)}\n")
         if lost is not None and not fit.awaits_peers:
-            fit.session.supervisor.note("opening its channel to the other ranks", lost)
+            fit.session.supervisor.note("connecting to the other ranks", lost)
         return fit

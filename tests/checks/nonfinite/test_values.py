@@ -503,7 +503,7 @@ def test_triage_tells_data_from_precision():
 
 def test_triage_says_when_any_rows_fail():
     finding = fit(Model(lambda m, b: mse(m, b) / (m.index - 3))).located("nonfinite_forward")  # origin
-    assert finding.evidence["triage"].startswith("fails on any rows")
+    assert finding.evidence["triage"].startswith("each half of the batch fails")
     assert finding.evidence["triage"].endswith("fails in fp64 too")
 
 
