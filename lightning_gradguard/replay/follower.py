@@ -19,7 +19,7 @@ from lightning_gradguard.support.uncompiled import uncompiled
 from lightning_gradguard.trace.observer import FunctionCall
 from lightning_gradguard.trace.tracer import Tracer
 
-FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+_FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
 
 # It is given the roots of a backward pass, and may return a function to be called after it.
@@ -68,7 +68,7 @@ class Follower:
     def leaves_no_mark(self, *, ops: bool = False) -> bool:
         """Return whether tracing is harmless. Modes force recompilation, and one for ops may end a fast path."""
         modules = [module for _, module in self._host.module_index.modules if ops]
-        fast = any(isinstance(module, FAST_PATHS) and not module.training for module in modules)
+        fast = any(isinstance(module, _FAST_PATHS) and not module.training for module in modules)
         return not (fast or self.meets_compiled_code())
 
     def meets_compiled_code(self) -> bool:

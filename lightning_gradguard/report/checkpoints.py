@@ -39,4 +39,5 @@ class Checkpoints:
 
     def forget_after(self, global_step: int) -> None:
         """Drop the checkpoints of the steps that a rewind has undone."""
-        self.steps = {path: step for path, step in self.steps.items() if step <= global_step}
+        for path in [path for path, step in self.steps.items() if step > global_step]:
+            del self.steps[path]

@@ -22,7 +22,7 @@ class LastGood:
 
     def __init__(self, checkpoints: Checkpoints, first_sign: Callable[[], int | None]) -> None:
         self._checkpoints, self._first_sign = checkpoints, first_sign
-        self._kept: str | None = None  # a file that would not be there but for the guard
+        self.kept: str | None = None  # a file that would not be there but for the guard
         self._named: str | None = None  # the file that a finding has named
 
     def before_save(self, path: str) -> None:
@@ -38,22 +38,22 @@ class LastGood:
         return False
 
     def after_save(self) -> None:
-        if self._kept is not None and not self._is_needed(self._kept):
+        if self.kept is not None and not self._is_needed(self.kept):
             self._keep(None)
 
     def secure(self, path: str) -> str:
         """Return a path under which this checkpoint will outlast the run. The first one that is asked for stays."""
         if self._named is None:
-            is_safe = path == self._kept or self._checkpoints.is_dated(path)
+            is_safe = path == self.kept or self._checkpoints.is_dated(path)
             self._named = path if is_safe else self._set_aside(path, is_copy=True)
         return self._named
 
     def close(self) -> None:
         """Remove the file that was kept, unless the run has been ruined."""
-        if self._kept not in (None, self._named) and self._checkpoints.ruined_since is None:
+        if self.kept not in (None, self._named) and self._checkpoints.ruined_since is None:
             self._keep(None)
-        elif self._kept is not None:
-            say(f"gradguard: the last checkpoint from before the trouble is kept as {printable(self._kept)}\n")
+        elif self.kept is not None:
+            say(f"gradguard: the last checkpoint from before the trouble is kept as {printable(self.kept)}\n")
 
     def _is_needed(self, path: str) -> bool:
         steps = self._checkpoints.steps
@@ -63,9 +63,9 @@ class LastGood:
         # A slow ruin is dated only roughly, so a file that is kept already gives way to no later one.
         best = self._checkpoints.last_before(min(signs)) if signs else None
         if best is None:
-            return bool(signs) and path == self._kept
+            return bool(signs) and path == self.kept
         is_only_one = all(other == path or step != steps[path] for other, step in steps.items())
-        return steps[path] == steps[best] and (is_only_one or path == self._kept)
+        return steps[path] == steps[best] and (is_only_one or path == self.kept)
 
     def _set_aside(self, path: str, *, is_copy: bool) -> str:
         steps = self._checkpoints.steps
@@ -77,7 +77,7 @@ class LastGood:
         return aside
 
     def _keep(self, path: str | None) -> None:
-        before, self._kept = self._kept, path
+        before, self.kept = self.kept, path
         if before is not None and before != path:
             self._checkpoints.steps.pop(before, None)
             files, name = url_to_fs(before)

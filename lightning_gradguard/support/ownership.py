@@ -7,7 +7,6 @@ import os
 import re
 import sys
 import sysconfig
-from types import FrameType
 
 # Libraries by name, for when one is installed from a checkout and so lies outside site-packages.
 _LIBRARIES = frozenset(
@@ -55,16 +54,6 @@ def is_own_file(filename: str) -> bool:
     if filename in _claimed or in_package(filename, *_claimed_packages):
         return True
     return not (_is_installed(filename) or in_package(filename, *_LIBRARIES) or _is_from_template(filename))
-
-
-def library_in(frame: FrameType | None) -> str | None:
-    """Return the outermost installed package, other than torch, among a frame and its callers below the user's code."""
-    package = None
-    while frame is not None and not is_own_file(frame.f_code.co_filename):
-        name = str(frame.f_globals.get("__name__")).partition(".")[0]
-        package = package if name in ("torch", "lightning_gradguard", *sys.stdlib_module_names) else name
-        frame = frame.f_back
-    return package
 
 
 def claim(filename: str) -> None:

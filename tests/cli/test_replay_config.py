@@ -16,10 +16,12 @@ from lightning.pytorch.cli import LightningCLI
 from torch import nn
 
 class Model(L.LightningModule):
-    def __init__(self, width: int, activation: nn.Module | None = None, sizes: tuple[int, ...] = (), floor: float = {floor}):
+    def __init__(self, width: int, activation: nn.Module | None = None, sizes: tuple[int, ...] = (),
+                 floor: float = {floor}):
         super().__init__()
         {saving}
-        self.floor, self.net = floor, nn.Sequential(nn.Linear(4, width), activation or nn.Identity(), nn.Linear(width, 1))
+        self.floor = floor
+        self.net = nn.Sequential(nn.Linear(4, width), activation or nn.Identity(), nn.Linear(width, 1))
         self.extra = nn.Parameter(torch.ones(sizes))
 
     def training_step(self, batch, batch_idx):

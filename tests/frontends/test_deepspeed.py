@@ -21,7 +21,8 @@ given = dict(word.split("=") for word in sys.argv[1:])
 precision, fault, action = given.get("precision", "fp32"), given.get("fault"), given.get("action")
 dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
 zero = {"stage": int(given.get("stage", 2)), "reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
-zero |= {"stage3_param_persistence_threshold": 10} | ({"offload_optimizer": {"device": "cpu"}} if "offload" in given else {})
+zero |= {"stage3_param_persistence_threshold": 10}
+zero |= {"offload_optimizer": {"device": "cpu"}} if "offload" in given else {}
 config = {
     "train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 2, "gradient_clipping": 1.0,
     "zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False, "zero_optimization": zero,

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 
 import pytest
 
@@ -39,13 +40,14 @@ def split():
     return whole.shuffle(seed=0).train_test_split(40, seed=0)
 trained, held_out = (part["number"][:] for part in split().values())
 {spoil}
-print("bad", bad := (y != y.clamp(0.5, 1.5)).nonzero().flatten().tolist() + x.isnan().any(1).nonzero().flatten().tolist())
+print("bad", (y < 0.5).nonzero().flatten().tolist())
 parts = split()
 settings = dict(report_to=[], disable_tqdm=True, save_strategy="no", learning_rate=0.01) | {settings}
 arguments = transformers.TrainingArguments("out", use_cpu=DEVICE == "cpu", **settings)
 arguments._n_gpu = min(arguments.n_gpu, 1)  # or it takes `nn.DataParallel` to all of them
 guards = [LoopGuard(**{options})] if "--announced" in sys.argv else []
-trainer = Trainer(Net(), arguments, train_dataset=parts["train"], eval_dataset=parts["test"], callbacks=[*guards, Edit()])
+callbacks = [*guards, Edit()]
+trainer = Trainer(Net(), arguments, train_dataset=parts["train"], eval_dataset=parts["test"], callbacks=callbacks)
 trainer.train()
 trainer.state.save_to_json("state.json")
 report(trainer.model)
@@ -127,11 +129,12 @@ def test_poisoned_checkpoints_push_out_no_sound_one(announced):
     assert [path.name for path in (result.folder / "out/poisoned").iterdir()] == ["checkpoint-75"]
 
 
-def test_last_checkpoint_before_a_ruin_outlasts_the_rotation():
-    edit = "optimizer.param_groups[0]['lr'] = 0.01 if state.global_step < 100 else 0.05 * 1.15 ** (state.global_step - 100)"
+@pytest.mark.parametrize("best", [{}, {"metric_for_best_model": "epoch", "eval_strategy": "steps", "eval_steps": 5}])
+def test_last_checkpoint_before_a_ruin_outlasts_the_rotation(best):
+    edit = "optimizer.param_groups[0]['lr'] = 0.01 if (at := state.global_step - 100) < 0 else 0.05 * 1.15**at"
     settings = {"save_strategy": "steps", "save_steps": 10, "save_total_limit": 1, "num_train_epochs": 7}
-    result = train(True, edit=edit, **settings)
+    result = train(True, edit=edit, **settings, **best)
     (finding,) = (each for each in result.alarms if each["kind"] == "divergence")
     named = finding["evidence"]["checkpoint"].rpartition("/")[2]
-    assert {path.name for path in (result.folder / "out").iterdir()} == {named, "checkpoint-175"}, result.output
+    assert named in (left := os.listdir(result.folder / "out")) and len(left) == 2, (left, result.output)
     assert int(named.rpartition("-")[2]) <= finding["evidence"]["first sign"]["global_step"]

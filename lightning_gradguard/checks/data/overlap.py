@@ -18,7 +18,6 @@ from lightning_gradguard.finding import Finding
 from lightning_gradguard.monitor.draws import Draw
 from lightning_gradguard.monitor.fingerprints import fingerprints_of
 from lightning_gradguard.records.datasets import address_of
-from lightning_gradguard.replay.step import Step
 
 KIND = "validation_overlap"
 
@@ -80,13 +79,15 @@ class OverlapCheck(Check):
         self._epoch: int | None = None
         self._judged = self._posted = self._has_read = self._is_done = False
 
-    def begin_step(self, step: Step) -> None:
-        if self._left:
+    def end_batch(self) -> None:
+        # One loop may serve both phases, so only a step with a backward pass is known to train.
+        step = self._context.step_buffer.latest
+        if self._left and step is not None and (step.losses or step.unread_losses):
             self._epoch = step.moment.epoch if self._epoch is None else self._epoch
             # In another epoch the same records would come again, and pass for repeats.
             self._left = self._left - 1 if step.moment.epoch == self._epoch else 0
             if step.moment.epoch == self._epoch:
-                self._training.add(self._context.follower.batch, step.draws)
+                self._training.add(self._context.follower.batch if step.arguments is None else step.batch, step.draws)
                 self._judged = False
         self.watching = bool(self._left)
 
@@ -99,6 +100,8 @@ class OverlapCheck(Check):
         if self._is_done or self._context.host.validates is False:
             return None
         if batch is None:  # a loop may have more loaders to come, of which this was the one for training scores
+            for draw in step.draws if (step := self._context.step_buffer.latest) is not None else ():
+                self._held_out.pop(id(getattr(draw.loader, "dataset", None)), None)  # it has turned out to train
             return self._judge() if self._context.host.is_lightning else None
         if batch.loader in self._held_out or len(self._held_out) < _MOST_LOADERS:
             sample = self._held_out[batch.loader]
@@ -141,7 +144,7 @@ class OverlapCheck(Check):
             shared = [contents[whole] for whole in held_out.contents if whole in contents]
             if _is_enough(shared.count(1), len(shared) - shared.count(1), len(held_out.contents), training.coverage):
                 equal = sum(times for whole, times in held_out.contents.items() if whole in contents)
-                yield f"{equal} of {count} records of {held_out.name} are among {contents.total()} of the training{where}"
+                yield f"{equal} of {count} records of {held_out.name} are among {contents.total()} in training{where}"
 
     def _exchange(self) -> Counter[int] | None:
         """Post this rank's training hashes, and return the next rank's when they are first there. Neither waits."""

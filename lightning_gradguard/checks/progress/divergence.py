@@ -34,7 +34,7 @@ _LEVEL = 3  # times, within which losses count as alike
 _AFTERMATH = ("zero_gradient", "nonfinite_validation")  # warnings that a divergence may be the cause of
 _RELAPSE = 12  # blocks for which a loss that had fallen must be back up
 _LOST = 0.3  # of what it had gained; a warm restart costs less, or not for so long
-# Learning rates that are to blame by themselves: after a jump in one update, or over the highest at which the loss fell.
+# Learning rates that are to blame by themselves: times the one before, or the highest at which the loss fell.
 _JUMPED, _UNTRIED = 10, 30
 _RAISED = 1.5  # times that highest one, which is to blame only if the weights grow too
 _ABRUPT = 0.8  # of the whole rise, within its first blocks; a value that is being learnt rises gradually

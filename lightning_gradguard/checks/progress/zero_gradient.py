@@ -22,7 +22,7 @@ from lightning_gradguard.trace.zeros import Zeroing, Zeros
 
 KIND = "zero_gradient"
 
-# Updates until a step is followed, and until a verdict. Only an op that is flat everywhere needs no more than the first.
+# Updates until a step is followed, and until a verdict. An op that is flat everywhere needs only the first.
 _SUSPICIOUS, _LASTING = 12, 48
 _LOOK_AGAIN = 10  # times as long
 _EARLY = 10  # updates, within which a gradient that vanishes counts as never having been there

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import shlex
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -22,6 +20,7 @@ from torch.utils.data import DataLoader
 from lightning_gradguard.frontends.loop import rerun
 from lightning_gradguard.frontends.loop.call import Call, LoopArguments
 from lightning_gradguard.frontends.loop.interception import Interception
+from lightning_gradguard.frontends.loop.libraries import Caller, advice_on
 from lightning_gradguard.frontends.loop.members import own_variables
 from lightning_gradguard.frontends.loop.parts import Given, Parts
 from lightning_gradguard.monitor.draws import Draw
@@ -93,7 +92,7 @@ class LoopAdapter:
         self.sharded, self.ddp = self.parallelism.is_sharded, self.parallelism.ddp
         self._lead_in: tuple[Actions, dict[str, Any]] | None = None  # what the step before left, in this stage
         self.beside_step: dict[str, object] = {}  # the variables of other code that is being replayed
-        self.library: str | None = None  # the installed package whose own loop takes the updates
+        self.library_callers: list[Caller] = []  # of an update for which no step was found
         self.at_batch_end: list[Callable[[], object]] = []
 
     @property
@@ -149,10 +148,7 @@ class LoopAdapter:
         self.at_batch_end = [action]
 
     def help_for_line(self) -> str | None:
-        if self.library is None or not self.call.is_stand_in:
-            return None
-        command = shlex.join(["gradguard", "run", "--source", self.library, *_program()])
-        return f"the training loop is inside `{self.library}`; for the line, run `{command}`"
+        return advice_on(self.library_callers) if self.call.is_stand_in else None
 
     def end_fit(self) -> None:
         self.is_stopped = True
@@ -233,14 +229,6 @@ class LoopAdapter:
             roots = {**self._variables(), **given.modules, "optimizers": given.optimizers, "scalers": given.scalers}
             alive = [each for each in self._interception.optimizers if each not in self._taken]
             self.parts.find(dict(given.modules) | roots, alive, thorough=self._thorough, is_alone=self.is_alone)
-
-
-def _program() -> list[str]:
-    """Return the script or module that is running. Its own arguments are left out, since they may hold secrets."""
-    spec = getattr(sys.modules["__main__"], "__spec__", None)
-    return (
-        ["-m", spec.name.removesuffix(".__main__")] if spec else [sys.argv[0] if sys.argv[0][:1] != "-" else "SCRIPT"]
-    )
 
 
 class _Events:

@@ -105,7 +105,7 @@ class LoopFit:
         """Begin a step; `end_batch` must have been called. Pass a ``snapshot`` if the step is already under way."""
         assert not self.is_in_batch
         adapter, session = self.adapter, self.session
-        if self.passes.unread:
+        if self.passes.unread or self.passes.watching:
             session.attempt(_SCORES, self.passes.finish)
         is_elsewhere = call.block is not None and call.block is not adapter.call.block
         adapter.call, adapter.position = call, moment
@@ -255,6 +255,7 @@ class LoopFit:
         """End the fit and remove its hooks. If training ``is_complete`` and has not failed, run the final checks."""
         try:
             self.held_out.end(is_evaluation=False)
+            self.passes.stop_watching()
             self.end_batch()
             if is_complete:
                 self.held_out.finish()

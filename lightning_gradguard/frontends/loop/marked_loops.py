@@ -144,6 +144,9 @@ class MarkedLoops:
         built = self._open[-1].built if self._open else 0
         if self.tracker.step is None and built < self.tracker.interception.built:
             self.tracker.lifecycle.end_training(built)
+        if not self._open and (fit := self.tracker.fit) is not None and not fit.adapter.optimizers:
+            self.tracker.forget_steps()
+            self.tracker.fits.end(fit, is_complete=True)  # no optimizer's death would free its model
 
     @supervised
     def leave(self, iteration: _Iteration, error: BaseException | None) -> bool:

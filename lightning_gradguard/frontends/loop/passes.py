@@ -6,17 +6,17 @@ import contextlib
 import sys
 from dataclasses import dataclass
 from types import CodeType, FrameType
+from typing import Any
 
-import torch
 from torch import nn
 
 from lightning_gradguard.frontends.loop.adapter import LoopAdapter
 from lightning_gradguard.frontends.loop.block import Block, NoSource, statement_at
 from lightning_gradguard.frontends.loop.scores import Statement, report_scores
 from lightning_gradguard.frontends.reloaded_evaluation import MOST_BATCHES, Scored
-from lightning_gradguard.replay.follower import FAST_PATHS
 from lightning_gradguard.session import Session
 from lightning_gradguard.support.patches import Patches
+from lightning_gradguard.support.torch_private import transparent
 
 _Place = tuple[CodeType, int]  # a function's code, and an offset in it
 
@@ -46,6 +46,7 @@ class Passes:
         self.unread: dict[Block, FrameType] = {}
         self._batches: list[Scored] = []
         self._followed = 0
+        self.watching: contextlib.ExitStack | None = None  # of the last pass that was watched
 
     def begin_without_gradients(self, *, may_follow: bool, may_serve_step: bool) -> contextlib.ExitStack | None:
         """Note a pass that begins. Return what must be closed at its end, if it is watched."""
@@ -59,7 +60,8 @@ class Passes:
         self._note(site, frames, is_watched=is_due)
         if not is_due:
             return None
-        self._followed, watching = self._followed + 1, contextlib.ExitStack()
+        self.stop_watching()
+        self._followed, self.watching = self._followed + 1, (watching := contextlib.ExitStack())
         if site.runs_model is None:
             self._watch_model(site, watching)
         if may_follow and session.follower.tracer is None:
@@ -74,8 +76,15 @@ class Passes:
         if self.unread and len(self._batches) < MOST_BATCHES:
             self._batches.append(batch)
 
+    def stop_watching(self) -> None:
+        """End the watch on a pass. It may still be running, with training or the end of the fit inside it."""
+        watching, self.watching = self.watching, None
+        if watching is not None:
+            watching.close()
+
     def finish(self) -> None:
         """Check the scores of the statements that have run since the last step."""
+        self.stop_watching()
         unread, batches, self.unread, self._batches = self.unread, self._batches, {}, []
         running = {id(frame): frame.f_lineno for frame in self._own_frames()}
         step = self._adapter.call.block
@@ -105,8 +114,16 @@ class Passes:
     def _watch_model(self, site: _Site, watching: contextlib.ExitStack) -> None:
         """Find out whether this pass runs the model. One that only reads or averages weights scores nothing."""
 
-        def on_call(module: nn.Module, arguments: object) -> None:
-            site.runs_model = True
+        patches, call = watching.enter_context(Patches()), nn.Module.__call__
+        own = {id(module) for _, module in self._adapter.module_index.modules}
+
+        # On the class, since a hook on the model would go into any copy or pickle that the pass makes of it.
+        @transparent
+        def watched(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if id(module) in own:
+                site.runs_model = True
+                patches.undo()
+            return call(module, *args, **kwargs)
 
         def conclude() -> None:
             if not site.runs_model:
@@ -115,11 +132,7 @@ class Passes:
                     self.unread.pop(block, None)
 
         watching.callback(conclude)
-        patches = watching.enter_context(Patches())
-        for model in self._adapter.parts.root.children():
-            for module in () if isinstance(model, FAST_PATHS) else (model, *model.children()):
-                if not isinstance(module, (torch.jit.ScriptModule, *FAST_PATHS)):  # a hook would close a fast path
-                    patches.on_undo(module.register_forward_pre_hook(on_call).remove)
+        patches.set_for_thread(nn.Module, "__call__", watched)
 
     def _own_frames(self) -> list[FrameType]:
         frames, owns = [], self._adapter.module_index.ownership.owns_file

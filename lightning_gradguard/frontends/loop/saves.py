@@ -31,7 +31,8 @@ class Saves:
     """Scans the weights before they are saved, and keeps a poisoned or ruined state from replacing a good one."""
 
     def __init__(self, session: Session) -> None:
-        self._session, self._has_warned = session, False
+        self._session, self._steps = session, session.reporter.checkpoints.steps
+        self._has_warned = self._is_closed = False
         self.last_good = LastGood(session.reporter.checkpoints, session.first_sign)
         session.reporter.checkpoints.sees_removals = False
         session.reporter.checkpoints.secure = partial(session.attempt, _KEEPING, self.last_good.secure)
@@ -53,6 +54,15 @@ class Saves:
         self._session.note_checkpoint(os.path.abspath(save.path), global_step, save.state)
         self._session.attempt(_KEEPING, self.last_good.after_save)
 
+    def may_remove(self, path: str) -> bool:
+        """Return whether a file or folder may go. If not, it is removed later, once it is no longer needed."""
+        if path not in self._steps or self._is_closed:
+            return True
+        if self._session.attempt(_KEEPING, self.last_good.may_remove, path) is False:
+            return False
+        del self._steps[path]
+        return True
+
     def warn(self, asked: str, written: str) -> None:
         """Say, once, that a checkpoint is written elsewhere."""
         if not self._has_warned:
@@ -60,6 +70,7 @@ class Saves:
             say(f"gradguard: the weights are poisoned, so {printable(asked)} is written as {printable(written)}\n")
 
     def close(self) -> None:
+        self._is_closed = True
         self._session.attempt(_KEEPING, self.last_good.close)
 
     def _holds_weights(self, saved: object) -> bool:

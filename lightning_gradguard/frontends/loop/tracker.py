@@ -25,6 +25,7 @@ from lightning_gradguard.frontends.loop.copies import Origin
 from lightning_gradguard.frontends.loop.fit import LoopFit
 from lightning_gradguard.frontends.loop.fits import Fits
 from lightning_gradguard.frontends.loop.interception import Interception
+from lightning_gradguard.frontends.loop.libraries import library_callers
 from lightning_gradguard.frontends.loop.lifecycle import Lifecycle
 from lightning_gradguard.frontends.loop.parts import Given
 from lightning_gradguard.frontends.loop.supervision import supervised
@@ -40,7 +41,6 @@ from lightning_gradguard.report.publisher import Publisher
 from lightning_gradguard.report.supervisor import Supervisor
 from lightning_gradguard.session.capture import announce_capture
 from lightning_gradguard.support.devices import is_capturing
-from lightning_gradguard.support.ownership import library_in
 from lightning_gradguard.support.patches import Patches
 from lightning_gradguard.support.tensors import tensors_in
 from lightning_gradguard.support.torch_private import transparent
@@ -378,7 +378,7 @@ class Tracker:
         self.running = 0
         self.cancelled += fit.adapter.is_stopped
         self.is_stopped |= fit.adapter.is_stopped
-        has_more_to_say = fit.adapter.is_stopped or fit.session.has_skipped
+        has_more_to_say = fit.adapter.is_stopped or fit.session.has_skipped or fit.saves.last_good.kept
         self.fits.held = fit if has_more_to_say else None if self.fits.held is fit else self.fits.held
         if fit is self.fit and (fit.call.is_stand_in or fit.call.is_too_long):
             self._stand_in_for_next_step(fit.call.refusal)
@@ -405,7 +405,7 @@ class Tracker:
             ) or {}
             if self.fit is None and not self.interception.optimizers:
                 return None  # a backward pass outside any loop
-            self.begin_step(call, (), sees_errors=False).adapter.library = library_in(sys._getframe())
+            self.begin_step(call, (), sees_errors=False).adapter.library_callers = library_callers()
         return self.fit
 
     def likely_variables(self) -> dict[str, object]:

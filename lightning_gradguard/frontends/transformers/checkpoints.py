@@ -9,10 +9,11 @@ from functools import partial
 from typing import Any
 
 from lightning_gradguard.frontends.loop.fit import LoopFit
-from lightning_gradguard.frontends.loop.saves import Save
+from lightning_gradguard.frontends.loop.saves import Save, Saves
 from lightning_gradguard.support.patches import Patches
 
-SAVE, OUTPUT_DIR = "_save_checkpoint", "_get_output_dir"  # the Trainer's private methods
+# The Trainer's private methods. The last may remove all checkpoints but the best.
+SAVE, OUTPUT_DIR, FINISH = "_save_checkpoint", "_get_output_dir", "_finalize_training"
 _POISONED_FOLDER = "poisoned"  # where no resume looks, and where the rotation finds no sound checkpoint to remove
 
 
@@ -26,9 +27,8 @@ def save_checkpoint(fit: LoopFit, trainer: Any, save: Callable[[], None]) -> Non
         folders.append(original(*args, **kwargs))
         return os.path.join(folders[-1], _POISONED_FOLDER) if is_poisoned else folders[-1]
 
-    with Patches() as patches:
+    with keeping_last_good(fit) as patches:
         patches.wrap(trainer, OUTPUT_DIR, output_dir)
-        patches.set_for_thread(shutil, "rmtree", partial(_remove_unless_needed, fit, shutil.rmtree))
         save()
     for path in (os.path.join(folder, f"checkpoint-{step}") for folder in folders[:1]):
         if is_poisoned and trainer.args.should_save:
@@ -37,10 +37,14 @@ def save_checkpoint(fit: LoopFit, trainer: Any, save: Callable[[], None]) -> Non
             fit.saves.after_save(Save(path, state), step)
 
 
-def _remove_unless_needed(
-    fit: LoopFit, remove: Callable[..., None], path: Any, *args: object, **kwargs: object
-) -> None:
-    known = os.path.abspath(path)
-    if fit.session.attempt("keeping the last good checkpoint", fit.saves.last_good.may_remove, known) is not False:
+def keeping_last_good(fit: LoopFit | None) -> Patches:
+    """Keep this thread from removing the last good checkpoint, until the patches that are returned are undone."""
+    patches = Patches()
+    if fit is not None:
+        patches.set_for_thread(shutil, "rmtree", partial(_remove_unless_needed, fit.saves, shutil.rmtree))
+    return patches
+
+
+def _remove_unless_needed(saves: Saves, remove: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
+    if saves.may_remove(os.path.abspath(os.fsdecode(path))):
         remove(path, *args, **kwargs)
-        fit.session.note_checkpoint(known)

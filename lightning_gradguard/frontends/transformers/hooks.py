@@ -56,6 +56,8 @@ class TrainerHooks:
         patches.wrap(self._trainer.callback_handler, "on_evaluate", self._after_evaluation)
         if hasattr(self._trainer, checkpoints.SAVE) and hasattr(self._trainer, checkpoints.OUTPUT_DIR):
             patches.wrap(self._trainer, checkpoints.SAVE, self._save_checkpoint)
+        if hasattr(self._trainer, checkpoints.FINISH):
+            patches.wrap(self._trainer, checkpoints.FINISH, self._finish)
         if self.tracker.policy.guards[0].log_statistics:
             patches.wrap(self._trainer, "log", self._log)
         patches.set(self.tracker.publisher, "after_show", self._log_finding)
@@ -105,6 +107,10 @@ class TrainerHooks:
             original(*args, **kwargs)
         else:
             checkpoints.save_checkpoint(fit, self._trainer, partial(original, *args, **kwargs))
+
+    def _finish(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with checkpoints.keeping_last_good(self.tracker.fit):
+            return original(*args, **kwargs)
 
     def _log(self, original: Callable[..., Any], logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
         if "loss" in logs:

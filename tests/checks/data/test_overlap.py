@@ -111,3 +111,23 @@ def test_ranks_that_get_the_same_batches(takes_its_share):
     results, printed = launch(on_one_data_set, takes_its_share)
     assert [each.kind for result in results for each in result.alarms] == ["duplicate_data"] * (not takes_its_share)
     assert all(result.error is None for result in results), printed
+
+
+@pytest.mark.parametrize("is_new_each_epoch", [False, True])
+def test_loop_whose_steps_serve_both_phases(is_new_each_epoch):
+    data, net = torch.randn(160, 4, device=DEVICE), torch.nn.Linear(4, 1, device=DEVICE)
+    optimizer, parts = (
+        torch.optim.SGD(net.parameters(), lr=0.01),
+        (Subset(data, range(96)), Subset(data, range(96, 160))),
+    )
+    with LoopGuard() as guard:
+        for _ in range(3):
+            for trains, part in zip((True, False), parts, strict=True):
+                for x in DataLoader(Subset(data, part.indices) if is_new_each_epoch else part, batch_size=32):
+                    guard.begin_step(x)
+                    loss = net(x).square().mean()
+                    if trains:
+                        optimizer.zero_grad()
+                        loss.backward()
+                        optimizer.step()
+    assert guard.findings == []

@@ -150,6 +150,43 @@ def test_torchscript_compiles_no_grad_as_ever(announced):
     assert (result.value("twice"), result.alarms) == ("tensor(2.)", [])
 
 
+@routes
+@pytest.mark.parametrize(
+    "work",
+    [
+        "torch.save(copy.deepcopy(model), 'copy.pt'); torch.load('copy.pt', weights_only=False)(held_x)",
+        "torch.jit.trace(model.eval(), held_x); torch.jit.script(model)(held_x); model.train()",
+        "torch.export.export(model.eval(), (held_x,)); model.train()",
+        "model(held_x); guard and guard.close()",
+        "model(held_x); adam(network())",
+    ],
+    ids=["copy", "torchscript", "export", "close", "another model"],
+)
+def test_pass_without_gradients_may_do_anything(work, announced):
+    options = {"before": "import copy", "after": f"with torch.no_grad():\n    {work}", "epochs": 2}
+    plain, guarded = train(None, "--fixed", **options), train(announced, "--fixed", **options)
+    assert plain.weights and (guarded.weights, guarded.alarms) == (plain.weights, []), guarded.output
+
+
+def test_program_that_only_takes_gradients_is_left_alone_and_freed():
+    source = """
+        import weakref, torch
+        from kit import loader, network
+
+        def attack(model):
+            for _ in range(20):
+                for x, y in loader():
+                    x.requires_grad_()
+                    (model(x) - y).square().mean().backward()
+                    x = x + 0.1 * x.grad.sign()
+            return weakref.ref(model)
+
+        print("freed", attack(network().eval())() is None)
+    """
+    result = run(source, "--fixed")
+    assert (result.value("freed"), result.alarms) == ("True", []), result.output
+
+
 SPOIL = "if epoch == 1:\n    data.dataset.tensors[1][5] = -1\n"
 LOG_STEP = f"{FORWARD}optimizer.zero_grad()\nloss.backward()\noptimizer.step()"
 
@@ -330,5 +367,9 @@ def test_loop_in_an_installed_package(tmp_path, monkeypatch):
     assert unfollowed["origin"] is None and "`gradguard run --source fit_kit program.py`" in unfollowed["help"]
     (followed,) = run(source, guard=["--source", "fit-kit"]).alarms
     assert (followed["origin"]["line"], followed["records"][0]["index"]) == (7, 45)
+    (package / "stepping.py").write_text("def update(loss, optimizer):\n    loss.backward()\n    optimizer.step()")
+    own_loop = "import kit, fit_kit.stepping as s\nm = kit.network()\no = kit.adam(m)\n"
+    (finding,) = run(own_loop + "[s.update((m(x) * y.log()).sum(), o) for x, y in kit.loader()]").alarms
+    assert "--source" not in finding["help"]
     misspelt = run(source, guard=["--source", "fitkit"])
     assert misspelt.code == 2 and "none is called fitkit" in misspelt.output
