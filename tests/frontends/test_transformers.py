@@ -129,7 +129,10 @@ def test_poisoned_checkpoints_push_out_no_sound_one(announced):
     assert [path.name for path in (result.folder / "out/poisoned").iterdir()] == ["checkpoint-75"]
 
 
-@pytest.mark.parametrize("best", [{}, {"metric_for_best_model": "epoch", "eval_strategy": "steps", "eval_steps": 5}])
+@pytest.mark.parametrize(
+    "best",
+    [{}, {"metric_for_best_model": "loss", "greater_is_better": True, "eval_strategy": "steps", "eval_steps": 5}],
+)
 def test_last_checkpoint_before_a_ruin_outlasts_the_rotation(best):
     edit = "optimizer.param_groups[0]['lr'] = 0.01 if (at := state.global_step - 100) < 0 else 0.05 * 1.15**at"
     settings = {"save_strategy": "steps", "save_steps": 10, "save_total_limit": 1, "num_train_epochs": 7}

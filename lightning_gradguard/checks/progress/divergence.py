@@ -232,8 +232,12 @@ class DivergenceCheck(Check):
         lost = min(before.loss, now.loss) - best.loss
         if lost < _LOST * (start.loss - best.loss) or now.loss < before.loss - 0.2 * (before.loss - best.loss):
             return None
-        if lost < _ABOVE_NOISE * trend.noise:
-            return None  # the best of a noisy loss is only its luckiest
+        # A level that the loss has held is no luck, so a smaller rise from it counts, if the learning rate is up too.
+        held = min(trend.last(half, back).loss for back in range(len(trend.blocks) - half + 1))
+        is_lifted = now.rate > _RAISED * trend.survived_rate > 0
+        is_clear = is_lifted and min(before.loss, now.loss) - held >= _ABOVE_NOISE / 2 * trend.noise
+        if lost < _ABOVE_NOISE * trend.noise and not is_clear:
+            return None
         # The losses of players that are trained against each other rise and fall in turn.
         is_sure = self._is_ruined(index, now) and (len(self._context.host.optimizers) == 1 or trend.jump is not None)
         what = f"fell to {best.loss:.3g}, and has climbed back to {now.loss:.3g}"

@@ -116,7 +116,7 @@ class Call:
         if not _CONTAINERS.isdisjoint(map(type, self.variables.values())):
             small = [v for v in self.variables.values() if type(v) in _CONTAINERS and len(v) <= _SMALL_CONTAINER]
             self.containers = ObjectSnapshot(holders_of(small)) if small else None
-        return self.pack(parts)
+        return parts.popitem()[1] if len(parts) == 1 else self.pack(parts)
 
     def read_variables(self, block: Block, frame: FrameType, names: Sequence[str]) -> dict[str, Any]:
         """Become a call of a block that has ended in this frame, and return the values that these names now have."""

@@ -173,8 +173,11 @@ class LoopFit:
             self.session.end_step(None)
 
     def end_batch(self) -> None:
-        if self.is_in_step or self._following is not None:
-            self.end_step()
+        if self._following is not None:
+            self.stop_following()
+        if self.is_in_step:
+            self.is_in_step = False
+            self.session.end_step(None)
         if self.is_in_batch:
             self.is_in_batch, call = False, self.call
             while self.adapter.at_batch_end:

@@ -5,13 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-import inspect
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -23,18 +20,17 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
 from lightning_gradguard.frontends.listeners import Listeners
+from lightning_gradguard.frontends.loop import no_grad
 from lightning_gradguard.frontends.loop.batches import BatchOrigins
 from lightning_gradguard.frontends.loop.copies import Origin
 from lightning_gradguard.monitor.clipping import Clip
 from lightning_gradguard.support import distributed_private, torch_private
 from lightning_gradguard.support.nested import namespace_of
-from lightning_gradguard.support.ownership import is_own_file
 from lightning_gradguard.support.patches import Patches, is_wrapped
 from lightning_gradguard.support.torch_private import transparent
 from lightning_gradguard.support.uncompiled import uncompiled
 
 Original = Callable[..., Any]
-_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class Listener(Protocol):
@@ -75,16 +71,6 @@ class Listener(Protocol):
     def on_save(self, saved: object, file: object) -> tuple[str, Callable[[], object]] | None: ...
 
 
-@transparent
-def is_programs_pass(frame: FrameType) -> bool:
-    """Return whether the program itself turns gradients off in this frame, by a `with` block or a decorator."""
-    code = frame.f_code
-    if code.co_name == "decorate_context":
-        code = getattr(frame.f_locals.get("func"), "__code__", code)
-    # A generator's block may stay open while other code runs.
-    return not code.co_flags & _SUSPENDS and is_own_file(code.co_filename)
-
-
 class Interception:
     """The process-wide hooks on torch. All guards share one instance, which lasts until the last one releases it."""
 
@@ -103,7 +89,6 @@ class Interception:
         self._threads_with_backward: set[int] = set()
         self.replaying: set[int] = set()  # the threads on which a step is being run again
         self._has_searched = False
-        self._watched_passes: dict[int, contextlib.ExitStack] = {}  # by the id of their `no_grad`
 
     @classmethod
     def acquire(cls) -> Interception:
@@ -200,8 +185,7 @@ class Interception:
         self._wrap(torch.serialization, "save", self._save)
         self._patches.set(torch, "save", torch.serialization.save)  # one object, or it could not be pickled
         for context in (torch.no_grad, torch.inference_mode):
-            self._wrap(context, "__enter__", self._enter_no_grad)
-            self._wrap(context, "__exit__", self._exit_no_grad)
+            no_grad.listen(context, self._patches, self._on_no_grad)
         for owner, name in torch_private.clippers():
             self._wrap(owner, name, self._clip)
         if (setter := distributed_private.default_group_setter()) is not None:
@@ -278,21 +262,8 @@ class Interception:
             checkpoint[1]()
 
     @transparent
-    def _enter_no_grad(self, original: Original, context: object) -> None:
-        is_outermost = torch.is_grad_enabled()
-        original(context)
-        if is_outermost and not torch.is_grad_enabled() and is_programs_pass(sys._getframe(2)):
-            listener = self.listener()
-            if listener is not None and (watching := listener.on_no_grad()) is not None:
-                self._watched_passes[id(context)] = watching
-
-    @transparent
-    def _exit_no_grad(self, original: Original, context: object, *error: Any) -> None:
-        try:
-            if (watching := self._watched_passes.pop(id(context), None)) is not None:
-                watching.__exit__(*error)
-        finally:
-            original(context, *error)
+    def _on_no_grad(self) -> contextlib.ExitStack | None:
+        return None if (listener := self.listener()) is None else listener.on_no_grad()
 
     @transparent
     def _clip(

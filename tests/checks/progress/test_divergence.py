@@ -287,3 +287,21 @@ def test_fall_from_a_plateau_at_the_end_of_a_flat_warm_up_is_no_relapse():
             return each_step(optimizer, torch.optim.lr_scheduler.ConstantLR(optimizer, 0.003, 100))
 
     assert_healthy(Flat, batches=12, epochs=20)
+
+
+@pytest.mark.parametrize("is_lifted", [True, False])
+def test_noisy_loss_that_gives_back_a_level_it_has_held(is_lifted):
+    noise, weight = torch.randn(80, generator=torch.Generator().manual_seed(0)), torch.ones(8, 8, device=DEVICE)
+    model = nn.ParameterList([weight])
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with LoopGuard() as guard:
+        for step in range(400):
+            guard.begin_step()
+            level = max(5.6 - step / 14, 1.0) if step < 112 else 2.9
+            loss = 1e-3 * (model[0] - model[0].detach()).sum() + level + 0.35 * noise[step // 8]
+            optimizer.param_groups[0]["lr"] = 0.01 * (1 + 3 * (is_lifted and step > 104))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            model[0].data *= 1.02 if 104 < step < 190 else 1
+    assert [f.kind for f in guard.findings if f.severity != "info"] == ["divergence"] * is_lifted
