@@ -50,6 +50,20 @@ PINNED = (
 )
 
 HOST_ONLY = (
+    "tests/checks/graph/test_cuts.py::test_silent_cut",
+    "tests/checks/progress/test_divergence.py::test_a_noisy",
+    "tests/checks/progress/test_divergence.py::test_healthy_course",
+    "tests/checks/ranks/test_desync.py::test_a_slow_rank",
+    "tests/checks/ranks/test_desync.py::test_one_rank_ends",
+    "tests/checks/ranks/test_pages",
+    "tests/cli/test_replay_config",
+    "tests/distributed/test_launchers",
+    "tests/frontends/loop/test_around_the_step.py::test_pass_",
+    "tests/frontends/loop/test_around_the_step.py::test_guard_left",
+    "tests/frontends/loop/test_frameworks.py::test_one_rank_has_more",
+    "tests/frontends/loop/test_frameworks.py::test_training_outlives",
+    "tests/frontends/test_transformers",
+    "tests/replay/test_budget.py::test_very_deep",
     "tests/checks/progress/test_divergence.py::test_objective_that_changes",
     "tests/checks/progress/test_schedule",
     "tests/checks/rewind/test_rewind.py::test_loss_that_jumps",

@@ -182,13 +182,12 @@ def test_dataloader_iter_gets_one_line_and_is_still_guarded(capsys):
     assert capsys.readouterr().err.count("gradguard: a step that takes `dataloader_iter`") == 1
 
 
-@pytest.mark.parametrize("name", ["DeepSpeedStrategy", "XLAStrategy"])
-def test_uncovered_strategy_gets_one_line_and_trains_as_before(name, capsys):
-    # Neither library is installed here, so a working strategy carries the name.
+def test_uncovered_strategy_gets_one_line_and_trains_as_before(capsys):
+    # XLA is not installed here, so a working strategy carries the name.
     outcome = fit(
         Model(),
         batches(spoil=3),
-        strategy=type(name, (SingleDeviceStrategy,), {})(torch.empty(0, device=DEVICE).device),
+        strategy=type("XLAStrategy", (SingleDeviceStrategy,), {})(torch.empty(0, device=DEVICE).device),
     )
     outcome.assert_silent()
     printed = capsys.readouterr().err

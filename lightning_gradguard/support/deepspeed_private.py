@@ -20,7 +20,7 @@ _PARAMETER_HOOKS = ("_post_accumulate_grad_hooks", "_backward_hooks")
 
 def is_split(parameter: Tensor) -> bool:
     """Return whether ZeRO stage 3 keeps a parameter in partitions, and gathers it only while it is used."""
-    return "ds_tensor" in vars(parameter)
+    return "ds_tensor" in vars(parameter) and "ds_process_group" in vars(parameter)
 
 
 def own_part(parameter: Tensor) -> Tensor:

@@ -19,4 +19,5 @@ if __name__ == "__main__":
     try:
         L.Trainer(accelerator="cpu", max_epochs=1, callbacks=[guard], **options, **QUIET).fit(Job())
     finally:
-        print("findings:", [finding.kind for finding in guard.findings])
+        # In one write, and at once: the ranks share a pipe, and the launcher may kill this one.
+        print(f"findings: {[finding.kind for finding in guard.findings]}", flush=True)

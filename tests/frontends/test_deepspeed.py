@@ -79,6 +79,8 @@ for epoch in range(int(given.get("epochs", 1))):
         guard and guard.begin_step(x, y)
         engine.backward(engine(x, y))
         engine.step()
+        for group in optimizer.param_groups if fault == "wild" and engine.global_steps == 40 else ():
+            group["lr"] = 20.0
 guard and guard.close()
 """
 LIGHTNING = f"""{HEAD}
@@ -229,7 +231,10 @@ def test_model_that_is_too_large_to_gather_is_protected_and_says_so():
     assert "too large" in result.alarms[0]["notes"][0] and result.output.count("finite True") == 2
 
 
-@pytest.mark.parametrize(("fault", "kind", "epochs"), [("spike", "gradient_spike", 3), ("still", "stalled_update", 3)])
+@pytest.mark.parametrize(
+    ("fault", "kind", "epochs"),
+    [("spike", "gradient_spike", 3), ("still", "stalled_update", 3), ("wild", "divergence", 6)],
+)
 def test_silent_fault(fault, kind, epochs):
     result = train(stage=3, fault=fault, action="raise", epochs=epochs)
     assert {each["kind"] for each in result.alarms} == {kind}, result.output

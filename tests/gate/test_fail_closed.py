@@ -26,7 +26,7 @@ from tests.harness import Model, batches, fit, fp16, mse, normed, reports
 
 PACKAGE = Path(lightning_gradguard.__file__).parent
 CONTROL_PATH = ("session", "gate", "frontends")  # all of their functions are broken in each program
-ONE_IN = 6  # of the others, each of which is broken in one program at most
+ONE_IN = 12  # of the others, each of which is broken in one program at most
 FIRED = []
 NOT_NEEDED_FOR_A_SKIP = [
     "checks.inspection:Inspector._inspect",

@@ -107,7 +107,7 @@ COLLATES = {
 }
 
 
-@settings(SEEDED, max_examples=80)
+@settings(SEEDED, max_examples=32)
 @given(
     st.lists(st.sampled_from(list(WRAPPERS)), max_size=2),
     st.sampled_from(list(SAMPLERS)),

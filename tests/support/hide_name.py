@@ -4,6 +4,7 @@ Torch needs most of these names itself, so it is the guard's spelling of each th
 """
 
 import ast
+import gc
 import importlib.machinery
 import importlib.util
 import json
@@ -14,11 +15,12 @@ import traceback
 import warnings
 from pathlib import Path
 
-import lightning  # noqa: F401
+import lightning
 import torch._dynamo
+from lightning.pytorch.demos.boring_classes import BoringModel
 
 PACKAGE = Path(importlib.util.find_spec("lightning_gradguard").origin).parent
-FILES = sorted(PACKAGE.rglob("*_private.py"))
+FILES = [file for file in sorted(PACKAGE.rglob("*_private.py")) if "deepspeed" not in file.name]  # unused here
 
 
 def spellings(tree):
@@ -70,6 +72,11 @@ def train_without(name):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    # Once, here, and not in each child: the imports of a first fit, and the collector's walk over them.
+    lightning.Trainer(accelerator="cpu", fast_dev_run=True, enable_progress_bar=False, enable_model_summary=False).fit(
+        BoringModel()
+    )
+    gc.freeze()
     for name in sorted({node.value for file in FILES for node in spellings(ast.parse(file.read_text()))}):
         assert "lightning_gradguard" not in sys.modules
         if not os.fork():

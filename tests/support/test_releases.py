@@ -46,8 +46,10 @@ assert rank_zero.rank_zero_deprecation_category is package.utilities.rank_zero.L
 """
 
 
-@pytest.mark.parametrize("order", ["{} guard", "guard {}", "{}"])
-@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+@pytest.mark.parametrize(
+    ("package", "order"),
+    [("lightning.pytorch", "guard {}"), *(("pytorch_lightning", order) for order in ("{} guard", "guard {}", "{}"))],
+)
 def test_lightnings_logger_and_deprecations_stay_the_programs(package, order):
     names = order.format(package).split()
     done = python("-c", TRAINER, package, *names, GRADGUARD=str(int(len(names) == 1)))

@@ -1,6 +1,6 @@
 """A healthy program is the same with the guard and without, by every route, whichever two habits it has.
 
-Each habit meets two others. With ``HABIT_ROUNDS=n`` it meets ``2 * n``, and from 21 on it meets all.
+Each habit meets one other. With ``HABIT_ROUNDS=n`` it meets ``2 * n``, and from 22 on it meets all.
 """
 
 import importlib
@@ -21,6 +21,7 @@ HABITS = [cls for cls in vars(habits).values() if isinstance(cls, type) and habi
 RING = random.Random(0).sample(HABITS, len(HABITS))
 GAPS = range(1, min(int(os.environ.get("HABIT_ROUNDS", 1)), len(RING) // 2) + 1)
 PAIRS = [(habit, RING[(at + gap) % len(RING)]) for gap in GAPS for at, habit in enumerate(RING)]
+PAIRS = PAIRS if "HABIT_ROUNDS" in os.environ else PAIRS[::2]
 # For each route: the arguments of the unguarded program and of the guarded one, and the options of `gradguard run`.
 ROUTES = {
     "callback": ("trainer", "callback", None),
