@@ -15,9 +15,8 @@ import traceback
 import warnings
 from pathlib import Path
 
-import lightning
+import lightning  # noqa: F401
 import torch._dynamo
-from lightning.pytorch.demos.boring_classes import BoringModel
 
 PACKAGE = Path(importlib.util.find_spec("lightning_gradguard").origin).parent
 FILES = [file for file in sorted(PACKAGE.rglob("*_private.py")) if "deepspeed" not in file.name]  # unused here
@@ -72,11 +71,7 @@ def train_without(name):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    # Once, here, and not in each child: the imports of a first fit, and the collector's walk over them.
-    lightning.Trainer(accelerator="cpu", fast_dev_run=True, enable_progress_bar=False, enable_model_summary=False).fit(
-        BoringModel()
-    )
-    gc.freeze()
+    gc.freeze()  # or each child's collector copies the pages of all that is imported
     for name in sorted({node.value for file in FILES for node in spellings(ast.parse(file.read_text()))}):
         assert "lightning_gradguard" not in sys.modules
         if not os.fork():
