@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from lightning_gradguard.support import torch_private
+from lightning_gradguard.support.patches import Patches
 
 _EPSILON = 1e-6  # torch's, in the factor by which it clips
+_MOST_CLIPS = 1024  # before one update
 
 
 class Clip(NamedTuple):
@@ -23,6 +27,27 @@ class Clip(NamedTuple):
     @property
     def scalar(self) -> Tensor:
         return (self.norm if type(self.norm) is Tensor else torch_private.local_shard(self.norm)).float()
+
+
+def listen(patches: Patches, clips_of_thread: Callable[[], list[Clip] | None]) -> None:
+    """Wrap torch's clipping by norm, so that each call is added to the calling thread's list, if it has one."""
+    for owner, name in torch_private.clippers():
+        patches.set(owner, name, _recording(getattr(owner, name), clips_of_thread))
+
+
+def _recording(original: Callable[..., None], clips_of_thread: Callable[[], list[Clip] | None]) -> Callable[..., None]:
+    @functools.wraps(original)
+    @torch_private.transparent
+    def clip(parameters: Any, max_norm: float, total_norm: Tensor, *args: Any, **kwargs: Any) -> None:
+        if is_dynamo_compiling() or (clips := clips_of_thread()) is None:
+            return original(parameters, max_norm, total_norm, *args, **kwargs)
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        original(parameters, max_norm, total_norm, *args, **kwargs)
+        if isinstance(total_norm, Tensor) and not total_norm.ndim and len(clips) < _MOST_CLIPS:
+            clips.append(Clip(parameters, float(max_norm), total_norm))
+        return None
+
+    return clip
 
 
 def unclipped(

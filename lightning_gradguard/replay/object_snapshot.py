@@ -215,6 +215,9 @@ class ObjectSnapshot:
     def holders(self) -> list[Holder]:
         return [holder for holder, _ in self._saved]
 
+    def forget(self, keys: Collection[object]) -> None:
+        self._saved = [pair for pair in self._saved if pair[0].key not in keys]
+
     def differences(self) -> list[tuple[Holder, Any]]:
         """Return the holders whose objects have changed since the snapshot, each with its saved copy."""
         return [(h, saved) for h, saved in self._saved if not h.kind.same(h.kind.save(h.target), saved)]

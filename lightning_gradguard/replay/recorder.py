@@ -6,6 +6,7 @@ and after; from then on it copies only what it has seen change.
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from operator import attrgetter, call
 from typing import Any
 
@@ -136,6 +137,11 @@ class Recorder:
             self._changing_tensors.update(k for k, old in self._digests.items() if after.get(k, old).bits != old.bits)
             self._replaced_size = sum(_replaced_size(holder, saved) for holder, saved in differences)
             self._plan([tensor for tensor, _ in versions])
+
+    def forget(self, keys: Collection[object]) -> None:
+        """Stop saving the objects with these keys, so that they can be freed."""
+        self._changing = {key: holder for key, holder in self._changing.items() if key not in keys}
+        self._growing = [holder for holder in self._growing if holder.key not in keys]
 
     def _digests_of_large_buffers(self) -> dict[int, Digest]:
         """Take the digests of the buffers that are not copied yet, since a write through `.data` moves no version."""

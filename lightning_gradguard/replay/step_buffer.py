@@ -44,6 +44,10 @@ class StepBuffer:
     def latest(self) -> Step | None:
         return self.steps[-1] if self.steps else None
 
+    @property
+    def held(self) -> list[Step]:
+        return [step for step in (self._earlier, self.previous, *self.steps) if step is not None]
+
     def before(self, step: Step) -> Step | None:
         position = self.steps.index(step)
         return self.steps[position - 1] if position else self.previous

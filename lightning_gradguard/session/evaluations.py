@@ -27,6 +27,10 @@ class Evaluations:
         self.report = context.reporter.report
         self._tracer: Tracer | None = None
 
+    @property
+    def is_inside_call(self) -> bool:
+        return self._tracer is not None and self._tracer.is_inside_call
+
     @uncompiled
     def note_batch(self, batch: HeldOut | None) -> None:
         """Tell the checks of the batch that is about to be evaluated, or with None that the evaluation has ended."""

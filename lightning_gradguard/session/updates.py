@@ -105,7 +105,7 @@ class Updates:
     def measure(self, update: Update, *, before_hooks: bool = False, may_defer: bool = False) -> None:
         """Read an update's gradients, after backward and unscaling. If it ``may_defer``, that may come a step late."""
         buffer, deferral = self._step_buffer, self.deferral
-        update.evaluations, update.clips = update.evaluations + 1, self.clips
+        update.evaluations, update.clips = update.evaluations + 1, self.clips[:]
         update.stats, update.edited_late, update.unscaled = None, False, id(update.optimizer) in self._scalers.unscaled
         if deferral is not None and deferral.unread is not None:
             self.read_pending()

@@ -79,9 +79,14 @@ def compiled_entry() -> tuple[object, str] | None:
     return (home, name) if hasattr(home, name) else None
 
 
-def innermost_function_mode() -> object:
+def function_modes() -> list[object]:
+    """Return this thread's function modes, innermost last. torch takes one off while it handles a call."""
     modes: list[object] = (find("torch.overrides:_get_current_function_mode_stack") or list)()
-    return modes[-1] if modes else None
+    return modes
+
+
+def innermost_function_mode() -> object:
+    return next(reversed(function_modes()), None)
 
 
 def dispatch_mode_class() -> Any:

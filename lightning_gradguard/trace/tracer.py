@@ -57,6 +57,12 @@ class Tracer:
         self._node_numbers: list[int] = []  # for each op, the number that the next node would get
         self._writers: list[int] = []
         self._frames = SharedFrames()
+        self._modes: list[object] = []  # its function modes that have been entered
+
+    @property
+    def is_inside_call(self) -> bool:
+        """Whether a followed call is running. `following` cannot end then, since torch would put its mode back on."""
+        return any(mode not in torch_private.function_modes() for mode in self._modes)
 
     @contextlib.contextmanager
     def following(self, *, ops: bool, functions: bool) -> Iterator[None]:
@@ -81,6 +87,8 @@ class Tracer:
                 if not self._aborts:
                     patches.set_for_thread(torch.overrides, "has_torch_function", _hiding(mode))
                 (inner := modes.enter_context(contextlib.ExitStack())).enter_context(mode)
+                self._modes.append(mode)
+                inner.callback(self._modes.remove, mode)
                 if not self._aborts and (entry := torch_private.compiled_entry()) is not None:
                     patches.set_for_thread(*entry, self._stopping_at_compiled_code(getattr(*entry), mode, inner))
             yield

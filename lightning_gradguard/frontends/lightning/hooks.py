@@ -6,6 +6,7 @@ user's own repairs, and never see an exception inside a spawned worker.
 
 from __future__ import annotations
 
+import threading
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ from lightning_gradguard.frontends.lightning import failed_step, lightning_priva
 from lightning_gradguard.frontends.lightning.adapter import LightningAdapter
 from lightning_gradguard.frontends.optimizer_hooks import OptimizerHooks, Original
 from lightning_gradguard.gate.cancelling import ScaledUpdate, WrappedUpdate
+from lightning_gradguard.monitor import clipping
 from lightning_gradguard.session import Session
 from lightning_gradguard.source.stack import boundary
 from lightning_gradguard.support.devices import is_capturing
@@ -60,6 +62,8 @@ class LightningHooks:
             self._patches.wrap(plugin, lightning_private.BEFORE_STEP, self._before_step)
         if self._adapter.edits_before_step:
             self._patches.wrap(plugin, "clip_gradients", self._clip_gradients)
+        if self._adapter.edits_scaled_gradients:  # the user's code runs between backward and the read
+            clipping.listen(self._patches, partial(self._clips, threading.get_ident()))
         self._optimizers.is_active = False
 
     def remove(self) -> None:
@@ -83,6 +87,10 @@ class LightningHooks:
         if self._session.follower.through_backward:
             self._while_following.undo()
         self._session.end_batch(is_last=self._may_defer and self._trainer.is_last_batch)
+
+    @transparent
+    def _clips(self, thread: int) -> list[clipping.Clip] | None:
+        return self._session.updates.clips if self._optimizers.is_active and threading.get_ident() == thread else None
 
     def _note_error(self, error: Exception) -> None:
         # Inside a manual step the user's code may yet catch it.

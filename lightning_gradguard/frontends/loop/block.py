@@ -50,6 +50,9 @@ class Block:
         self.writes = self._all_mangled(syntax.stored(*statements))
         # What it leaves behind: variables that it assigns, and containers that it adds to.
         self.results = list(dict.fromkeys([*self.writes, *self._all_mangled(syntax.changed_in_place(nodes))]))
+        self.assigned_from = syntax.assigned_from(nodes)
+        self.is_in_loop = bool(loops)
+        self.is_loop, self.is_with = (bool(statements) and type(statements[0]) is cls for cls in (ast.For, ast.With))
         sources = [loop.iter for loop in loops[-1:] if isinstance(loop, ast.For)]
         self.sources = self._all_mangled(syntax.loaded(*sources))  # what the loop iterates over
         targets = [syntax.stored(loop.target) if isinstance(loop, ast.For) else [] for loop in loops] or [[]]

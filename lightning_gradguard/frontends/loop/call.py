@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from operator import attrgetter
 from types import FrameType
@@ -33,7 +33,7 @@ _SMALL_CONTAINER = 256  # items
 _NOT_DATA = (Optimizer, GradScaler, LRScheduler, DataLoader, torch.nn.Parameter)
 _CONTAINERS = frozenset({list, dict, set, deque})
 _CLOCK = "epoch"
-_ONLY_OURS = 3  # references to a frame's dict of variables: the frame's, the reader's and that of `getrefcount`
+ONLY_OURS = 3  # references to a frame's dict of variables: the frame's, the reader's and that of `getrefcount`
 
 
 class Taped(NamedTuple):
@@ -103,7 +103,7 @@ class Call:
             self.iterates_stream |= hasattr(type(source), "__next__")
             if issubclass(type(source), DataLoader):
                 self.loader_names[id(source)] = name
-        if is_shared and sys.getrefcount(own) <= _ONLY_OURS:
+        if is_shared and sys.getrefcount(own) <= ONLY_OURS:
             own.clear()  # or it would keep the last step's activations alive throughout this one
         parts = {}
         for name in block.targets:
@@ -118,13 +118,12 @@ class Call:
             self.containers = ObjectSnapshot(holders_of(small)) if small else None
         return parts.popitem()[1] if len(parts) == 1 else self.pack(parts)
 
-    def read_variables(self, block: Block, frame: FrameType, names: Sequence[str]) -> dict[str, Any]:
-        """Become a call of a block that has ended in this frame, and return the values that these names now have."""
-        self.block, self.globals, own = block, frame.f_globals, frame.f_locals
-        found = {name: scope[name] for scope in (self.globals, own) for name in names if name in scope}
-        if sys.version_info < (3, 13) and block.in_function and sys.getrefcount(own) <= _ONLY_OURS:
-            own.clear()
-        return found
+    def forget(self, ids: Collection[int]) -> None:
+        """Drop the variables and the saved containers with these ids. The step cannot be replayed without them."""
+        kept = {name: value for name, value in self.variables.items() if id(value) not in ids}
+        if len(kept) < len(self.variables):
+            self.variables, self.containers = kept, None
+            self.refusal = "the step's loop had ended, and the files that it writes to had been let go"
 
     def place(self) -> tuple[int, ...] | None:
         """Return the calling thread's bytecode offsets in the block, None if it is outside, or () with no block."""

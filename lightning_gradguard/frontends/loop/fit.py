@@ -18,7 +18,8 @@ from lightning_gradguard.frontends.loop.adapter import LoopAdapter
 from lightning_gradguard.frontends.loop.call import Call, LoopArguments
 from lightning_gradguard.frontends.loop.clock import Clock
 from lightning_gradguard.frontends.loop.held_out import HeldOutBatches
-from lightning_gradguard.frontends.loop.passes import Passes
+from lightning_gradguard.frontends.loop.open_files import keepers_of_file
+from lightning_gradguard.frontends.loop.passes import READING, Passes
 from lightning_gradguard.frontends.loop.saves import Saves
 from lightning_gradguard.frontends.optimizer_hooks import OptimizerHooks, UpdateListener
 from lightning_gradguard.options import Policy
@@ -31,7 +32,6 @@ from lightning_gradguard.session import Session
 from lightning_gradguard.support import torch_private
 from lightning_gradguard.support.patches import do_nothing
 
-_SCORES = "reading an evaluation's scores"
 _FIRST_STEPS = 3  # with a backward pass
 
 
@@ -106,7 +106,7 @@ class LoopFit:
         assert not self.is_in_batch
         adapter, session = self.adapter, self.session
         if self.passes.unread or self.passes.watching:
-            session.attempt(_SCORES, self.passes.finish)
+            session.attempt(READING, self.passes.finish)
         is_elsewhere = call.block is not None and call.block is not adapter.call.block
         adapter.call, adapter.position = call, moment
         call.refusal = adapter.parallelism.unreplayable or call.refusal
@@ -198,6 +198,20 @@ class LoopFit:
         if self.call.updates:
             self.step_buffer.clear()
 
+    def after_loop(self) -> None:
+        """Let go of the files that the last steps' locals keep open, or they would not be flushed on return."""
+        own = self.call.block.locals if self.call.block is not None else ()
+        ids = set[int]().union(*(keepers_of_file(value) for name, value in self.call.variables.items() if name in own))
+        if ids:
+            self.end_step()
+            self.call.forget(ids)
+            self.step_buffer.recorder.forget(ids)
+            for step in self.step_buffer.held:
+                if isinstance(step.arguments, LoopArguments):
+                    step.arguments.call.forget(ids)
+                if step.state is not None:
+                    step.state.objects.forget(ids)
+
     def adopt_scaler(self, scaler: GradScaler) -> None:
         if not self.hooks.covers(scaler):
             self.adapter.parts.scalers += [] if scaler in self.adapter.parts.scalers else [scaler]
@@ -262,7 +276,7 @@ class LoopFit:
             self.end_batch()
             if is_complete:
                 self.held_out.finish()
-                self.session.attempt(_SCORES, self.passes.finish)
+                self.session.attempt(READING, self.passes.finish)
                 self.session.end_fit()
         finally:
             self.passes.unread = {}

@@ -19,6 +19,7 @@ from lightning_gradguard.finding import Finding, GradGuardError
 from lightning_gradguard.frontends.loop.block import Block, NoSource, rest_after
 from lightning_gradguard.frontends.loop.call import Call
 from lightning_gradguard.frontends.loop.escaped_errors import say_note
+from lightning_gradguard.frontends.loop.members import likely_variables
 from lightning_gradguard.frontends.loop.parts import Given
 from lightning_gradguard.frontends.loop.supervision import supervised
 from lightning_gradguard.frontends.loop.tracker import Tracker
@@ -215,7 +216,7 @@ class _AnnouncedSteps:
             tracker.fit.end_batch()
         if isinstance(block, str):
             call = Call(block)
-            call.variables = tracker.likely_variables() if tracker.fit is None else {}
+            call.variables = likely_variables(tracker.interception.optimizers) if tracker.fit is None else {}
             call.note_origins(tracker.interception.origins.origins_of({"batch": batch}))
             tracker.begin_step(call, batch, sees_errors=False).follow(is_possible=False)
             return

@@ -23,7 +23,7 @@ from lightning_gradguard.frontends.listeners import Listeners
 from lightning_gradguard.frontends.loop import no_grad
 from lightning_gradguard.frontends.loop.batches import BatchOrigins
 from lightning_gradguard.frontends.loop.copies import Origin
-from lightning_gradguard.monitor.clipping import Clip
+from lightning_gradguard.monitor import clipping
 from lightning_gradguard.support import distributed_private, torch_private
 from lightning_gradguard.support.nested import namespace_of
 from lightning_gradguard.support.patches import Patches, is_wrapped
@@ -54,6 +54,8 @@ class Listener(Protocol):
 
     def on_loader_batch(self, iterator: object, batch: object, origin: Origin | None) -> None: ...
 
+    def on_end_of_loader(self) -> None: ...
+
     def on_loader_error(self, error: Exception) -> tuple[object] | None: ...
 
     def on_end_of_process_group(self) -> None: ...
@@ -64,7 +66,7 @@ class Listener(Protocol):
 
     def on_backward_error(self, error: Exception) -> None: ...
 
-    def on_clip(self, clip: Clip) -> None: ...
+    def clips(self) -> list[clipping.Clip] | None: ...
 
     def on_no_grad(self) -> contextlib.ExitStack | None: ...
 
@@ -186,8 +188,7 @@ class Interception:
         self._patches.set(torch, "save", torch.serialization.save)  # one object, or it could not be pickled
         for context in (torch.no_grad, torch.inference_mode):
             no_grad.listen(context, self._patches, self._on_no_grad)
-        for owner, name in torch_private.clippers():
-            self._wrap(owner, name, self._clip)
+        clipping.listen(self._patches, self._clips)
         if (setter := distributed_private.default_group_setter()) is not None:
             self._wrap(*setter, self._set_default_group)
 
@@ -266,13 +267,8 @@ class Interception:
         return None if (listener := self.listener()) is None else listener.on_no_grad()
 
     @transparent
-    def _clip(
-        self, original: Original, /, parameters: Any, max_norm: float, total_norm: Tensor, *args: Any, **kwargs: Any
-    ) -> None:
-        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        original(parameters, max_norm, total_norm, *args, **kwargs)
-        if isinstance(total_norm, Tensor) and not total_norm.ndim and (listener := self.listener()) is not None:
-            listener.on_clip(Clip(parameters, float(max_norm), total_norm))
+    def _clips(self) -> list[clipping.Clip] | None:
+        return None if (listener := self.listener()) is None else listener.clips()
 
     @transparent
     def _iterate(self, original: Original, loader: DataLoader[Any]) -> Any:
@@ -288,8 +284,12 @@ class Interception:
             listener.before_loader_batch()
         try:
             batch = original(iterator)
+        except StopIteration:
+            if listener is not None:
+                listener.on_end_of_loader()
+            raise
         except Exception as error:
-            if listener is None or isinstance(error, StopIteration) or not (other := listener.on_loader_error(error)):
+            if listener is None or not (other := listener.on_loader_error(error)):
                 raise
             (batch,) = other
         if self.is_in_its_process:

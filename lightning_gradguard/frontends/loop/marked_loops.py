@@ -23,6 +23,7 @@ from lightning_gradguard.frontends.loop.block import Block, loop_body
 from lightning_gradguard.frontends.loop.call import Call
 from lightning_gradguard.frontends.loop.fit import snapshot_before
 from lightning_gradguard.frontends.loop.marking import IDLE, Marker
+from lightning_gradguard.frontends.loop.passes import READING
 from lightning_gradguard.frontends.loop.supervision import supervised
 from lightning_gradguard.frontends.loop.tracker import MOST_UPDATES, Tracker
 from lightning_gradguard.replay.step import Step
@@ -142,6 +143,10 @@ class MarkedLoops:
     @supervised
     def after_loop(self) -> None:
         built = self._open[-1].built if self._open else 0
+        if self.tracker.step is None and (fit := self.tracker.fit) is not None:
+            fit.after_loop()
+            if fit.passes.unread and not self._open:  # no step may follow, and the frames of the scores are still there
+                fit.session.attempt(READING, fit.passes.finish)
         if self.tracker.step is None and built < self.tracker.interception.built:
             self.tracker.lifecycle.end_training(built)
         if not self._open and (fit := self.tracker.fit) is not None and not fit.adapter.optimizers:
@@ -198,7 +203,7 @@ class MarkedLoops:
         iteration.call, batch = self._read(loop, frame)
         iteration.snapshot = snapshot_before(self.tracker.adapter_for(iteration.call), batch)
         if self._block_of(loop, frame).calls_next:
-            self.tracker.tape_calls_in(frame.f_globals)
+            self.tracker.taping.shadow_next(frame.f_globals)
         loop.seconds += time.perf_counter() - start
 
     def _read(self, loop: _Loop, frame: FrameType) -> tuple[Call, object]:

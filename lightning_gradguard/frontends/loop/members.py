@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer
 
 from lightning_gradguard.frontends.loop.call import Call
+from lightning_gradguard.monitor.module_index import parameters_of
 from lightning_gradguard.support.nested import namespace_of
 
 
@@ -22,6 +25,16 @@ def own_variables(call: Call) -> dict[str, Any]:
     if not any(optimizers_in(item for _, item in picked.values())):
         return variables
     return dict(picked.get(name, (name, value)) for name, value in variables.items())
+
+
+def likely_variables(optimizers: Sequence[Optimizer]) -> dict[str, object]:
+    """Guess a step's variables: the newest optimizer, and the main module's names for what it trains."""
+    held = {id(parameter) for optimizer in optimizers[-1:] for parameter in parameters_of(optimizer)}
+    variables: dict[str, object] = {"optimizers": optimizers[-1:]}
+    for name, value in list(vars(sys.modules["__main__"]).items()):
+        parts = value.parameters() if issubclass(type(value), nn.Module) else [value]
+        variables |= {} if held.isdisjoint(map(id, parts)) else {name: value}
+    return variables
 
 
 def optimizers_in(values: Iterable[Any]) -> Iterator[Optimizer]:

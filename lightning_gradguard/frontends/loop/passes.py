@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from lightning_gradguard.frontends.loop.adapter import LoopAdapter
 from lightning_gradguard.frontends.loop.block import Block, NoSource, statement_at
-from lightning_gradguard.frontends.loop.scores import Statement, report_scores
+from lightning_gradguard.frontends.loop.scores import Spoiled, read_scores, report_scores
 from lightning_gradguard.frontends.reloaded_evaluation import MOST_BATCHES, Scored
 from lightning_gradguard.session import Session
 from lightning_gradguard.support.patches import Patches
@@ -20,6 +21,7 @@ from lightning_gradguard.support.torch_private import transparent
 
 _Place = tuple[CodeType, int]  # a function's code, and an offset in it
 
+READING = "reading an evaluation's scores"
 _MOST_FRAMES, _MOST_SITES = 4, 32
 _EXPRESSIONS = ("listcomp", "setcomp", "dictcomp", "genexpr", "lambda")  # whose frames run no statement
 _MOST_FOLLOWED = 8  # passes in a fit, and two of one site
@@ -36,6 +38,14 @@ class _Site:
     read_at: int = 0  # a step
 
 
+class _Unread(NamedTuple):
+    """Where a statement has run. Its frame is not held, since that would keep its function's files and tensors."""
+
+    frame_id: int
+    globals: dict[str, Any]
+    spoiled: Spoiled | None = None  # what it had left when it ended
+
+
 class Passes:
     """Notes the statements that evaluate the model, and has their scores checked when the next step begins."""
 
@@ -43,13 +53,13 @@ class Passes:
         self._adapter, self._session = adapter, session
         self._sites: dict[tuple[_Place, ...], _Site] = {}
         self._training = set(map(_place_of, self._own_frames()))  # the statements that hold the whole loop
-        self.unread: dict[Block, FrameType] = {}
+        self.unread: dict[Block, _Unread] = {}
         self._batches: list[Scored] = []
         self._followed = 0
         self.watching: contextlib.ExitStack | None = None  # of the last pass that was watched
 
     def begin_without_gradients(self, *, may_follow: bool, may_serve_step: bool) -> contextlib.ExitStack | None:
-        """Note a pass that begins. Return what must be closed at its end, if it is watched."""
+        """Note a pass that begins. Return what must be closed at its end, if anything."""
         site, frames = self._site()
         if site is None or site.runs_model is False:
             return None
@@ -57,16 +67,19 @@ class Passes:
             return None  # such as a teacher's
         session = self._session
         is_due = site.passes < 2 and self._followed < _MOST_FOLLOWED and session.follower.leaves_no_mark()
-        self._note(site, frames, is_watched=is_due)
-        if not is_due:
+        if not (self._note(site, frames, is_watched=is_due) or is_due):
             return None
-        self.stop_watching()
-        self._followed, self.watching = self._followed + 1, (watching := contextlib.ExitStack())
-        if site.runs_model is None:
-            self._watch_model(site, watching)
-        if may_follow and session.follower.tracer is None:
-            watching.enter_context(session.evaluations.followed(None, is_declared=False))
-        return watching
+        at_end = contextlib.ExitStack()
+        if (block := site.blocks[0]) is not None and (block.is_with or block.is_loop):
+            at_end.callback(session.attempt, READING, self._read_now, [block])
+        if is_due:
+            self.stop_watching()
+            self._followed, self.watching = self._followed + 1, at_end.enter_context(contextlib.ExitStack())
+            if site.runs_model is None:
+                self._watch_model(site, self.watching)
+            if may_follow and session.follower.tracer is None:
+                self.watching.enter_context(session.evaluations.followed(None, is_declared=False))
+        return at_end
 
     def note_batch(self, batch: Scored) -> None:
         """Note a batch from a loader that no step trains on."""
@@ -76,33 +89,53 @@ class Passes:
         if self.unread and len(self._batches) < MOST_BATCHES:
             self._batches.append(batch)
 
+    def note_last_batch(self) -> None:
+        """Read the sums of the loops over a loader that has just run out."""
+        self._read_now([block for block in self.unread if block.is_loop])
+
     def stop_watching(self) -> None:
         """End the watch on a pass. It may still be running, with training or the end of the fit inside it."""
-        watching, self.watching = self.watching, None
-        if watching is not None:
+        if self.watching is not None and not self._session.evaluations.is_inside_call:
+            watching, self.watching = self.watching, None
             watching.close()
 
     def finish(self) -> None:
-        """Check the scores of the statements that have run since the last step."""
+        """Check the scores of the statements that have run since the last step, outermost first."""
         self.stop_watching()
         unread, batches, self.unread, self._batches = self.unread, self._batches, {}, []
-        running = {id(frame): frame.f_lineno for frame in self._own_frames()}
-        step = self._adapter.call.block
-        statements = [
-            Statement(block, frame)
-            for block, frame in unread.items()
-            if running.get(id(frame)) not in block.lines  # or it is the loop that trains
-            if step is None or step.code is not block.code or step.lines.start not in block.lines[1:]
-        ]
-        report_scores(self._session, self._adapter, statements, batches)
+        running, step = {(id(frame), frame.f_code): frame for frame in self._own_frames()}, self._adapter.call.block
+        for block, (frame_id, namespace, spoiled) in unread.items():
+            frame = running.get((frame_id, block.code))
+            is_around_step = step is not None and step.code is block.code and step.lines.start in block.lines[1:]
+            if is_around_step or (frame is not None and frame.f_lineno in block.lines):
+                continue
+            # A frame that has yet to reach the statement is that of a later call, at the same address.
+            is_same = frame is not None and (block.is_in_loop or frame.f_lineno >= block.lines.stop)
+            if (found := read_scores(block, namespace, frame) if is_same or not block.in_function else spoiled) is None:
+                continue
+            report_scores(self._session, self._adapter, found, batches)
+            return
 
-    def _note(self, site: _Site, frames: list[FrameType], *, is_watched: bool = False) -> None:
+    def _read_now(self, blocks: Sequence[Block]) -> None:
+        """Read the scores of these running statements, since their function may return before the next step."""
+        wanted = [block for block in blocks if block.in_function and block in self.unread]
+        for frame in self._own_frames() if wanted else ():
+            for block in wanted:
+                unread = self.unread[block]
+                if unread.spoiled is None and unread.frame_id == id(frame) and frame.f_code is block.code:
+                    self.unread[block] = unread._replace(spoiled=read_scores(block, unread.globals, frame))
+
+    def _note(self, site: _Site, frames: list[FrameType], *, is_watched: bool = False) -> bool:
+        """Count a pass, and return whether its scores are due to be read."""
         site.passes, step = site.passes + 1, self._session.updates.step_number
-        if site.passes <= _ALWAYS_READ or step >= site.read_at + _READ_EVERY:
-            site.read_at = step
-            for block, frame in reversed(list(zip(site.blocks, frames, strict=True))):
-                if block is not None and (site.runs_model or is_watched or _names_a_loss(block)):
-                    self.unread[block] = frame
+        if site.passes > _ALWAYS_READ and step < site.read_at + _READ_EVERY:
+            return False
+        site.read_at = step
+        for block, frame in reversed(list(zip(site.blocks, frames, strict=True))):
+            is_spoiled = block in self.unread and self.unread[block].spoiled is not None
+            if block is not None and not is_spoiled and (site.runs_model or is_watched or _names_a_loss(block)):
+                self.unread[block] = _Unread(id(frame), frame.f_globals)
+        return True
 
     def _site(self) -> tuple[_Site | None, list[FrameType]]:
         frames = self._own_frames()[:_MOST_FRAMES]
@@ -113,7 +146,6 @@ class Passes:
 
     def _watch_model(self, site: _Site, watching: contextlib.ExitStack) -> None:
         """Find out whether this pass runs the model. One that only reads or averages weights scores nothing."""
-
         patches, call = watching.enter_context(Patches()), nn.Module.__call__
         own = {id(module) for _, module in self._adapter.module_index.modules}
 

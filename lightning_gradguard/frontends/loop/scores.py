@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import math
 import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from torch.utils.data import DataLoader
 from lightning_gradguard.frontends.loop import rerun
 from lightning_gradguard.frontends.loop.adapter import LoopAdapter
 from lightning_gradguard.frontends.loop.block import Block
-from lightning_gradguard.frontends.loop.call import Call
+from lightning_gradguard.frontends.loop.call import ONLY_OURS, Call
 from lightning_gradguard.frontends.reloaded_evaluation import ReloadedEvaluation, Scored
 from lightning_gradguard.monitor.draws import Draw
 from lightning_gradguard.replay import containment
@@ -28,38 +29,54 @@ from lightning_gradguard.source.stack import boundary
 from lightning_gradguard.support import nested, torch_private
 from lightning_gradguard.support.ownership import in_package
 from lightning_gradguard.support.patches import Patches
-from lightning_gradguard.support.tensors import is_nonfinite
+from lightning_gradguard.support.tensors import is_nonfinite, values_of
 
 _MOST_MEMBERS = 16  # of a dict of scores, or of a meter
 _MOST_LISTED = 20_000
 
 
-class Statement(NamedTuple):
-    """A statement that has evaluated the model, and the frame in which it ran."""
+class Spoiled(NamedTuple):
+    """A statement that has evaluated the model and left a non-finite score, with the variables that it names."""
 
     block: Block
-    frame: FrameType
+    globals: dict[str, Any]
+    variables: dict[str, Any]
+    scores: dict[str, Tensor]
 
 
-def report_scores(
-    session: Session, adapter: LoopAdapter, statements: Sequence[Statement], batches: Sequence[Scored]
-) -> None:
-    """Hand the checks the scores of the first of these statements that has a non-finite one."""
-    for block, frame in statements:
-        call = Call()
-        variables = call.read_variables(block, frame, [*block.inputs, *block.results])
-        scores = dict(_scores_in(variables, block.results))
-        if any(map(is_nonfinite, scores.values())):
-            # The sums that it has left must not be taken for the cause.
-            call.variables = {name: _cleared(value) for name, value in variables.items() if name in block.inputs}
-            names = {id(value): name for name, value in variables.items()}
-            named = [b._replace(draw=b.draw._replace(name=names.get(id(b.draw.loader), "loader"))) for b in batches]
-            data = {name: v for name, v in call.variables.items() if type(v) is Tensor and v.ndim and is_nonfinite(v)}
-            score = partial(_score, call)
-            with Patches() as patches:
-                patches.set(adapter, "beside_step", rerun.with_streams_withheld(call.variables, block))
-                session.on_evaluation(ReloadedEvaluation(session.context, scores, named, score, data=data))
-            return
+def read_scores(block: Block, namespace: dict[str, Any], frame: FrameType | None) -> Spoiled | None:
+    """Read what a statement has left among its module's and its frame's variables. Return None if all is finite."""
+    own = frame.f_locals if frame is not None and block.in_function else {}
+    names = [*block.inputs, *block.results]
+    variables = {name: scope[name] for scope in (namespace, own) for name in names if name in scope}
+    if sys.version_info < (3, 13) and sys.getrefcount(own) <= ONLY_OURS:
+        own.clear()  # or the frame would keep these values after the program has dropped them
+    computed = [name for name in block.results if not _is_constant(block.assigned_from.get(name), variables)]
+    with torch_private.without_modes():
+        scores = dict(_scores_in(variables, computed))
+        return Spoiled(block, namespace, variables, scores) if any(map(is_nonfinite, scores.values())) else None
+
+
+def report_scores(session: Session, adapter: LoopAdapter, spoiled: Spoiled, batches: Sequence[Scored]) -> None:
+    """Hand the checks a statement's scores, with the means to run it again on each of its batches."""
+    block, variables, call = spoiled.block, spoiled.variables, Call()
+    call.block, call.globals = block, spoiled.globals
+    # The sums that it has left must not be taken for the cause.
+    call.variables = {name: _cleared(value) for name, value in variables.items() if name in block.inputs}
+    names = {id(value): name for name, value in variables.items()}
+    named = [b._replace(draw=b.draw._replace(name=names.get(id(b.draw.loader), "loader"))) for b in batches]
+    data = {name: v for name, v in call.variables.items() if type(v) is Tensor and v.ndim and is_nonfinite(v)}
+    with Patches() as patches:
+        patches.set(adapter, "beside_step", rerun.with_streams_withheld(call.variables, block))
+        score = partial(_score, call)
+        session.on_evaluation(ReloadedEvaluation(session.context, spoiled.scores, named, score, data=data))
+
+
+def _is_constant(sources: Sequence[str] | None, variables: dict[str, Any]) -> bool:
+    """Return whether a value is made of modules and builtins alone, as is a placeholder such as `-math.inf`."""
+    return sources is not None and all(
+        type(variables[name]) is ModuleType if name in variables else name in vars(builtins) for name in sources
+    )
 
 
 def _scores_in(variables: dict[str, Any], names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
@@ -81,7 +98,7 @@ def _scores_in(variables: dict[str, Any], names: Sequence[str]) -> Iterator[tupl
 
 def _is_number(value: object) -> bool:
     if type(value) is Tensor:
-        return not value.ndim and value.is_floating_point()
+        return not value.ndim and value.is_floating_point() and values_of(value) is value
     return issubclass(type(value), float | np.floating)
 
 

@@ -61,6 +61,19 @@ def changed_in_place(nodes: Sequence[ast.AST]) -> list[str]:
     return [owner.id for owner in owners if isinstance(owner, ast.Name)]
 
 
+def assigned_from(nodes: Sequence[ast.AST]) -> dict[str, list[str]]:
+    """Map each name that these nodes bind only as ``name = value`` to the names that those values read."""
+    values = {target: node.value for node in nodes if isinstance(node, ast.Assign) for target in node.targets}
+    stores = [node for node in nodes if isinstance(node, ast.Name) and type(node.ctx) is ast.Store]
+    found: dict[str, list[str]] = {store.id: [] for store in stores}
+    for store in stores:
+        if store not in values:
+            found.pop(store.id, None)
+        elif store.id in found:
+            found[store.id] += loaded(values[store])
+    return found
+
+
 def read_first(statements: Iterable[ast.stmt], written: set[str]) -> Iterator[str]:
     """Yield the names that may be read before they are written. Add those that are surely written to ``written``."""
 

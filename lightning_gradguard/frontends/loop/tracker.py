@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
@@ -20,21 +20,22 @@ from lightning_gradguard.finding import Finding, GradGuardError
 from lightning_gradguard.frontends.last_resort import LastResort
 from lightning_gradguard.frontends.loop import tape
 from lightning_gradguard.frontends.loop.adapter import LoopAdapter
-from lightning_gradguard.frontends.loop.call import Call, Taped
+from lightning_gradguard.frontends.loop.call import Call
 from lightning_gradguard.frontends.loop.copies import Origin
 from lightning_gradguard.frontends.loop.fit import LoopFit
 from lightning_gradguard.frontends.loop.fits import Fits
 from lightning_gradguard.frontends.loop.interception import Interception
 from lightning_gradguard.frontends.loop.libraries import library_callers
 from lightning_gradguard.frontends.loop.lifecycle import Lifecycle
+from lightning_gradguard.frontends.loop.members import likely_variables
 from lightning_gradguard.frontends.loop.parts import Given
 from lightning_gradguard.frontends.loop.supervision import supervised
+from lightning_gradguard.frontends.loop.taping import Taping
 from lightning_gradguard.frontends.optimizer_hooks import Arguments
 from lightning_gradguard.monitor.clipping import Clip
 from lightning_gradguard.monitor.draws import Draw
-from lightning_gradguard.monitor.module_index import parameters_of, raw_optimizer
+from lightning_gradguard.monitor.module_index import raw_optimizer
 from lightning_gradguard.options import Options, Policy
-from lightning_gradguard.replay.budget import budget_for
 from lightning_gradguard.replay.stage import is_out_of_memory
 from lightning_gradguard.replay.step import Step
 from lightning_gradguard.report.publisher import Publisher
@@ -47,7 +48,6 @@ from lightning_gradguard.support.torch_private import transparent
 from lightning_gradguard.support.uncompiled import uncompiled
 
 MOST_UPDATES = 16  # in one step, such as a critic's before the generator's
-_MOST_CLIPS = 1024  # before one update
 NO_LOOP = "no loop was recognised around this update, so there is no step to run again"
 _TOO_LONG = "what was taken for the step holds the updates of several, as a loop over epochs does"
 # What torch raises, and what programs raise on a bad value. Other exceptions are how a program leaves its loop.
@@ -83,7 +83,7 @@ class Tracker:
         self.fits = Fits()
         self.lifecycle = Lifecycle(self, self.policy, self.publisher, has_one_fit=bool(given.optimizers))
         self.finder: StepFinder | None = None
-        self.patches = Patches()
+        self.patches, self.taping = Patches(), Taping(self)
         self.is_paused = self.is_stopped = self.is_evaluating = False
         self.has_stepped_by_hand = False  # there was a backward pass in a fit with no optimizer
         self.has_failed = False  # the guard has raised, and minds no other loop until its own goes on
@@ -130,7 +130,7 @@ class Tracker:
         fit.begin_step(call, batch, fit.clock.tick(call), snapshot=snapshot)
         self._sees_errors = sees_errors
         if call.block is not None and call.block.calls_next:
-            self.tape_calls_in(call.globals)
+            self.taping.shadow_next(call.globals)
         if snapshot is not None or call.is_stand_in:
             fit.follow(is_possible=False)
         return fit
@@ -175,10 +175,6 @@ class Tracker:
         """Drop the snapshots of running loops, because another fit begins, which may use other loops."""
         if self.finder is not None:
             self.finder.reset()
-
-    def tape_calls_in(self, namespace: dict[str, Any]) -> None:
-        tape.shadow_next(namespace, self.patches)
-        tape.set_handler(self._next)
 
     def close(self, *, is_complete: bool) -> None:
         self.interception.remove_listener(self._thread, self, self._replaced)
@@ -281,6 +277,13 @@ class Tracker:
                 fit.held_out.begin(iterator, batch, Draw("batch", "loader", loader, origin.indices, False))
 
     @supervised
+    def on_end_of_loader(self) -> None:
+        if (fit := self.fit) is not None:
+            fit.passes.note_last_batch()
+            if self.finder is None and self._place_in_step() is None:  # a finder knows when its loops end
+                fit.after_loop()
+
+    @supervised
     def on_loader_error(self, error: Exception) -> tuple[object] | None:
         return None if self.fit is None else self.fit.session.errors.substitute(error)
 
@@ -326,9 +329,8 @@ class Tracker:
         return {f"gradguard/{name}": value for name, value in values.items()}
 
     @transparent
-    def on_clip(self, clip: Clip) -> None:
-        if (fit := self.fit) is not None and len(clips := fit.session.updates.clips) < _MOST_CLIPS:
-            clips.append(clip)
+    def clips(self) -> list[Clip] | None:
+        return None if (fit := self.fit) is None else fit.session.updates.clips
 
     @supervised
     def on_backward_error(self, error: Exception) -> None:
@@ -388,6 +390,11 @@ class Tracker:
         """Begin a step at once, so that the buffers are saved before the next forward pass."""
         self.begin_step(Call(refusal, is_stand_in=True), (), sees_errors=False)
 
+    def open_steps(self) -> list[Step]:
+        """Return the snapshots of the running step, and of the running iterations that may turn out to be one."""
+        steps = self.finder.snapshots() if self.finder is not None else []
+        return [*steps, *(self.fit.step_buffer.steps[-1:] if self.fit and self._place_in_step() else ())]
+
     def _place_in_step(self) -> tuple[int, ...] | None:
         return None if (step := self.step) is None else step.place()
 
@@ -400,48 +407,13 @@ class Tracker:
         is_claimed = self.finder is not None and self.finder.claim(roots)
         if not is_claimed and not (self.fit and self.fit.is_in_step and self.fit.call.is_stand_in):
             call = Call(NO_LOOP, is_stand_in=True)
-            call.variables = (
-                self.fit is None and self.supervisor.attempt("finding the model", self.likely_variables)
-            ) or {}
+            if self.fit is None:
+                optimizers = self.interception.optimizers
+                call.variables = self.supervisor.attempt("finding the model", likely_variables, optimizers) or {}
             if self.fit is None and not self.interception.optimizers:
                 return None  # a backward pass outside any loop
             self.begin_step(call, (), sees_errors=False).adapter.library_callers = library_callers()
         return self.fit
-
-    def likely_variables(self) -> dict[str, object]:
-        """Guess a step's variables: the newest optimizer, and the main module's names for what it trains."""
-        optimizers = self.interception.optimizers[-1:]
-        held = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
-        variables: dict[str, object] = {"optimizers": optimizers}
-        for name, value in list(vars(sys.modules["__main__"]).items()):
-            parts = value.parameters() if issubclass(type(value), nn.Module) else [value]
-            variables |= {} if held.isdisjoint(map(id, parts)) else {name: value}
-        return variables
-
-    @transparent
-    def _next(self, *args: Any) -> Any:
-        if self.is_idle or not (steps := self._taping()):
-            return next(*args)
-        try:
-            value = next(*args)
-        except Exception as error:
-            self._tape(steps, args[0], None, type(error))
-            raise
-        self._tape(steps, args[0], value, None)
-        return value
-
-    @supervised
-    def _taping(self) -> list[Step]:
-        steps = self.finder.snapshots() if self.finder is not None else []
-        is_inside = self.fit is not None and self._place_in_step()
-        return [*steps, *(self.fit.step_buffer.steps[-1:] if self.fit and is_inside else ())]
-
-    @supervised
-    def _tape(self, steps: list[Step], iterator: object, value: object, error: type[Exception] | None) -> None:
-        room = budget_for(self.fit.adapter.device if self.fit else torch.device("cpu")).healthy // 3
-        for step in steps:
-            origin = self.interception.origins.origins_of({"next": value})["next"]
-            tape.add_result(step, iterator, Taped(error=error) if error else value, origin, room)
 
     def _report(self, finding: Finding) -> None:
         if not self.policy.ignores(finding):

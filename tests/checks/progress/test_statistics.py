@@ -32,6 +32,28 @@ def test_norm_is_unscaled_and_unclipped(kind):
     assert column("step") == [2, 5]
 
 
+@pytest.mark.parametrize("where", ["torch's function", "Lightning's method", "a hook"])
+def test_norm_is_from_before_the_users_own_clipping(where):
+    class Clipping(Measuring):
+        def on_after_backward(self):
+            super().on_after_backward()
+            if where == "a hook":
+                nn.utils.clip_grad_norm_(self.parameters(), 0.01)
+
+    def step(model, batch):
+        model.zero_grad()
+        model.manual_backward(mse(model, batch))
+        if where == "torch's function":
+            nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        else:
+            model.clip_gradients(model.optimizers(), 0.01, "norm")
+        model.optimizers().step()
+
+    model = Clipping(norms=[]) if where == "a hook" else Clipping(step, manual=True, norms=[])
+    fit(model, guard=GradientMonitor(), logger=CSVLogger("."), log_every_n_steps=1)
+    assert min(model.norms) > 0.1 and column("gradguard/grad_norm") == pytest.approx(model.norms, rel=1e-4)
+
+
 def test_guard_logs_by_option_to_tensorboard():
     logger, guard = TensorBoardLogger("."), GradGuard("skip", log_statistics=True, log_depth=2)
     fit(Model(net=normed()), batches(spoil=2), guard, logger=logger, log_every_n_steps=2)

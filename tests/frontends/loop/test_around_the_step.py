@@ -97,6 +97,17 @@ EVALUATIONS = {
         """,
         "model.eval()\nscore = evaluate()\nmodel.train()",
     ),
+    "a function that has returned by the next step": (
+        """
+        def evaluate():
+            total = 0.0
+            with torch.no_grad():
+                for a, b in held_out:
+                    total += mse_loss(model(a), b.log()).item()  # origin
+            print(total)
+        """,
+        "model.eval()\nevaluate()\nmodel.train()",
+    ),
     "no loader": (
         "",
         """
@@ -126,6 +137,61 @@ def test_nonfinite_validation(shape, announced):
 def test_pass_that_does_not_run_the_model_is_no_evaluation(announced):
     after = "with torch.no_grad():\n    ratio = model[0].weight.mul(0).sum() / 0"
     assert train(announced, "--fixed", after=after).alarms == []
+
+
+@routes
+@pytest.mark.parametrize("value", ["float('nan')", "-math.inf", "torch.tensor(torch.inf)"])
+def test_placeholder_is_no_score(value, announced):
+    after = f"model.eval()\nwith torch.no_grad():\n    bound = {value}\n    output = model(held_x)\nmodel.train()"
+    result = train(announced, "--fixed", before="import math", after=after)
+    assert result.weights and result.alarms == [], result.output
+
+
+@routes
+def test_locals_of_an_evaluation_end_with_its_function(announced):
+    before = """
+        import weakref
+        def evaluate():
+            file = open("score.txt", "w")
+            with torch.no_grad():
+                output = model.eval()(held_x)
+                error = mse_loss(output, held_y).item()
+            file.write("scored")
+            return weakref.ref(output)
+    """
+    after = "assert evaluate()() is None and open('score.txt').read() == 'scored'\nmodel.train()"
+    result = train(announced, "--fixed", before=before, after=after)
+    assert (result.code, result.alarms) == (0, []), result.output
+
+
+@routes
+@pytest.mark.parametrize(
+    ("log", "write"),
+    [("file()", "write('1\\n')"), ("csv.writer(file())", "writerow([1])"), ("Log()", "add()")],
+    ids=["a file", "a writer", "an object"],
+)
+def test_file_that_a_loop_never_closes_is_flushed_on_return(log, write, announced):
+    before = f"""
+        import csv
+        def file():
+            return open("log.txt", "w")
+        class Log:
+            def __init__(self):
+                self.file, self.count = file(), 0
+            def add(self):
+                self.count += self.file.write("1\\n")
+        def one_pass():
+            log = {log}
+            for x, y in data:
+                guard and guard.begin_step(x, y)
+                {STEP.replace(chr(10), "; ")}
+                log.{write}
+        for _ in range(3):
+            one_pass()
+            assert len(open("log.txt").readlines()) == len(data)
+    """
+    result = train(announced, "--fixed", before=before, epochs=0)
+    assert (result.code, result.alarms) == (0, []), result.output
 
 
 @routes
@@ -166,6 +232,23 @@ def test_pass_without_gradients_may_do_anything(work, announced):
     options = {"before": "import copy", "after": f"with torch.no_grad():\n    {work}", "epochs": 2}
     plain, guarded = train(None, "--fixed", **options), train(announced, "--fixed", **options)
     assert plain.weights and (guarded.weights, guarded.alarms) == (plain.weights, []), guarded.output
+
+
+@routes
+def test_backward_inside_a_pass_leaves_no_mode_on(announced):
+    after = """
+        model.eval()
+        with torch.no_grad():
+            for a, b in zip(held_x.split(8), held_y.split(8)):
+                with torch.enable_grad():
+                    a = a.clone().requires_grad_()
+                    mse_loss(model(a), b).backward()
+                error = mse_loss(model(a + 0.1 * a.grad.sign()), b).item()
+        model.train()
+        assert not torch.overrides.has_torch_function([held_x])
+    """
+    result = train(announced, "--fixed", after=after)
+    assert (result.code, result.alarms) == (0, []), result.output
 
 
 def test_program_that_only_takes_gradients_is_left_alone_and_freed():
