@@ -138,8 +138,8 @@ class EngineOptimizer(PartitionedOptimizer):
         patches.set(self._engine, "set_gradient_accumulation_boundary", do_nothing)
 
     @transparent
-    def _take_step(self, original: Callable[..., object], *args: object) -> None:
-        self._pending, self.must_skip = partial(original, *args), False
+    def _take_step(self, original: Callable[..., object], *args: object, **kwargs: object) -> None:
+        self._pending, self.must_skip = partial(original, *args, **kwargs), False
         try:
             self._read_rates()
             deepspeed_private.complete_gradients(self._zero)

@@ -307,8 +307,8 @@ class OptimizerHooks:
                 self._listener.after_update()
 
     @transparent
-    def _scale(self, scaler: GradScaler, original: Original, outputs: Any) -> Any:
-        scaled = original(outputs)
+    def _scale(self, scaler: GradScaler, original: Original, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        scaled = original(outputs, *args, **kwargs)
         is_wanted = not self.framework_scales or self._session.follower.tracer is not None
         if self.is_active and is_wanted and not is_capturing():
             self._session.attempt(_LEDGER, self._note_scaled, scaler, outputs, scaled)
@@ -334,11 +334,11 @@ class OptimizerHooks:
             root.register_hook(begins)
 
     @transparent
-    def _unscale(self, scaler: GradScaler, original: Original, optimizer: Optimizer) -> Any:
+    def _unscale(self, scaler: GradScaler, original: Original, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         if not self.is_active or is_capturing():
-            return original(optimizer)
+            return original(optimizer, *args, **kwargs)
         self._session.scalers.before_unscale(scaler, optimizer, self._session.updates.current)
-        result = original(optimizer)
+        result = original(optimizer, *args, **kwargs)
         self._session.scalers.after_unscale(scaler, optimizer)
         return result
 

@@ -34,7 +34,7 @@ def named_in(message: str) -> list[Finding]:
 
 
 def folder_names(finding: Finding) -> Iterator[str]:
-    name = f"step{finding.global_step}-rank{finding.rank}-{finding.kind}"
+    name = f"step{finding.global_step or 0}-rank{finding.rank}-{finding.kind}"
     return itertools.chain([name], (f"{name}-{attempt}" for attempt in itertools.count(2)))
 
 

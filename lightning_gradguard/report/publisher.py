@@ -101,7 +101,9 @@ class Publisher:
         """List the warnings since the last call, which have long scrolled by. An error has the last word instead."""
         fresh, self._summed_up = self.alarms[self._summed_up :], len(self.alarms)
         if fresh and fresh[-1].severity == "warning" and (warnings := [f for f in fresh if f.severity == "warning"]):
-            lines = [f"  {each.kind}, at step {each.global_step}: {each.summary}" for each in warnings[:_MOST_LISTED]]
+            lines = [
+                f"  {each.kind}, at step {each.global_step or 0}: {each.summary}" for each in warnings[:_MOST_LISTED]
+            ]
             folder = text.short_path(self._folder_for(warnings[0]))
             head = f"gradguard: this run had {words.counted(len(warnings), 'warning')}; the reports are in {folder}"
             say("".join(f"{text.printable(line)}\n" for line in (head, *lines)))

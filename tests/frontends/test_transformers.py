@@ -92,6 +92,24 @@ def test_record_has_its_index_from_before_the_shuffles_and_splits(announced):
     assert (result.blamed, records_of(result)) == ({("nonfinite_forward", True)}, result.value("bad")), result.output
 
 
+def test_subclass_may_call_the_trainers_methods_in_its_own_way():
+    own = """
+class Trainer(Trainer):
+    def prediction_step(self, net, batch):
+        return {"loss": self.compute_loss(net.eval(), self._prepare_inputs(batch)).item()}
+
+    def evaluate(self, *args, **kwargs):
+        for batch in self.get_eval_dataloader():
+            self.prediction_step(net=self.model, batch=batch)
+            self.prediction_step(self.model, batch)
+        handler = self.callback_handler
+        self.control = handler.on_evaluate(args=self.args, state=self.state, control=self.control, metrics=None)
+        return {}
+"""
+    plain, guarded = (train(route, own, eval_strategy="epoch") for route in (None, True))
+    assert plain.weights and (guarded.weights, guarded.alarms) == (plain.weights, []), guarded.output
+
+
 def test_default_clipping_hides_no_spike():
     result = train(True, edit="model.factor = 1e4 if state.global_step == 60 else 1")
     assert [(each["kind"], each["global_step"]) for each in result.alarms] == [("gradient_spike", 60)]

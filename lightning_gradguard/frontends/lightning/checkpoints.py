@@ -104,15 +104,15 @@ class CheckpointShield:
         for ranking in self._rankings:
             ranking.note_written(path)
 
-    def _remove(self, original: Callable[[Any], None], filepath: Any) -> None:
+    def _remove(self, original: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
         path = os.fspath(filepath)
         self._newest.pop(path, None)
         if path in self._set_aside:
             self._set_aside.remove(path)
-            original(_aside(path))
+            original(_aside(path), *args, **kwargs)
         elif not self._last_was_poisoned:
             if self._attempt(self._last_good.may_remove, path) is not False:
-                original(filepath)
+                original(filepath, *args, **kwargs)
                 self._session.note_checkpoint(path)
             for ranking in self._rankings:
                 ranking.note_removed(path)

@@ -56,10 +56,10 @@ class Scoring:
         self.in_hooks.undo()
 
     @contextlib.contextmanager
-    def _profile(self, original: Callable[[str], Any], action: str) -> Iterator[Any]:
-        if action.endswith(".on_train_batch_start"):
+    def _profile(self, original: Callable[..., Any], action_name: str, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        if action_name.endswith(".on_train_batch_start"):
             self.in_hooks.undo()
-        is_own = any(cls in action and action.endswith(hook) for cls, hook in self._own_hooks)
+        is_own = any(cls in action_name and action_name.endswith(hook) for cls, hook in self._own_hooks)
         following = self._evaluations.followed(None, is_declared=False) if is_own else contextlib.nullcontext()
-        with original(action) as profiled, following:
+        with original(action_name, *args, **kwargs) as profiled, following:
             yield profiled

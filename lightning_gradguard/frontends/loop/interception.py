@@ -227,11 +227,11 @@ class Interception:
         original(group)
 
     @transparent
-    def _scale(self, original: Original, scaler: GradScaler, /, outputs: Any) -> Any:
+    def _scale(self, original: Original, scaler: GradScaler, /, outputs: Any, *args: Any, **kwargs: Any) -> Any:
         listener = self.listener() if scaler.is_enabled() else None
         if listener is not None and listener.on_scale(scaler, outputs):
-            return scaler.scale(outputs)  # through the wrapper that it has just been given
-        return original(scaler, outputs)
+            return scaler.scale(outputs, *args, **kwargs)  # through the wrapper that it has just been given
+        return original(scaler, outputs, *args, **kwargs)
 
     @transparent
     def _backward(self, original: Original, roots: Any, /, *args: Any, **flags: Any) -> Any:

@@ -31,7 +31,8 @@ class TrainerEvaluation:
         """Record a call of `prediction_step`, which ``predict`` makes again for another batch."""
         origin = self._origins.origins_of({"inputs": inputs})["inputs"]
         names = {id(origin.loader()): "get_eval_dataloader()"} if origin else {}
-        draws, loss = draws_of({"inputs": origin}, names, by_position=False), outputs[0]
+        draws = draws_of({"inputs": origin}, names, by_position=False)
+        loss = outputs[0] if isinstance(outputs, tuple | list) and outputs else None  # a subclass may return anything
         if draws and isinstance(loss, Tensor) and len(self._batches) < MOST_BATCHES:
             # Indices that are sought by value would keep the batch.
             self._batches.append(Scored(self._number, draws[0]._replace(drawn=draws[0].indices), loss.detach()))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,6 +24,9 @@ from lightning_gradguard.source.stack import boundary
 from lightning_gradguard.support.ownership import is_a
 from lightning_gradguard.support.patches import Patches
 
+_Args = tuple[Any, ...]
+_Kwargs = dict[str, Any]
+
 
 def is_event(name: str) -> bool:
     """Return whether a Trainer may call the method with this name on its callbacks."""
@@ -39,6 +42,24 @@ def running_trainer() -> Any:
             return owner
         frame = frame.f_back
     raise TypeError("on_train_begin is for transformers' Trainer to call.")
+
+
+class _BatchCall(NamedTuple):
+    """A call of a Trainer's method with a model and a batch, which can be made again with another batch."""
+
+    model: object
+    inputs: object
+    with_batch: Callable[[Any], Any]
+
+    @classmethod
+    def of(cls, method: Callable[..., Any], args: _Args, kwargs: _Kwargs) -> _BatchCall | None:
+        """Find those two by position or by transformers' names. Return None if a subclass passes them otherwise."""
+        if len(args) > 1:
+            return cls(args[0], args[1], lambda batch: method(args[0], batch, *args[2:], **kwargs))
+        if "inputs" in kwargs:
+            model = args[0] if args else kwargs.get("model")
+            return cls(model, kwargs["inputs"], lambda batch: method(*args, **kwargs | {"inputs": batch}))
+        return None
 
 
 class TrainerHooks:
@@ -63,13 +84,11 @@ class TrainerHooks:
         patches.set(self.tracker.publisher, "after_show", self._log_finding)
 
     @boundary
-    def _training_step(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.tracker.is_idle or not self._begin(
-            lambda batch: original(model, batch, *args, **kwargs), model, inputs
-        ):
-            return original(model, inputs, *args, **kwargs)
+    def _training_step(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.tracker.is_idle or not self._begin(original, args, kwargs):
+            return original(*args, **kwargs)
         try:
-            loss = original(model, inputs, *args, **kwargs)
+            loss = original(*args, **kwargs)
         except BaseException as error:
             if not self.tracker.end_step(error):
                 raise
@@ -85,22 +104,24 @@ class TrainerHooks:
         return control
 
     @boundary
-    def _prediction_step(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        outputs = original(model, inputs, *args, **kwargs)
+    def _prediction_step(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        outputs = original(*args, **kwargs)
         if not self.tracker.is_idle:
-            self._note_prediction(lambda batch: original(model, batch, *args, **kwargs), inputs, outputs)
+            self._note_prediction(original, args, kwargs, outputs)
         return outputs
 
     @supervised
-    def _note_prediction(self, predict: Callable[[Any], Any], inputs: object, outputs: object) -> None:
-        self._evaluation.note_batch(predict, inputs, outputs)
+    def _note_prediction(self, method: Callable[..., Any], args: _Args, kwargs: _Kwargs, outputs: object) -> None:
+        if (call := _BatchCall.of(method, args, kwargs)) is not None:
+            self._evaluation.note_batch(call.with_batch, call.inputs, outputs)
 
-    def _after_evaluation(self, original: Callable[..., Any], args: Any, state: Any, control: Any, metrics: Any) -> Any:
+    def _after_evaluation(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if (fit := self.tracker.fit) is not None:
-            fit.session.attempt("noting the validation", self._evaluation.end, fit, metrics)
+            metrics = args[3] if len(args) > 3 else kwargs.get("metrics")
+            fit.session.attempt("noting the validation", self._evaluation.end, fit, metrics or {})
             fit.session.attempt("noting the validation", fit.held_out.finish)
-            control.should_training_stop |= fit.adapter.is_stopped
-        return original(args, state, control, metrics)
+            self._trainer.control.should_training_stop |= fit.adapter.is_stopped
+        return original(*args, **kwargs)
 
     def _save_checkpoint(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if (fit := self.tracker.fit) is None:
@@ -112,10 +133,10 @@ class TrainerHooks:
         with checkpoints.keeping_last_good(self.tracker.fit):
             return original(*args, **kwargs)
 
-    def _log(self, original: Callable[..., Any], logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
-        if "loss" in logs:
+    def _log(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if "loss" in (logs := args[0] if args else kwargs.get("logs", {})):
             logs |= self.tracker.supervisor.attempt("logging its statistics", self.tracker.metrics) or {}
-        return original(logs, *args, **kwargs)
+        return original(*args, **kwargs)
 
     def _log_finding(self, finding: Finding, path: str | Path | None) -> None:
         count = len(self.tracker.publisher.alarms)
@@ -125,8 +146,10 @@ class TrainerHooks:
             )
 
     @supervised
-    def _begin(self, function: Callable[[Any], object], model: object, inputs: object) -> bool:
-        trainer, call = self._trainer, Call(function=function)
+    def _begin(self, method: Callable[..., Any], args: _Args, kwargs: _Kwargs) -> bool:
+        if (step := _BatchCall.of(method, args, kwargs)) is None:
+            return False
+        trainer, call, model, inputs = self._trainer, Call(function=step.with_batch), step.model, step.inputs
         if self.tracker.fit is None:
             self.tracker.interception.find_older_optimizers()
         epoch = int(trainer.state.epoch or 0)
