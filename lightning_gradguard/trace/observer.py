@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +33,7 @@ class Signature:
     is_view: bool
     pointwise: bool
     random: bool
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # torch leaves out the arguments that have these values
 
     @property
     def is_collective(self) -> bool:
@@ -58,6 +59,7 @@ def signature_of(function: Any) -> Signature:
         is_view=(aliases and not writes and name != "lift_fresh") or name == "_unsafe_view",
         pointwise=torch.Tag.pointwise in function.tags or name == "rsub",
         random=torch.Tag.nondeterministic_seeded in function.tags,
+        defaults={each.name: each.default_value for each in schema.arguments if each.has_default_value()},
     )
 
 
@@ -107,7 +109,11 @@ class OpCall:
         if name not in self.signature.arguments:
             return None
         position = self.signature.arguments.index(name)
-        return self.args[position] if position < len(self.args) else self.kwargs.get(name)
+        return (
+            self.args[position]
+            if position < len(self.args)
+            else self.kwargs.get(name, self.signature.defaults.get(name))
+        )
 
     @property
     def outputs(self) -> list[Tensor]:

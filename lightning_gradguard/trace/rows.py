@@ -137,7 +137,6 @@ def _in_result(call: OpCall, source: Tensor, along: _Along, output: Tensor) -> _
         return None
     elif "dim" in call.signature.arguments:
         given, ndim = call.argument("dim"), source.ndim + (name == "stack")
-        given = 0 if given is None and name in ("cat", "stack") else given
         dims = [each % ndim for each in (given if isinstance(given, list) else [] if given is None else [given])]
         if name == "stack":
             dim += dims[0] <= dim

@@ -58,6 +58,16 @@ def test_fewer_rows_give_no_nan_to_a_kernel_that_asserts():
     assert outcome.only("nonfinite_input").samples == (1,) and not kernels.refusals
 
 
+def test_memory_that_dropout_is_about_to_fill_is_no_probability():
+    def step(model, batch):
+        kept = torch.full_like(batch[0], 7.0).bernoulli_(
+            0.5
+        )  # torch leaves this `p` out of the call: it is the default
+        return (model.net(batch[0] * kept) - batch[1]).square().mean()
+
+    assert fit(Model(step), batches(spoil=3)).only("nonfinite_input").samples == (2,)
+
+
 class Split(Model):
     """Its second half is on the second device, as `device_map` would put it."""
 

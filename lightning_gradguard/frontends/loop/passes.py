@@ -55,6 +55,7 @@ class Passes:
         self._training = set(map(_place_of, self._own_frames()))  # the statements that hold the whole loop
         self.unread: dict[Block, _Unread] = {}
         self._batches: list[Scored] = []
+        self._in_eval_mode: list[nn.Module] = []  # when the last pass that is to be read began
         self._followed = 0
         self.watching: contextlib.ExitStack | None = None  # of the last pass that was watched
 
@@ -113,7 +114,7 @@ class Passes:
             is_same = frame is not None and (block.is_in_loop or frame.f_lineno >= block.lines.stop)
             if (found := read_scores(block, namespace, frame) if is_same or not block.in_function else spoiled) is None:
                 continue
-            report_scores(self._session, self._adapter, found, batches)
+            report_scores(self._session, self._adapter, found, batches, self._in_eval_mode)
             return
 
     def _read_now(self, blocks: Sequence[Block]) -> None:
@@ -131,6 +132,8 @@ class Passes:
         if site.passes > _ALWAYS_READ and step < site.read_at + _READ_EVERY:
             return False
         site.read_at = step
+        modules = [each for _, each in self._adapter.module_index.modules if vars(each).get("training") is False]
+        self._in_eval_mode = modules or self._in_eval_mode * bool(self.unread)
         for block, frame in reversed(list(zip(site.blocks, frames, strict=True))):
             is_spoiled = block in self.unread and self.unread[block].spoiled is not None
             if block is not None and not is_spoiled and (site.runs_model or is_watched or _names_a_loss(block)):

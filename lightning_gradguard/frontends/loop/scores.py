@@ -57,7 +57,13 @@ def read_scores(block: Block, namespace: dict[str, Any], frame: FrameType | None
         return Spoiled(block, namespace, variables, scores) if any(map(is_nonfinite, scores.values())) else None
 
 
-def report_scores(session: Session, adapter: LoopAdapter, spoiled: Spoiled, batches: Sequence[Scored]) -> None:
+def report_scores(
+    session: Session,
+    adapter: LoopAdapter,
+    spoiled: Spoiled,
+    batches: Sequence[Scored],
+    in_eval_mode: Sequence[nn.Module],
+) -> None:
     """Hand the checks a statement's scores, with the means to run it again on each of its batches."""
     block, variables, call = spoiled.block, spoiled.variables, Call()
     call.block, call.globals = block, spoiled.globals
@@ -68,7 +74,7 @@ def report_scores(session: Session, adapter: LoopAdapter, spoiled: Spoiled, batc
     data = {name: v for name, v in call.variables.items() if type(v) is Tensor and v.ndim and is_nonfinite(v)}
     with Patches() as patches:
         patches.set(adapter, "beside_step", rerun.with_streams_withheld(call.variables, block))
-        score = partial(_score, call)
+        score = partial(_score, call, in_eval_mode)
         session.on_evaluation(ReloadedEvaluation(session.context, spoiled.scores, named, score, data=data))
 
 
@@ -111,7 +117,9 @@ def _cleared(value: Any) -> Any:
 
 
 @boundary
-def _score(call: Call, name: str, batch: Any, draw: Draw | None, actions: Actions) -> None:
+def _score(
+    call: Call, in_eval_mode: Sequence[nn.Module], name: str, batch: Any, draw: Draw | None, actions: Actions
+) -> None:
     """Run a statement again with one batch in its loader. If ``name`` is spoiled again, report what it was made of."""
     assert call.block is not None
     read: list[Tensor] = []
@@ -123,6 +131,8 @@ def _score(call: Call, name: str, batch: Any, draw: Draw | None, actions: Action
         return original(tensor, **kwargs)
 
     with Patches() as patches:
+        for module in in_eval_mode:  # the program has gone back to training since
+            patches.set(module, "training", False)
         patches.set_for_thread(DataLoader, "__iter__", lambda it: iter([batch] * bool(draw and it is draw.loader)))
         patches.set_for_thread(torch.autograd, torch_private.ENGINE_ENTRY, _refuse_training)
         for method in ("item", "__float__", "tolist", "numpy"):

@@ -134,6 +134,17 @@ def test_nonfinite_validation(shape, announced):
 
 
 @routes
+def test_evaluation_is_replayed_in_the_mode_that_it_ran_in(announced):
+    before = """
+        def evaluate():
+            with torch.no_grad():
+                return mse_loss(model(held_x), held_y.sub(0 if model.training else 9).log()).item()  # origin
+    """
+    result = train(announced, "--fixed", before=before, after="model.eval()\nscore = evaluate()\nmodel.train()")
+    assert result.blamed == {("nonfinite_validation", True)}, result.output
+
+
+@routes
 def test_pass_that_does_not_run_the_model_is_no_evaluation(announced):
     after = "with torch.no_grad():\n    ratio = model[0].weight.mul(0).sum() / 0"
     assert train(announced, "--fixed", after=after).alarms == []
