@@ -196,10 +196,11 @@ def _imported(path: str) -> object:
 @functools.cache
 def _add_audit_hook() -> None:
     """Add the audit hook, on the first replay only. Python cannot remove one, so it stays idle between replays."""
+    running = _running  # the hook outlives this module's globals, which Python sets to None as it exits
 
     @torch_private.transparent
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in _AUDIT_EVENTS and (containment := _running.get(threading.get_ident())) is not None:
+        if running and event in _AUDIT_EVENTS and (containment := running.get(threading.get_ident())) is not None:
             containment.on_audit_event(event, arguments)
 
     sys.addaudithook(hook)

@@ -12,6 +12,7 @@ import signal
 import socket
 import sqlite3
 import subprocess
+import sys
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -306,3 +307,37 @@ def test_schedulers_signal_ends_the_diagnosis(number):
     finally:
         signal.signal(number, previous)
     assert handled == [5] and "signal" in outcome.only("nonfinite_backward").notes[0] and is_finite(model)
+
+
+CLOSES_ITS_LOG_AT_EXIT = """
+import sys, types
+
+class Log:
+    def __del__(self, open=open):
+        with open("log", "wb") as file:
+            file.write(b"closed")
+
+# At exit Python empties the modules that are still held, the latest first. So this one outlives the guard's.
+sys.modules["early"] = types.ModuleType("early")
+sys.modules["early"].log = Log()
+
+import torch
+from lightning_gradguard import LoopGuard
+
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters())
+with LoopGuard(action="skip") as guard:
+    for batch in torch.ones(1, 1):
+        guard.begin_step(batch)
+        model(batch).mul(0).sqrt().sum().backward()
+        optimizer.step()
+sys.held = list(sys.modules.values())
+"""
+
+
+@pytest.mark.host_only
+def test_files_can_be_opened_while_python_exits_after_a_replay():
+    Path("program.py").write_text(CLOSES_ITS_LOG_AT_EXIT)
+    done = subprocess.run([sys.executable, "program.py"], capture_output=True, text=True, check=True)
+    assert "nonfinite_backward" in done.stdout + done.stderr and "Exception ignored" not in done.stderr, done.stderr
+    assert Path("log").read_bytes() == b"closed"
