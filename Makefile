@@ -3,6 +3,8 @@ VENV ?= .venv
 TORCH := torch==2.13.0
 OLDEST := torch==2.6.0 lightning==2.4.0 pytorch-lightning==2.4.0 torchmetrics==1.4.0 fsspec==2023.10.0
 BIN := $(VENV)/bin
+# An idle worker takes over tests, since the long ones lie close together.
+WORKERS := -n 2 --dist worksteal
 SIMULATED := PYTHONPATH="$(CURDIR)/tests/simulated_cuda:$(CURDIR)"
 
 .PHONY: demo test test-quick lint test-simulated simulation test-cuda gpu-report test-oldest install-newest test-newest
@@ -13,10 +15,10 @@ demo: $(VENV)/.demo
 # Bytecode first, since many tests start a process.
 test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q lightning_gradguard benchmarks
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest $(WORKERS) $(ARGS)
 
 test-quick: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest $(WORKERS) -m "not slow" $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -25,7 +27,7 @@ lint: $(VENV)/.dev
 
 # Needs g++. See tests/simulated_cuda/README.md.
 test-simulated: simulation
-	$(SIMULATED) TEST_DEVICE=cuda $(BIN)/python -m pytest -n 2 -m "not pinned and not host_only" $(ARGS)
+	$(SIMULATED) TEST_DEVICE=cuda $(BIN)/python -m pytest $(WORKERS) -m "not pinned and not host_only" $(ARGS)
 
 simulation: $(VENV)/.dev
 	$(SIMULATED) $(BIN)/python -c "import torch; torch.cuda.simulation"
@@ -44,7 +46,7 @@ install-newest:
 	PYTHON="$(PYTHON)" .ci/install-newest
 
 test-newest: install-newest
-	.venv-newest/bin/python -m pytest -n 2 $(ARGS)
+	.venv-newest/bin/python -m pytest $(WORKERS) $(ARGS)
 
 # Torch goes in first and pinned, so that pip does not pick a newer build for the package's open range.
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml

@@ -1,3 +1,4 @@
+import itertools
 import logging
 import os
 
@@ -87,6 +88,19 @@ for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "l
     logging.getLogger(package).setLevel(logging.WARNING)
 
 
+def is_run_on_the_simulation(item):
+    return not {"pinned", "host_only", "cpu", "unsimulated"} & {marker.name for marker in item.iter_markers()}
+
+
+def mark_repeats(items):
+    """Mark three in four of each test's variants that the simulation runs, so that CI need not run them twice."""
+    simulated = filter(is_run_on_the_simulation, items)
+    for _, variants in itertools.groupby(simulated, lambda item: item.nodeid.partition("[")[0]):
+        for at, item in enumerate(variants):
+            if at % 4:
+                item.add_marker(pytest.mark.repeat_of_simulated)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
@@ -105,6 +119,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason=marker.kwargs["reason"]))
         if (marker := item.get_closest_marker("cpu")) is not None and DEVICE != "cpu":
             item.add_marker(pytest.mark.skip(reason=marker.kwargs["reason"]))
+    mark_repeats(items)
 
 
 @pytest.fixture(autouse=True)

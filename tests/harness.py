@@ -1,6 +1,7 @@
 """Small real Trainers around a step function, and checks on what the guard says about them."""
 
 import csv
+import gc
 import json
 import linecache
 import mmap
@@ -17,6 +18,10 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_gradguard import GradGuard
+
+# A forked child's collector would copy the pages of all that is imported. It would also free the parent's garbage,
+# which may then wait for threads that the child does not have.
+os.register_at_fork(after_in_child=gc.freeze)
 
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 SIMULATION = getattr(torch.cuda, "simulation", None)  # see simulated_cuda/README.md

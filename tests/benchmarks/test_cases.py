@@ -24,14 +24,14 @@ MARKS = {
 }
 
 
-def marked(cases):
-    return [
-        pytest.param(case, id=case.name, marks=[mark for start, mark in MARKS.items() if case.name.startswith(start)])
-        for case in cases
-    ]
+def marked(case, *, is_broken):
+    marks = [mark for start, mark in MARKS.items() if case.name.startswith(start)]
+    if is_broken and not case.breaks_on("cuda"):
+        marks.append(pytest.mark.cpu(reason="this program does not break on a GPU"))
+    return pytest.param(case, id=case.name, marks=marks)
 
 
-@pytest.mark.parametrize("case", marked(case for case in CASES if case.breaks_on(DEVICE)))
+@pytest.mark.parametrize("case", [marked(case, is_broken=True) for case in CASES if case.breaks_on(DEVICE)])
 def test_broken_program_is_diagnosed(case):
     if case.expect["kind"] == "graph_cut" and "all_gather" in case.program and not FOLLOWS_COLLECTIVES:
         pytest.skip("this torch hides its collectives from function modes")
@@ -40,7 +40,7 @@ def test_broken_program_is_diagnosed(case):
     assert list(broken_problems(case, outcome)) == []
 
 
-@pytest.mark.parametrize("case", marked(CASES))
+@pytest.mark.parametrize("case", [marked(case, is_broken=False) for case in CASES])
 def test_healthy_program_is_untouched(case):
     outcome = run(case, fixed=True, tool=GUARD, device=DEVICE)
     print(outcome.output)

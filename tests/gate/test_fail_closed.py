@@ -96,7 +96,6 @@ def in_a_child(action):
     reader, writer = os.pipe()
     if not (child := os.fork()):
         try:
-            gc.freeze()  # or each walk over the heap would copy all of the parent's pages
             with os.fdopen(writer, "w") as pipe:
                 json.dump(action(), pipe)
         finally:

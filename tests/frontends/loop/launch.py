@@ -1,7 +1,6 @@
 """Runs a program in a process of its own, forked from this one so that torch is imported only once."""
 
 import atexit
-import gc
 import json
 import os
 import re
@@ -96,7 +95,6 @@ def _fork(folder, argv, guarded, environment):
         if child := os.fork():
             return child
     code = 1
-    gc.freeze()  # the parent's garbage may wait, as it is freed, for threads that the child does not have
     try:
         os.chdir(folder)
         os.environ.update(environment, HF_HUB_OFFLINE="1")
