@@ -81,7 +81,18 @@ HOST_ONLY = (
     "tests/gate/test_stop_on",
     "tests/released",
     "tests/report/test_verdict",
+    "tests/support/test_releases.py::test_import_failure",
     "tests/test_options",
+)
+
+# Long, and the newest torch meets the same code in shorter tests.
+NEVER_TWICE = (
+    "tests/checks/ranks/test_desync.py",
+    "tests/checks/rewind/test_elsewhere",
+    "tests/distributed/test_channel",
+    "tests/distributed/test_records",
+    "tests/gate/test_agreement",
+    "tests/trace/test_provenance",
 )
 
 for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
@@ -93,11 +104,11 @@ def is_run_on_the_simulation(item):
 
 
 def mark_repeats(items):
-    """Mark three in four of each test's variants that the simulation runs, so that CI need not run them twice."""
+    """Mark what CI leaves to the simulation: three in four of a test's variants, or all of a long test's."""
     simulated = filter(is_run_on_the_simulation, items)
     for _, variants in itertools.groupby(simulated, lambda item: item.nodeid.partition("[")[0]):
         for at, item in enumerate(variants):
-            if at % 4:
+            if at % 4 or item.nodeid.startswith(NEVER_TWICE):
                 item.add_marker(pytest.mark.repeat_of_simulated)
 
 
