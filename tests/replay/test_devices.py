@@ -60,9 +60,8 @@ def test_fewer_rows_give_no_nan_to_a_kernel_that_asserts():
 
 def test_memory_that_dropout_is_about_to_fill_is_no_probability():
     def step(model, batch):
-        kept = torch.full_like(batch[0], 7.0).bernoulli_(
-            0.5
-        )  # torch leaves this `p` out of the call: it is the default
+        # Torch leaves this `p` out of the call, since it is the default.
+        kept = torch.full_like(batch[0], 7.0).bernoulli_(0.5)
         return (model.net(batch[0] * kept) - batch[1]).square().mean()
 
     assert fit(Model(step), batches(spoil=3)).only("nonfinite_input").samples == (2,)

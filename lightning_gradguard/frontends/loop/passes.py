@@ -133,7 +133,8 @@ class Passes:
             return False
         site.read_at = step
         modules = [each for _, each in self._adapter.module_index.modules if vars(each).get("training") is False]
-        self._in_eval_mode = modules or self._in_eval_mode * bool(self.unread)
+        if modules or not self.unread:  # an evaluation that is still unread keeps its modes
+            self._in_eval_mode = modules
         for block, frame in reversed(list(zip(site.blocks, frames, strict=True))):
             is_spoiled = block in self.unread and self.unread[block].spoiled is not None
             if block is not None and not is_spoiled and (site.runs_model or is_watched or _names_a_loss(block)):
